@@ -1,0 +1,122 @@
+"""Renders a model's chat template, and keeps the sampled ids of earlier turns in later prompts.
+
+Tokenising a conversation afresh may split an earlier reply differently from how it was sampled. So when the rendered
+text begins with the text of an earlier call, that call's ids are reused and only the rest is tokenised.
+"""
+
+import bisect
+import hashlib
+import json
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer
+
+from agl_ray.types import InputError
+from agl_ray.types.training import Ids, Message, Reply, Transcript
+
+_JOIN_CHECK_IDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    text: str
+    ids: Ids
+    messages: list[Message]
+
+
+class ChatCodec:
+    def __init__(self, folder: Path, max_context: int | None = None) -> None:
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        except Exception as error:
+            raise InputError(f"model.name: transformers cannot read the model in {folder}: {error}") from None
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"model.name: the model in {folder} has no chat template. "
+                "Use its instruct version, or put a chat_template.jinja in the folder."
+            )
+        try:
+            self.render([{"role": "user", "content": "Hello"}])
+        except ValueError as error:
+            raise InputError(f"model.name: {error} Mend the template in {folder}.") from None
+        self.stop_ids = _end_ids(folder, self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None))
+        self.max_context = _context_length(getattr(config, "max_position_embeddings", None), max_context)
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+
+    def render(self, messages: list[Message]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"The model's chat template refuses these messages: {error}.") from None
+
+    def encode(self, text: str) -> Ids:
+        # The template writes any start token itself.
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def decode_after(self, before: Ids, ids: Sequence[int] | Ids) -> str:
+        """The text that `ids` add to `before`. Decoded alone, SentencePiece would drop a leading space."""
+        context = before[-_JOIN_CHECK_IDS:].tolist()
+        head, whole = self.decode(context), self.decode([*context, *ids])
+        return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
+
+    def find_continued(self, text: str, earlier: Mapping[int, Transcript]) -> int | None:
+        """The longest of the earlier calls whose prompt and reply `text` begins with."""
+        longest_first = sorted(earlier, key=lambda call: (earlier[call].length, call), reverse=True)
+        return next(
+            (call for call in longest_first if _digest(text[: earlier[call].length]) == earlier[call].digest), None
+        )
+
+    def extend(self, ids: Ids, tail: str) -> Ids | None:
+        """`ids` followed by the tokens of `tail`, or None if the tokenizer would change the text at the join."""
+        tail_ids = self.encode(tail)
+        exact = self.decode_after(ids, tail_ids) in (tail, unicodedata.normalize("NFC", tail))
+        return np.concatenate([ids, tail_ids]) if exact else None
+
+    def transcript(self, prompt: Prompt, reply: Reply) -> Transcript:
+        text = prompt.text + self.decode_after(prompt.ids, reply.ids)
+        return Transcript(len(text), _digest(text), len(prompt.messages) + 1)
+
+    def read_reply(self, prompt: Prompt, reply: Reply, stops: Sequence[str]) -> tuple[Reply, str]:
+        """The reply up to the token that completes a stop string, and the text that the agent gets."""
+
+        def text_of(count: int) -> str:
+            ids = reply.ids[:count]
+            return self.decode_after(prompt.ids, ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+        def stop_in(text: str) -> int | None:
+            return min((text.index(stop) for stop in stops if stop in text), default=None)
+
+        text = text_of(len(reply.ids))
+        if stop_in(text) is None:
+            return reply, text
+        count = bisect.bisect_left(range(len(reply.ids)), True, key=lambda count: stop_in(text_of(count)) is not None)
+        text = text_of(count)
+        return Reply(reply.ids[:count], reply.logprobs[:count], "stop"), text[: stop_in(text)]
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def _end_ids(folder: Path, *declared: int | list[int] | None) -> tuple[int, ...]:
+    generation = folder / "generation_config.json"
+    if generation.is_file():
+        declared += (json.loads(generation.read_text()).get("eos_token_id"),)
+    return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))
+
+
+def _context_length(of_model: int | None, wanted: int | None) -> int:
+    if of_model and wanted and wanted > of_model:
+        raise InputError(f"sampler.max_context: {wanted} is more than the model's {of_model} tokens. Lower it.")
+    if length := wanted or of_model:
+        return length
+    raise InputError("sampler.max_context: the model does not state its context length. Set this key.")

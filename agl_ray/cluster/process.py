@@ -1,0 +1,49 @@
+"""What every actor does as it starts: its log file, its share of the cores, and its HTTP server."""
+
+import os
+import socket
+import sys
+import threading
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+
+from agl_ray.loop.run_folder import RunFolder
+from agl_ray.types import RunError
+
+
+def enter_run(run: RunFolder, role: str, index: int = 0) -> None:
+    """Sends this process's output to the run's logs, and lists it for `agl status`."""
+    if not run.scratch.is_dir():
+        raise RunError(
+            f"The {role} on {socket.gethostname()} cannot see {run.path}. Put run.dir on a disk that all nodes share."
+        )
+    with (run.logs / f"{role}-{index}.log").open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(log.fileno(), stream.fileno())
+    run.register(role, index, run.url_of(role))
+
+
+def take_cores(sharers: int) -> None:
+    """Ray gives a fractional CPU one thread. Sampler and learner take turns, so each may use the whole node."""
+    import torch
+
+    here = ray.get_runtime_context().get_node_id()
+    cpus = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
+    cores = min(int(cpus), psutil.cpu_count(logical=False) or 1)
+    torch.set_num_threads(max(1, cores // sharers))
+
+
+def serve_http(run: RunFolder, role: str, app: Any) -> None:
+    """Serves `app` on loopback, from a thread. After a restart it takes the port that it had."""
+    import uvicorn
+
+    port = urlsplit(run.url_of(role) or "").port or 0
+    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
+    # Idle connections outlast those of any client, so that none is closed just as it is reused.
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=600))
+    threading.Thread(target=server.run, args=([listener],), name="http", daemon=True).start()
+    run.register(role, 0, f"http://127.0.0.1:{listener.getsockname()[1]}")

@@ -1,0 +1,87 @@
+"""Joins the Ray cluster that the user chose, or starts a private one that talks to nothing outside the machine."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from agl_ray.types import RunError
+
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def ray_session() -> Iterator[bool]:
+    """Yields whether the cluster is our own. One that was running before stays up."""
+    if ray.is_initialized():
+        yield False
+    elif address := os.environ.get("RAY_ADDRESS"):
+        try:
+            ray.init(address, **_QUIET)
+        except ConnectionError as error:
+            raise RunError(
+                f"RAY_ADDRESS={address} cannot be joined: {error}\nUnset it to run on this machine."
+            ) from None
+        try:
+            yield False
+        finally:
+            ray.shutdown()
+    else:
+        with _private_cluster():
+            yield True
+
+
+@contextmanager
+def _private_cluster() -> Iterator[None]:
+    user_home, older = Path.home(), set(psutil.Process().children())
+    with tempfile.TemporaryDirectory(prefix="agl-ray-home-") as home:
+        # Without this file in its HOME, Ray's dashboard process queries cloud metadata addresses.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        with suppress(OSError):  # Ray's auth token stays where a plain `ray.init` keeps it
+            (user_home / ".ray").mkdir(mode=0o700, exist_ok=True)
+            Path(home, ".ray").symlink_to(user_home / ".ray")
+        environment = {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` packages are found through HOME
+            "RAY_USAGE_STATS_ENABLED": "0",
+            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # puts the node on 127.0.0.1
+        }
+        try:
+            # Ray read that last variable when it was imported, so this process needs the constant set too.
+            with (
+                mock.patch.dict(os.environ, environment),
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            ):
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": str(user_home)}}, **_QUIET)
+            started = set(psutil.Process().children()) - older
+        except BaseException:
+            _end(set(psutil.Process().children()) - older)
+            raise
+        try:
+            yield
+        finally:
+            _end(started)
+
+
+def _end(ray_processes: set[psutil.Process]) -> None:
+    """Shuts Ray down. It returns before its workers are gone, and knows nothing of what agents have started."""
+    ours = set(ray_processes)
+    for process in ray_processes:
+        with suppress(psutil.Error):
+            ours.update(process.children(recursive=True))
+    try:
+        ray.shutdown()
+    finally:
+        for process in ours:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(ours, timeout=2)

@@ -1,0 +1,127 @@
+"""Turns a file, a dict or an OmegaConf tree, plus `key=value` overrides, into a checked `Config`."""
+
+import difflib
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from agl_ray.config.schema import Config, Section
+from agl_ray.config.text import read_text
+from agl_ray.types import InputError
+
+ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any] | DictConfig
+MAX_CONFIG_BYTES = 2**20
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Checks the tree, and makes the paths of local models and task files absolute."""
+    if isinstance(source, Config):
+        source = source.model_dump()
+    try:
+        tree = _read(Path(source)) if isinstance(source, str | os.PathLike) else _plain(source)
+        merged = OmegaConf.merge(tree, *map(_override, overrides))
+        values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError("The config is nested too deeply: it has sections, and keys in them.") from None
+    assert isinstance(values, dict)
+    # A section with nothing under it is read as null by YAML.
+    sections = {"model": {}} | {key: value for key, value in values.items() if value is not None}
+    try:
+        config = Config.model_validate(sections)
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+    return _locate_inputs(config, search_folders(source))
+
+
+def search_folders(source: ConfigSource) -> list[Path]:
+    """Where a relative path or module is looked for: beside the file, then in the working folder."""
+    beside = [Path(source).absolute().parent] if isinstance(source, str | os.PathLike) else []
+    return [*beside, Path.cwd()]
+
+
+def locate(name: str, folders: Sequence[Path]) -> Path | None:
+    candidates = (folder / os.path.expanduser(name) for folder in folders)  # noqa: PTH111 (never raises)
+    return next((path.resolve() for path in candidates if os.path.exists(path)), None)  # noqa: PTH110 (likewise)
+
+
+def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key of the tree, with its field."""
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
+        yield from config_keys(inner[0], f"{name}.") if inner else [(prefix + name, field)]
+
+
+def _read(path: Path) -> DictConfig:
+    text = read_text(path, MAX_CONFIG_BYTES, "Is it really the config file?")
+    try:
+        if not isinstance(yaml.compose(text, Loader=yaml.SafeLoader), yaml.MappingNode):
+            raise InputError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
+        return typing.cast(DictConfig, OmegaConf.create(text))
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+
+
+def _plain(source: Any) -> Any:
+    if isinstance(source, DictConfig):
+        return OmegaConf.to_container(source, resolve=True)
+    if not isinstance(source, Mapping):
+        raise InputError(f"A config is a path, a dict or an OmegaConf tree, not {type(source).__name__}.")
+    return OmegaConf.create(dict(source))
+
+
+def _override(text: str) -> DictConfig:
+    key, equals, _ = text.partition("=")
+    if not (key and equals):
+        raise InputError(f"{text!r} is not an override. Write key=value, such as train.steps=20.")
+    try:
+        return OmegaConf.from_dotlist([text])
+    except yaml.YAMLError:
+        raise InputError(f"{key}: the value in {text!r} is not valid YAML. Put it in quotes.") from None
+
+
+def _explain(error: ValidationError) -> str:
+    fields = dict(config_keys())
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"][:2]))
+        if problem["type"] in ("extra_forbidden", "invalid_key"):
+            text = f"unknown key. {_suggest(key, list(fields))}"
+        elif problem["type"] == "missing":
+            text = f"missing. Set it: {fields[key].description}"
+        elif key not in fields:
+            text = f"must be a section with keys, not {problem['input']!r}. {_suggest(f'{key}.', list(fields))}"
+        else:
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            text = f"{problem['input']!r} will not do: {reason}. ({fields[key].description})"
+        problems.setdefault(key, text)
+    return "\n".join(f"{key}: {text}" for key, text in problems.items())
+
+
+def _suggest(key: str, known: list[str]) -> str:
+    section, dot, name = key.rpartition(".")
+    siblings = [other for other in known if other.startswith(f"{section}.")] if dot else known
+    names = list(dict.fromkeys(other.split(".")[bool(dot)] for other in siblings))
+    misplaced = [other for other in known if other.endswith(f".{name}")]
+    misspelt = [section + dot + match for match in difflib.get_close_matches(name, names, n=1)]
+    if guesses := misplaced or misspelt:
+        return f"Did you mean {guesses[0]}?"
+    return f"The keys here are: {', '.join(names)}."
+
+
+def _locate_inputs(config: Config, folders: list[Path]) -> Config:
+    tree = config.model_dump()
+    for section, key in (("model", "name"), ("data", "train"), ("data", "val")):
+        if tree[section] and tree[section][key] and (path := locate(tree[section][key], folders)):
+            tree[section][key] = str(path)
+    return Config.model_validate(tree)

@@ -1,0 +1,148 @@
+"""Every config key, with its default and its meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+def _only(value: Any, feature: str) -> AfterValidator:
+    def check(given: Any) -> Any:
+        if given != value:
+            raise ValueError(f"this version has no {feature}; leave the key out")
+        return given
+
+    return AfterValidator(check)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    name: Text
+    """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the arithmetic; master weights are always fp32. `auto` is bf16 where the processor has it."""
+    lora_rank: Annotated[int, _only(0, "LoRA")] = 0
+    """Only 0: all weights are trained."""
+
+
+class DataConfig(Section):
+    train: Text
+    """The training tasks: a file or a hub name."""
+    val: Text | None = None
+    """The validation tasks. Each is run once at every validation."""
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    group_size: Annotated[int, Field(ge=2, le=1024)] = 4
+    """Rollouts of each task in a step. They are compared with one another."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: NonNegative = 0.2
+    """The probability ratio is clipped above at 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] = 3.0
+    """The largest ratio that counts where the advantage is negative."""
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL divergence from the starting model. Above 0, the learner holds a second model."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+
+
+class TrainConfig(Section):
+    steps: Count = 100
+    """Optimiser steps in all. Raise it to continue a finished run."""
+    batch_size: Annotated[int, Field(ge=1, le=65536)] = 16
+    """Tasks in a step."""
+    lr: NonNegative = 1.0e-6
+    """AdamW's learning rate."""
+    weight_decay: NonNegative = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: Positive = 1.0
+    """The gradient is scaled down to this norm."""
+    max_staleness: Annotated[int, _only(0, "asynchronous training")] = 0
+    """Only 0: each step samples from the newest weights."""
+    val_every: Annotated[int, Field(ge=0)] = 10
+    """Steps between validations. Step 0 and the last step are always validated; 0 means only those."""
+    save_every: Annotated[int, Field(ge=0)] = 10
+    """Steps between checkpoints. The last step is always saved; 0 means only that."""
+    keep_checkpoints: Count = 2
+    """How many of the newest checkpoints stay on disk."""
+
+
+class SamplerConfig(Section):
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """`auto` is vLLM where there is a GPU and vLLM is installed, else torch."""
+    replicas: Count = 1
+    """Copies of the model. Each uses one GPU, where there are GPUs."""
+    max_tokens: Count = 512
+    """The longest reply. An agent may ask for less."""
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt plus its reply. Unset, the model's own limit."""
+    temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
+    """For training rollouts, whatever the agent asks for."""
+    val_temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    """For validation rollouts. 0 is greedy."""
+    share_gpus: bool | Literal["auto"] = "auto"
+    """Whether replicas take turns with the learner on its GPUs. `auto` shares when there are too few for both."""
+    gpu_memory: Annotated[float, Field(gt=0, lt=1)] = 0.8
+    """The share of its GPU that a replica may fill."""
+
+
+class LearnerConfig(Section):
+    ranks: Count = 1
+    """FSDP processes. Each uses one GPU, where there are GPUs."""
+    packing: Literal["tree", "flat"] = "tree"
+    """`tree` computes a shared prefix once. `flat` shares only between the turns of one rollout."""
+    pack_tokens: Count | None = None
+    """Tokens in one forward pass; a longer call gets a pass to itself. Unset, chosen from the device."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Recompute activations to save memory. `auto` does so for packs of more than 1,024 tokens."""
+
+
+class WorkersConfig(Section):
+    workers: Count = 2
+    """Processes that run the agent."""
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 32
+    """Rollouts in flight in each worker."""
+    timeout_s: Positive = 600.0
+    """Seconds that one attempt may take."""
+    max_attempts: Count = 3
+    """Tries for a rollout that raises, times out or loses its worker."""
+    failure_reward: float | None = None
+    """The reward of a rollout that ends without one. Unset, such a rollout is left out of training."""
+
+
+class StoreConfig(Section):
+    url: Annotated[str | None, _only(None, "outside store")] = None
+    """Only null: the store is `store.db` in the run folder."""
+
+
+class RunConfig(Section):
+    dir: Text = "runs/default"
+    """The run folder. The same folder again resumes the run."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes the order of tasks and each call's random numbers."""
+
+
+class Config(Section):
+    agent: Text | None = None
+    """`module:attribute` or `file.py:attribute`. Left out when the agent is passed to `fit`."""
+    model: ModelConfig
+    data: DataConfig | None = None
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    learner: LearnerConfig = LearnerConfig()
+    rollout: WorkersConfig = WorkersConfig()
+    store: StoreConfig = StoreConfig()
+    run: RunConfig = RunConfig()

@@ -1,0 +1,36 @@
+"""What every engine does. tests/test_engines.py holds each to it."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from agl_ray.types.training import Ids, Reply, Sampling
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    kind: Literal["vllm", "torch"]
+    model: str
+    precision: str
+    max_context: int
+    gpu_memory: float
+    shares_gpu: bool
+
+
+class Engine(Protocol):
+    """`load` and `sleep` are called only while nothing is being generated."""
+
+    notices: list[str]
+
+    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+        """Samples from the whole distribution at the given temperature. Cancelling it stops the work."""
+
+    async def load(self, folder: str) -> None:
+        """Wakes if asleep, takes these weights, and forgets all that was computed with the old ones."""
+
+    async def sleep(self) -> None:
+        """Frees the device until the next `load`."""
+
+    def check_health(self) -> None:
+        """Raises if the engine can serve no more."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,66 @@
+"""A request on its way through the torch engine, and the choice of its next token."""
+
+import random
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from agl_ray.types.training import Ids, Reply, Sampling
+
+
+class Request:
+    def __init__(self, prompt: Ids, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self.prompt_length = len(prompt)
+        self.max_length = len(prompt) + sampling.max_tokens
+        self.logprobs: list[float] = []
+        # Its own random numbers, so that a reply does not depend on what else is in the batch.
+        self.random = random.Random(sampling.seed)
+        self._buffer = np.concatenate([prompt, np.zeros(sampling.max_tokens)]).astype(np.int32)
+
+    @property
+    def ids(self) -> Ids:
+        return self._buffer[: self.prompt_length + len(self.logprobs)]
+
+    def append(self, token: int, logprob: float) -> Reply | None:
+        """Adds a sampled token. Returns the reply if that ends it."""
+        self.logprobs.append(logprob)
+        self.ids[-1] = token
+        stopped = token in self.sampling.stop_ids
+        if not stopped and len(self.ids) < self.max_length:
+            return None
+        return Reply(self.ids[self.prompt_length :].tolist(), self.logprobs, "stop" if stopped else "length")
+
+
+class Batch(Protocol):
+    """The requests being decoded, with their KV cache."""
+
+    requests: list[Request]
+    computed_tokens: int
+
+    def admit(self, request: Request) -> bool:
+        """Adds the request, unless there is no room for it now."""
+
+    def forward(self) -> torch.Tensor:
+        """The logits of each request's next token: [requests, vocabulary]."""
+
+    def remove(self, request: Request) -> None: ...
+
+
+def sample(logits: torch.Tensor, requests: Sequence[Request]) -> tuple[list[int], list[float]]:
+    """One token for each request, and its logprob. Temperature 0 takes the likeliest, with its logprob at 1."""
+    temperatures = torch.tensor([request.sampling.temperature for request in requests], device=logits.device)
+    greedy = temperatures == 0
+    logprobs = (logits.float() / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum_(-1)
+    totals = cumulative[:, -1:]
+    if not totals.isfinite().all():
+        raise FloatingPointError("The model's logits are not finite: its weights have diverged. Lower train.lr.")
+    # Draws lie in (0, total], so the search never lands on a token of probability 0.
+    draws = torch.tensor([[1 - request.random.random()] for request in requests], device=logits.device)
+    tokens = torch.searchsorted(cumulative, draws * totals)
+    if greedy.any():
+        tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

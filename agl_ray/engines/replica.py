@@ -1,0 +1,60 @@
+"""Keeps an engine on the weights that its requests ask for."""
+
+import asyncio
+
+from agl_ray.engines.base import Engine
+from agl_ray.types.training import Ids, Reply, Sampling, Weights
+
+
+class Replica:
+    """Every request names the newest weights, so a replica that restarted or missed an update catches up by itself.
+
+    Weights change only between replies: one reply never mixes two versions.
+    """
+
+    def __init__(self, engine: Engine, base_folder: str) -> None:
+        self._engine = engine
+        self._base_folder = base_folder
+        self._held = Weights(0, None)
+        self._asleep = False
+        self._loaded = True
+        self._gate = asyncio.Condition()  # held to change weights, and to let a request in
+        self._in_flight = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
+        """The reply, and the version that sampled it."""
+        # Shielded, because a caller that gives up must not leave the weights half loaded.
+        await asyncio.shield(self.serve(at_least))
+        async with self._gate:
+            await self._gate.wait_for(lambda: not self._asleep)
+            version = self._held.version
+            self._in_flight += 1
+            self._idle.clear()
+        try:
+            return await self._engine.generate(prompt, sampling), version
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
+
+    async def serve(self, weights: Weights) -> None:
+        """Moves to `weights` if they are newer. That also ends a sleep: the learner has finished its step."""
+        async with self._gate:
+            if weights.version <= self._held.version:
+                return
+            if not self._loaded or weights.path != self._held.path:
+                await self._idle.wait()
+                self._loaded = False
+                await self._engine.load(weights.path or self._base_folder)
+            self._held, self._loaded, self._asleep = weights, True, False
+            self._gate.notify_all()
+
+    async def sleep(self) -> None:
+        """Lets running requests finish, frees the device, and holds new ones until there are newer weights."""
+        async with self._gate:
+            await self._idle.wait()
+            if not self._asleep:
+                self._asleep, self._loaded = True, False
+                await self._engine.sleep()

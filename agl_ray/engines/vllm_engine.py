@@ -1,0 +1,88 @@
+"""vLLM, by token id."""
+
+import os
+from typing import Any
+from uuid import uuid4
+
+from agl_ray.engines.base import EngineSettings
+from agl_ray.model.files import model_folder
+from agl_ray.model.loading import pick_device, pick_dtype
+from agl_ray.types.training import Ids, Reply, Sampling
+
+
+class VllmEngine:
+    def __init__(self, settings: EngineSettings) -> None:
+        # vLLM reads these as it is imported. Left alone, it reports usage and listens on the outside address.
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        device = pick_device()
+        self.notices: list[str] = []
+        self._frees_memory = settings.shares_gpu and device.type == "cuda"  # vLLM's CPU build cannot
+        self._asleep = False
+        placement: dict[str, Any] = {"gpu_memory_utilization": settings.gpu_memory}
+        if device.type == "cpu":
+            placement = {"kv_cache_memory_bytes": 2**30, "block_size": 32, "enforce_eager": True}
+        arguments = AsyncEngineArgs(
+            model=str(model_folder(settings.model)),
+            dtype=str(pick_dtype(settings.precision, device)).removeprefix("torch."),
+            max_model_len=settings.max_context,
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # not the model's own top-p, top-k and penalties
+            logprobs_mode="processed_logprobs",  # after temperature, as the learner computes them
+            enable_prefix_caching=True,
+            enable_sleep_mode=self._frees_memory,
+            disable_log_stats=True,
+            **placement,
+        )
+        self._llm = AsyncLLM.from_engine_args(arguments)
+
+    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            seed=sampling.seed,
+            stop_token_ids=list(sampling.stop_ids),
+            ignore_eos=True,  # the stop ids alone decide
+            logprobs=0,  # of the sampled token only
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        stream = self._llm.generate({"prompt_token_ids": prompt.tolist()}, parameters, uuid4().hex)
+        (output,) = [result async for result in stream][-1].outputs
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
+        ids = list(output.token_ids)
+        logprobs = [choices[token].logprob for token, choices in zip(ids, output.logprobs, strict=True)]
+        return Reply(ids, logprobs, "stop" if ids[-1] in sampling.stop_ids else "length")
+
+    async def load(self, folder: str) -> None:
+        # Room for the weights comes first and for the KV cache last, so loading has the rest to work in.
+        if self._asleep:
+            await self._llm.wake_up(["weights"])
+        else:
+            await self._llm.pause_generation(mode="abort")  # clears out requests whose callers have left
+        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        if self._asleep:
+            await self._llm.wake_up(["kv_cache"])
+            self._asleep = False
+        # The prefix cache survives a reload, and would give the old weights' logprobs.
+        if not await self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM did not clear its prefix cache after a change of weights.")
+        await self._llm.resume_generation()
+
+    async def sleep(self) -> None:
+        if self._frees_memory:
+            await self._llm.sleep(level=2)  # drops the weights too; `load` brings new ones
+            self._asleep = True
+
+    def check_health(self) -> None:
+        if self._llm.errored:
+            raise self._llm.dead_error
+
+    def close(self) -> None:
+        self._llm.shutdown()

@@ -1,0 +1,1 @@
+"""The learner: one rank of FSDP training, as a plain class."""

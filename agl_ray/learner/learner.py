@@ -1,0 +1,170 @@
+"""One rank of the learner. Every rank gets the same calls, with the same arguments, in the same order."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers import AutoTokenizer
+
+from agl_ray.config import Config
+from agl_ray.learner.policy import Policy
+from agl_ray.learner.selfcheck import check_head, why_no_trees
+from agl_ray.learner.sharding import Rank, gather_weights, join_ranks, shard
+from agl_ray.model.files import model_folder
+from agl_ray.model.loading import load_model, pick_device, pick_dtype
+from agl_ray.rl.losses import clipped_policy_loss, kl_estimate
+from agl_ray.rl.packs import Pack, Sample
+from agl_ray.rl.plan import plan_packs
+from agl_ray.types.training import Credit, Metrics, Trajectory
+
+_GPU_PACK_TOKENS = 16384
+# A dense mask pays for every pair of nodes, so CPU packs are only as large as sharing needs.
+_CPU_PACK_TOKENS = (512, 4096)
+_CHECKPOINT_ABOVE_TOKENS = 1024
+_TOKEN_MEANS = ("policy/logprob_gap", "policy/entropy", "policy/clip_fraction", "policy/kl")
+
+
+class Learner:
+    def __init__(self, config: Config, rank: Rank, checkpoint: Path | None = None) -> None:
+        self.notices: list[str] = []
+        self._config, self._rank = config, rank
+        self._device = pick_device()
+        self._dtype = pick_dtype(config.model.precision, self._device)
+        self._base = model_folder(config.model.name)
+        self._tree = config.learner.packing == "tree"
+        join_ranks(rank, self._device)
+        self.policy = self._load_policy(checkpoint / "model" if checkpoint else self._base, trained=True)
+        self._reference = self._load_policy(self._base, trained=False) if config.algorithm.kl_coef else None
+        self._optimizer = torch.optim.AdamW(
+            self.policy.parameters(), config.train.lr, weight_decay=config.train.weight_decay, fused=True
+        )
+        for parameter in self.policy.parameters():  # made now, so that every checkpoint has the same shape
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[parameter] = {"step": torch.zeros((), device=self._device), **moments}
+        if checkpoint:
+            dcp.load(self._optimizer_state(), checkpoint_id=checkpoint / "optimizer")
+
+    def step(self, trajectories: Mapping[str, Trajectory], credits: Mapping[str, Credit]) -> Metrics:
+        """One optimiser step. `train/updated` is 0 if there was no gradient, or no finite one."""
+        metrics = self.backward(trajectories, credits)
+        metrics["train/updated"] = 0
+        if metrics["tokens/computed"]:
+            # The norm is global, so all ranks decide alike.
+            norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.train.max_grad_norm)
+            norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+            if norm.isfinite():
+                self._optimizer.step()
+                metrics |= {"train/updated": 1, "train/grad_norm": float(norm)}
+            else:
+                metrics["train/nonfinite_gradient"] = 1
+        self._optimizer.zero_grad()
+        return metrics
+
+    def backward(self, trajectories: Mapping[str, Trajectory], credits: Mapping[str, Credit]) -> Metrics:
+        """Leaves the gradient of the step's loss in the policy's parameters."""
+        algorithm = self._config.algorithm
+        every = [Sample(key, call, credit) for key, credit in credits.items() for call in trajectories[key].calls]
+        samples = [sample for sample in every if sample.credit.advantage or algorithm.kl_coef or algorithm.entropy_coef]
+        flat = sum(len(sample.inputs) for sample in samples)
+        metrics: Metrics = {"tokens/flat": flat, "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat}
+        # With nothing to learn from, one call is still scored, so that stale weights would show in the gap.
+        packs = self._plan(samples or every[:1])
+        sums = torch.zeros(2 + len(_TOKEN_MEANS), dtype=torch.float64)
+        with torch.set_grad_enabled(bool(samples)):
+            for pack in packs[self._rank.index]:
+                sums += self._run_pack(pack)
+        dist.all_reduce(sums)
+        loss, tokens, *totals = sums.tolist()
+        nodes = sum(pack.nodes for of_rank in packs for pack in of_rank)
+        metrics |= {"tokens/computed": nodes, "train/loss": loss} if samples else {"tokens/computed": 0}
+        if tokens:
+            metrics |= {key: total / tokens for key, total in zip(_TOKEN_MEANS, totals, strict=True)}
+        if not self._reference:
+            metrics.pop("policy/kl", None)
+        return metrics
+
+    def export(self, folder: Path) -> None:
+        """Writes the weights for the sampler, in the precision that it computes in."""
+        self._write_model(folder, self._dtype)
+
+    def save(self, folder: Path) -> None:
+        """Writes `model/`, a whole Hugging Face folder in fp32, and `optimizer/`, which loads on any number of ranks."""
+        self._write_model(folder / "model", torch.float32)
+        if self._rank.index == 0:
+            AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
+        dcp.save(self._optimizer_state(), checkpoint_id=folder / "optimizer")
+
+    def offload(self) -> None:
+        """Leaves the GPU to the sampler."""
+        self._move(torch.device("cpu"))
+        if self._device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def onload(self) -> None:
+        self._move(self._device)
+
+    def _load_policy(self, folder: Path, *, trained: bool) -> Policy:
+        # For a GPU, the file's own precision spares host memory; `shard` widens it.
+        policy = Policy(load_model(folder, "auto" if self._device.type == "cuda" else torch.float32))
+        policy.requires_grad_(trained)
+        if trained:
+            check_head(policy)
+            if self._tree and (reason := why_no_trees(policy)):
+                self.notices.append(f"The learner packs flat rows, not prefix trees, for this model: {reason}.")
+                self._tree = False
+        if self._tree and self._device.type == "cuda" and policy.model._supports_flex_attn:
+            policy.model.set_attn_implementation("flex_attention")
+        shard(policy, self._device, self._dtype)
+        return policy
+
+    def _plan(self, samples: Sequence[Sample]) -> list[list[Pack]]:
+        size = self._config.learner.pack_tokens or _GPU_PACK_TOKENS
+        if self._device.type == "cpu" and not self._config.learner.pack_tokens:
+            smallest, largest = _CPU_PACK_TOKENS
+            size = min(max(smallest, 2 * max((len(sample.inputs) for sample in samples), default=0)), largest)
+        return plan_packs(samples, tree=self._tree, pack_tokens=size, ranks=self._rank.count)
+
+    def _run_pack(self, pack: Pack) -> Tensor:
+        """Adds the pack's gradient. Returns its loss, its token count, and the sums behind `_TOKEN_MEANS`."""
+        algorithm, recompute = self._config.algorithm, self._config.learner.activation_checkpointing
+        self.policy.recompute_activations(
+            pack.tokens.size > _CHECKPOINT_ABOVE_TOKENS if recompute == "auto" else recompute
+        )
+        sampled, advantages, weights = (
+            torch.from_numpy(array).to(self._device)
+            for array in (pack.targets.sampled_logprobs, pack.targets.advantages, pack.targets.weights)
+        )
+        with torch.no_grad():
+            reference = self._reference(pack)[0] if self._reference else None
+        logprobs, entropies = self.policy(pack, entropy_gradient=algorithm.entropy_coef > 0)
+        losses, clipped = clipped_policy_loss(
+            logprobs, sampled, advantages, algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+        )
+        kl = torch.zeros_like(logprobs) if reference is None else kl_estimate(logprobs, reference)
+        loss = (weights * (losses + algorithm.kl_coef * kl - algorithm.entropy_coef * entropies)).sum()
+        if torch.is_grad_enabled():
+            (loss * self._rank.count).backward()  # FSDP averages over ranks, but the weights already make it a mean
+        per_token = torch.stack([torch.ones_like(kl), (logprobs - sampled).abs(), entropies, clipped, kl])
+        return torch.cat([loss[None], per_token[:, weights > 0].sum(1)]).detach().cpu()
+
+    def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
+        if state := gather_weights(self.policy, dtype):
+            self.policy.model.save_pretrained(folder, state_dict=state)
+        dist.barrier()
+
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        self.policy.reshard()  # type: ignore[operator]
+        return {name: self._optimizer.state[parameter] for name, parameter in self.policy.model.named_parameters()}
+
+    def _move(self, device: torch.device) -> None:
+        for policy in filter(None, (self.policy, self._reference)):
+            policy.reshard()  # type: ignore[operator]
+            policy.to(device)
+        for state in self._optimizer.state.values():
+            state.update({name: tensor.to(device) for name, tensor in state.items()})

@@ -1,0 +1,95 @@
+"""A language model as a function from a pack to the logprobs of its trained tokens."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from agl_ray.learner.masks import tree_masks
+from agl_ray.rl.packs import Pack
+
+LOGITS_PER_CHUNK = 2**25  # 128 MiB in fp32
+_FLEX_BLOCK = 128
+
+
+class Policy(nn.Module):
+    """The root FSDP module. The head runs inside its `forward`, while a tied embedding is still gathered."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model.eval()  # no dropout: the learner must reproduce the sampler
+        self.config = model.config.get_text_config()
+        self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if model.supports_gradient_checkpointing:
+            # vLLM holds transformers at a release that has only the second name.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+            model.disable_input_require_grads()
+
+    def recompute_activations(self, on: bool) -> None:
+        # A block checkpoints when it is in training mode. Its children, and so its dropout, stay in eval mode.
+        for block in self.blocks:
+            block.training = on
+
+    def forward(self, pack: Pack, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+        """The logprob and the entropy at each of the pack's targets, in fp32."""
+        hidden = self._hidden_states(pack)
+        targets = pack.targets
+        sources, ids, temperatures = (
+            torch.from_numpy(array).to(hidden.device) for array in (targets.sources, targets.ids, targets.temperatures)
+        )
+        # Only nodes that predict a trained token get logits, and never more than a chunk of them at once.
+        rows = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+        chunks = list(zip(hidden[sources].split(rows), ids.split(rows), temperatures.split(rows), strict=True))
+        scores = [checkpoint(self._score, *chunk, entropy_gradient, use_reentrant=False) for chunk in chunks[:-1]]
+        scores.append(self._score(*chunks[-1], entropy_gradient))
+        logprobs, entropies = zip(*scores, strict=True)
+        return torch.cat(logprobs), torch.cat(entropies)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.model.get_output_embeddings()(hidden).float()
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    def _score(
+        self, hidden: Tensor, ids: Tensor, temperatures: Tensor, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        logprobs = self.logits(hidden).div(temperatures[:, None]).log_softmax(-1)
+        with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
+            entropies = -torch.einsum("tv,tv->t", logprobs.exp(), logprobs)
+        return logprobs.gather(1, ids[:, None])[:, 0], entropies
+
+    def _hidden_states(self, pack: Pack) -> Tensor:
+        """[nodes, width of the model]"""
+        embedding = self.model.get_input_embeddings().weight
+        if self.config._attn_implementation == "flex_attention":
+            pack = _pad_to_bucket(pack)
+        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(pack.tokens).to(embedding.device)}
+        if pack.subtree_end is not None:
+            inputs["position_ids"] = depths = torch.from_numpy(pack.positions).to(embedding.device)
+            subtree_end = torch.from_numpy(pack.subtree_end).to(embedding.device)
+            inputs["attention_mask"] = tree_masks(self.config, subtree_end, depths[0], embedding.dtype)
+        return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+
+
+def _pad_to_bucket(pack: Pack) -> Pack:
+    """Pads a tree with lone nodes to one of a few sizes, since FlexAttention is compiled for each size it meets."""
+    if pack.subtree_end is None:
+        return pack
+    size = len(pack.subtree_end)
+    step = max(_FLEX_BLOCK, 1 << max(size.bit_length() - 3, 0))  # wastes at most a quarter
+    padding = -size % step
+    return replace(
+        pack,
+        tokens=np.pad(pack.tokens, ((0, 0), (0, padding))),
+        positions=np.pad(pack.positions, ((0, 0), (0, padding))),
+        subtree_end=np.concatenate([pack.subtree_end, np.arange(size, size + padding) + 1]),
+    )

@@ -1,0 +1,64 @@
+"""FSDP2: the process group, sharding a policy, and moving or gathering its state."""
+
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from agl_ray.learner.policy import Policy
+
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    count: int = 1
+    rendezvous: Path | None = None  # a fresh file that all ranks can reach, if there are several
+    one_node: bool = True
+
+
+def join_ranks(rank: Rank, device: torch.device) -> None:
+    if dist.is_initialized():
+        return
+    if rank.one_node:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    # Not a TCP store, which would listen on every interface.
+    store = dist.FileStore(str(rank.rendezvous), rank.count) if rank.count > 1 else dist.HashStore()
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.count, timeout=_COLLECTIVE_TIMEOUT)
+
+
+def shard(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+    """Shards fp32 master weights over the ranks. The arithmetic runs in `dtype`, and gradients add up in fp32."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*policy.blocks, policy]:
+        # One block at a time, so that no rank ever holds the whole model in fp32.
+        for parameter in module.parameters():
+            if not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.float()
+        fully_shard(module, mesh=mesh, mp_policy=precision)
+
+
+def gather_weights(policy: Policy, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The model's whole state on rank 0's CPU; empty elsewhere. Every rank must call it."""
+    policy.reshard()  # type: ignore[operator]
+    state: dict[str, torch.Tensor] = {}
+    gathered: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
+    for name, tensor in policy.model.state_dict(keep_vars=True).items():
+        if id(tensor) not in gathered:
+            whole = tensor.detach()
+            if isinstance(whole, DTensor):
+                whole = whole.to(dtype).full_tensor()
+            gathered[id(tensor)] = whole.cpu() if dist.get_rank() == 0 else torch.empty(0)
+        state[name] = gathered[id(tensor)]
+    return state if dist.get_rank() == 0 else {}

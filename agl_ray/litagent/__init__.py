@@ -1,0 +1,6 @@
+"""Agents: the `LitAgent` class and the `@rollout` decorator."""
+
+from agl_ray.litagent.agent import LitAgent
+from agl_ray.litagent.functional import FunctionalLitAgent, rollout
+
+__all__ = ["FunctionalLitAgent", "LitAgent", "rollout"]

@@ -1,0 +1,65 @@
+"""`@rollout`: an agent from a function."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, SupportsIndex, TypeVar
+
+from agl_ray.litagent.agent import LitAgent, RolloutResult
+from agl_ray.types import LLM, AttemptedRollout, NamedResources, PromptTemplate, ProxyLLM
+
+T = TypeVar("T")
+_RESOURCE_KINDS = {"llm": LLM, "prompt_template": PromptTemplate}
+
+
+class FunctionalLitAgent(LitAgent[T]):
+    """Runs a function, giving it the arguments that it names. Calling the agent calls the function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        names = list(inspect.signature(function).parameters)
+        wanted = set(names[1:])
+        if names[:1] != ["task"] or not wanted & set(_RESOURCE_KINDS) or wanted - {*_RESOURCE_KINDS, "rollout"}:
+            raise NotImplementedError(
+                f"@rollout cannot call a function of ({', '.join(names)}). The first argument must be `task`; "
+                "then come `llm` or `prompt_template` or both, and optionally `rollout`."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._wanted = wanted
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # Pickled by name where that finds it, as a plain function would be. Its module's globals then stay behind.
+        name = getattr(self, "__qualname__", "")
+        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return FunctionalLitAgent, (self._function,)
+
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self._function) or inspect.iscoroutinefunction(
+            inspect.unwrap(self._function)
+        )
+
+    def rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutResult:
+        return self._function(task, **self._arguments(resources, rollout))
+
+    async def rollout_async(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutResult:
+        return await self._function(task, **self._arguments(resources, rollout))
+
+    def _arguments(self, resources: NamedResources, rollout: AttemptedRollout) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"rollout": rollout} if "rollout" in self._wanted else {}
+        for name in self._wanted & set(_RESOURCE_KINDS):
+            kind = _RESOURCE_KINDS[name]
+            resource = next((resource for resource in resources.values() if isinstance(resource, kind)), None)
+            if resource is None:
+                raise ValueError(f"The agent takes `{name}`, but the resources {list(resources)} hold no such thing.")
+            arguments[name] = resource.with_attempted_rollout(rollout) if isinstance(resource, ProxyLLM) else resource
+        return arguments
+
+
+def rollout(function: Callable[..., Any]) -> FunctionalLitAgent[Any]:
+    """Makes an agent of a sync or async function `(task, llm)`, which may also take `rollout`."""
+    return FunctionalLitAgent(function)

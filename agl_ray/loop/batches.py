@@ -1,0 +1,111 @@
+"""Runs a step's rollouts, says what went wrong with them, and stops a run in which nothing works."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from agl_ray.config import Config
+from agl_ray.loop import scores
+from agl_ray.loop.backend import Backend
+from agl_ray.loop.step import Step
+from agl_ray.loop.terminal import Terminal
+from agl_ray.types import Dataset, RolloutConfig, RolloutMode, RunError
+from agl_ray.types.training import Group, Outcome
+
+LEASE_S = 60.0
+_MAX_DEAD_STEPS = 3
+_NO_CALLS = (
+    "The agent earned a reward without calling the model, so there is nothing to train on. "
+    "Give its client base_url=llm.endpoint."
+)
+
+
+class Batches:
+    def __init__(self, config: Config, backend: Backend, terminal: Terminal) -> None:
+        self._config, self._backend, self._terminal = config, backend, terminal
+        self._anything_worked = False
+        self._dead_steps = 0
+
+    async def sample(self, step: Step, tasks: Sequence[Any]) -> list[Group]:
+        with step.phase("sample"):
+            groups = await self._run(step, "train", tasks, self._config.algorithm.group_size)
+        step.metrics |= scores.train_metrics(groups, self._config.rollout.failure_reward)
+        return groups
+
+    async def validate(self, step: Step, tasks: Dataset[Any]) -> None:
+        with step.phase("val"):
+            groups = await self._run(step, "val", [tasks[index] for index in range(len(tasks))], 1)
+        step.metrics |= scores.val_metrics(groups, self._config.rollout.failure_reward)
+        if count := step.metrics["val/second_chances"]:
+            self._terminal.warn_once(
+                "second_chances",
+                f"{count} validation rollouts failed after reading a reply, and were retried. "
+                "val/reward counts them as failed; val/reward_succeeded does not.",
+            )
+
+    async def _run(self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int) -> list[Group]:
+        store, settings = self._backend.store, self._config.rollout
+        retries = RolloutConfig(
+            timeout_seconds=settings.timeout_s,
+            unresponsive_seconds=LEASE_S,
+            max_attempts=settings.max_attempts,
+            retry_condition=["failed", "timeout", "unresponsive"],
+        )
+        await store.open_batch(step.number, mode, tasks, group_size, retries, self._config.run.seed)
+        await self._backend.run_batch(
+            step.number,
+            mode,
+            lambda done, total: self._terminal.activity(f"step {step.number}: {done}/{total} {mode} rollouts"),
+        )
+        groups = await store.get_groups(step.number, mode)
+        for notice in await store.get_notices(step.number, mode):
+            key = f"notices/{notice.code}"
+            step.metrics[key] = step.metrics.get(key, 0) + notice.count
+            self._terminal.warn_once(key, f"{notice.message} (Counted as {key}.)")
+        outcomes = scores.outcomes_of(groups)
+        await self._stop_if_hopeless(step, mode, outcomes)
+        self._explain(step, mode, outcomes)
+        return groups
+
+    async def _stop_if_hopeless(self, step: Step, mode: RolloutMode, outcomes: list[Outcome]) -> None:
+        """Stops at a batch without one usable rollout, if none ever worked or it is the third step in a row."""
+        worked = any(_problem(outcome) is None for outcome in outcomes)
+        self._anything_worked |= worked
+        if mode == "train":
+            self._dead_steps = 0 if worked else self._dead_steps + 1
+        if self._anything_worked and self._dead_steps < min(_MAX_DEAD_STEPS, self._config.train.steps):
+            return
+        store = self._backend.store
+        if worked or await store.get_steps(step.number):  # a step that is replayed has been judged before
+            return
+        await store.discard_unfinished_steps()  # so that the same command tries again once the agent is mended
+        problem, count = _commonest_problem(outcomes)
+        raise RunError(
+            f"None of the {len(outcomes)} {mode} rollouts of step {step.number} worked. "
+            f"{count} of them ended like this:\n\n{problem}"
+        )
+
+    def _explain(self, step: Step, mode: RolloutMode, outcomes: list[Outcome]) -> None:
+        if any(map(_problem, outcomes)):
+            problem, count = _commonest_problem(outcomes)
+            self._terminal.warn_once(
+                f"problem {_gist(problem)}",
+                f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",
+            )
+        if any(outcome.rewards_emitted > 1 for outcome in outcomes):
+            self._terminal.warn_once("rewards", "A rollout gave several rewards. Only its last one is used.")
+
+
+def _problem(outcome: Outcome) -> str | None:
+    return outcome.error or (None if outcome.calls else _NO_CALLS)
+
+
+def _gist(problem: str) -> str:
+    """What two reports of one fault have in common: the last line, up to any details."""
+    return problem.splitlines()[-1].partition(":")[0]
+
+
+def _commonest_problem(outcomes: list[Outcome]) -> tuple[str, int]:
+    problems = list(filter(None, map(_problem, outcomes)))
+    ((gist, count),) = Counter(map(_gist, problems)).most_common(1)
+    return next(problem for problem in problems if _gist(problem) == gist), count

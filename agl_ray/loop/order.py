@@ -1,0 +1,21 @@
+"""Which tasks a step trains on. It depends only on the step and the seed, so a resume needs no cursor."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agl_ray.types import Dataset
+
+
+def tasks_of_step(tasks: Dataset[Any], step: int, batch_size: int, seed: int) -> list[Any]:
+    """Steps count from 1. Each epoch takes every task once, in a new order; a batch may span two epochs."""
+    places = (divmod(place, len(tasks)) for place in range((step - 1) * batch_size, step * batch_size))
+    return [tasks[int(_shuffle(len(tasks), seed, epoch)[index])] for epoch, index in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState, because its stream is frozen across numpy releases.
+    return np.random.RandomState([seed, epoch]).permutation(count)

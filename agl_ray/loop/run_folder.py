@@ -1,0 +1,144 @@
+"""The run folder: its layout, its lock, and the files that say how the run is doing."""
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from agl_ray.loop.checkpoints import Checkpoints
+from agl_ray.types import InputError
+from agl_ray.types.training import Metrics
+
+FORMAT_VERSION = 1
+_ROLES = ("driver", "store", "proxy", "sampler", "worker", "learner")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.store = path / "store.db"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.logs = path / "logs"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.scratch = path / "live"  # of use only while the run is running
+        self._marker = path / "run.json"
+        self._logged: list[Metrics] = []
+        self._clock_start = time.monotonic()
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        run = cls(path.absolute())
+        if not run._marker.is_file():
+            raise InputError(f"{path} is not a run folder. Give the `run.dir` that `agl train` printed.")
+        run._check_format()
+        return run
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Creates the folder if need be, and keeps other processes from training in it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not self._marker.exists() and any(self.path.iterdir()):
+                raise InputError(f"run.dir: {self.path} holds other files and is not a run folder. Name a new folder.")
+            marker = self._marker.open("a")
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {self.path} ({error.strerror}). Name another folder.") from None
+        with marker:
+            # Tried more than once, because `is_live` holds the lock for an instant.
+            if not any(_lock(marker, fcntl.LOCK_EX, wait_s) for wait_s in (0, 0.1, 0.2)):
+                raise InputError(f"run.dir: another process is training in {self.path}. Stop it, or name a new folder.")
+            if marker.tell() == 0:
+                print(json.dumps({"format": FORMAT_VERSION}), file=marker, flush=True)
+            self._check_format()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir(exist_ok=True)
+            self.logs.mkdir(exist_ok=True)
+            self.register("driver", 0)
+            self._clock_start -= read_json(self.summary).get("wall_s", 0)  # earlier launches count too
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def file_names(self) -> set[str]:
+        files = (self.config, self.store, self.metrics, self.summary, self._marker)
+        return {file.name for file in files} | {f"{self.store.name}-wal", f"{self.store.name}-shm"}
+
+    def is_live(self) -> bool:
+        with self._marker.open() as marker:
+            return not _lock(marker, fcntl.LOCK_SH, 0)
+
+    def register(self, role: str, index: int, url: str | None = None) -> None:
+        """Lists the calling process for `agl status`, in place of any that had its role before."""
+        entry = {"role": role, "pid": os.getpid(), "node": socket.gethostname(), "url": url}
+        write_whole(self.scratch / f"{role}-{index}.json", json.dumps(entry))
+
+    def processes(self) -> list[dict[str, Any]]:
+        entries = [read_json(file) for role in _ROLES for file in sorted(self.scratch.glob(f"{role}-*.json"))]
+        return list(filter(None, entries))
+
+    def url_of(self, role: str) -> str | None:
+        return read_json(self.scratch / f"{role}-0.json").get("url")
+
+    def restore_steps(self, steps: list[Metrics]) -> None:
+        """Writes `metrics.jsonl` afresh from what the store holds."""
+        self._logged = steps
+        write_whole(self.metrics, "".join(json.dumps(step) + "\n" for step in steps))
+
+    def log_step(self, metrics: Metrics) -> None:
+        if self._logged and metrics["step"] <= self._logged[-1]["step"]:
+            others = [step for step in self._logged if step["step"] != metrics["step"]]
+            self.restore_steps(sorted([*others, metrics], key=lambda step: step["step"]))
+        else:
+            self._logged.append(metrics)
+            with self.metrics.open("a") as file:
+                print(json.dumps(metrics), file=file)
+        self.write_summary("running")
+
+    def write_summary(self, state: str, error: str | None = None) -> None:
+        scores = [step.get("val/reward") for step in self._logged if "val/failed" in step] or [None]
+        summary = {
+            "state": state,
+            "steps": self._logged[-1]["step"] if self._logged else 0,
+            "updates": sum(step.get("train/updated", 0) for step in self._logged),
+            "val_reward_first": scores[0],
+            "val_reward_last": scores[-1],
+            "wall_s": round(time.monotonic() - self._clock_start, 2),
+            "error": error,
+        }
+        write_whole(self.summary, json.dumps(summary, indent=2) + "\n")
+
+    def _check_format(self) -> None:
+        if (version := read_json(self._marker).get("format")) != FORMAT_VERSION:
+            raise InputError(f"{self.path} has run format {version}; this release reads {FORMAT_VERSION}. Upgrade.")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    aside = path.with_name(f".{path.name}.{os.getpid()}")
+    aside.write_text(text, encoding="utf-8")
+    aside.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _lock(file: Any, kind: int, wait_s: float) -> bool:
+    time.sleep(wait_s)
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

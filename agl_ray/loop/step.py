@@ -1,0 +1,43 @@
+"""One step's metrics, from its first phase to its commit."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from agl_ray.loop.run_folder import RunFolder
+from agl_ray.loop.terminal import Terminal
+from agl_ray.store import LightningStore
+from agl_ray.types.training import Metrics
+
+_TRAINING_PHASES = ("sample", "learn", "publish")
+_LARGE_LOGPROB_GAP = 0.2  # several times what bf16 rounding gives
+
+
+class Step:
+    def __init__(self, number: int, store: LightningStore, run: RunFolder, terminal: Terminal) -> None:
+        self.number = number
+        self.metrics: Metrics = {}
+        self._store, self._run, self._terminal = store, run, terminal
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._terminal.activity(f"step {self.number}: {name}")
+        began = time.perf_counter()
+        yield
+        self.metrics[f"time/{name}_s"] = time.perf_counter() - began
+
+    async def commit(self, trained: Sequence[str]) -> None:
+        if self.number:
+            self.metrics["time/step_s"] = sum(self.metrics[f"time/{name}_s"] for name in _TRAINING_PHASES)
+        await self._store.commit_step(self.number, self.metrics, trained)
+        (stored,) = (await self._store.get_steps(self.number))[:1]
+        self._run.log_step(stored)
+        self._terminal.step(stored)
+        if self.metrics.get("train/nonfinite_gradient"):
+            self._terminal.warn_once(
+                "nonfinite", "A gradient was not finite, so its update was skipped. Lower train.lr."
+            )
+        if (gap := self.metrics.get("policy/logprob_gap", 0)) > _LARGE_LOGPROB_GAP:
+            self._terminal.warn_once(
+                "logprob_gap", f"Sampler and learner differ by {gap:.2f} in logprob. Try model.precision=fp32."
+            )

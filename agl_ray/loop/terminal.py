@@ -1,0 +1,77 @@
+"""What a run shows: a line for each step, each warning once, and in a terminal what it is doing now."""
+
+import shlex
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from agl_ray.types.training import Metrics
+
+_MAX_WARNINGS = 50
+
+
+class Terminal:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._spinner = self._console.status("")
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> "Terminal":
+        if self._console.is_terminal:
+            self._spinner.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._spinner.stop()
+
+    def activity(self, text: str) -> None:
+        self._spinner.update(Text(text))
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def warn_once(self, key: str, text: str) -> None:
+        if key in self._warned or len(self._warned) > _MAX_WARNINGS:
+            return
+        self._warned.add(key)
+        if len(self._warned) > _MAX_WARNINGS:
+            text = "Further warnings are not shown. `agl export --rollouts` has every rollout's error."
+        self._console.print(f"warning: {printable(text)}", style="yellow")
+
+    def step(self, metrics: Metrics) -> None:
+        self.say(describe_step(metrics, self._steps))
+
+    def finish(self, summary: dict[str, Any], run: Path) -> None:
+        first, last = summary["val_reward_first"], summary["val_reward_last"]
+        scores = "" if first is None or last is None else f" Validation reward: {first:.3f} -> {last:.3f}."
+        self.say(f"Done: {summary['updates']} updates in {summary['steps']} steps, {summary['wall_s']:.0f} s.{scores}")
+        if not summary["updates"]:
+            self.warn_once("no_updates", "The model did not change. GRPO learns only from groups whose rewards differ.")
+        self.say(f"Get the model with: agl export {shlex.quote(str(run))} --model DIR")
+
+
+def describe_step(metrics: Metrics, steps: int) -> str:
+    parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
+    for label, prefix, counts in (("reward", "train", "rollouts"), ("val", "val", "val")):
+        if f"{prefix}/reward" in metrics:
+            parts.append(f"{label} {metrics[f'{prefix}/reward']:.3f}")
+        if failed := metrics.get(f"{counts}/failed"):
+            parts.append(f"({failed} {prefix} rollouts failed)")
+    if metrics.get("train/updated"):
+        parts.append(f"computed {metrics['tokens/computed']} of {metrics['tokens/flat']} tokens")
+    elif "train/updated" in metrics:
+        equal = "every group's rewards are equal" if metrics["tokens/skipped"] else "no rollout to train on"
+        parts.append(f"no update: {'the gradient is not finite' if metrics['tokens/computed'] else equal}")
+    if "time/step_s" in metrics:
+        parts.append(f"{metrics['time/step_s']:.1f} s")
+    return "  ".join(parts)
+
+
+def printable(text: str) -> str:
+    """Errors may quote a model or a task. Their control characters must not drive the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,1 @@
+"""What sampler and learner both need to know about a Hugging Face model."""

@@ -1,0 +1,55 @@
+"""Finds a model's files, on disk or on the hub."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from agl_ray.types import InputError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+def model_folder(name: str, *, weights: bool = True) -> Path:
+    """The local folder of a model. The hub is asked only for what the cache lacks."""
+    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        folder = Path(name)
+    else:
+        try:
+            folder = _cached(name, weights) or _download(name, weights)
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0]
+            raise InputError(f"model.name: {name} is no folder, and the hub did not supply it: {reason}") from None
+    if not (folder / "config.json").is_file():
+        raise InputError(f"model.name: {name} has no config.json. Name a model in Hugging Face's format.")
+    if weights and not _has_weights(folder):
+        raise InputError(f"model.name: {name} lacks model.safetensors or a shard of it. Save it with save_pretrained.")
+    return folder
+
+
+def _cached(name: str, weights: bool) -> Path | None:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_patterns(weights), local_files_only=True))
+    except FileNotFoundError:
+        return None
+    described = all((folder / file).is_file() for file in ("config.json", "tokenizer_config.json"))
+    return folder if described and (not weights or _has_weights(folder)) else None
+
+
+def _download(name: str, weights: bool) -> Path:
+    with contextlib.nullcontext() if weights else disable_progress_bars():
+        return Path(snapshot_download(name, allow_patterns=_patterns(weights)))
+
+
+def _patterns(weights: bool) -> list[str]:
+    return _SMALL_FILES + _WEIGHT_FILES * weights
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
+    return all((folder / shard).is_file() for shard in set(shards))

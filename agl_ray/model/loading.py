@@ -1,0 +1,51 @@
+"""Loads a causal language model, and chooses where and in what precision it runs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 only where it is native: emulated, it is about three times slower than fp32."""
+    if precision == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def load_model(folder: Path | str, dtype: torch.dtype | str) -> Any:
+    """The model on the CPU, with dropout off."""
+    logging.disable_progress_bar()
+    # SDPA cannot cap attention scores.
+    capped = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "attn_logit_softcapping", None)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager" if capped else None)
+
+
+def attention_windows(config: Any) -> dict[str, int | None]:
+    """The window of each kind of layer in the model; None sees the whole history.
+
+    Raises NotImplementedError for layers such as Mamba, convolution or linear attention. They carry state along the
+    row and ignore masks, so sequences that share a row would leak into one another.
+    """
+    window = getattr(config, "sliding_window", None)
+    windows = {"full_attention": None, "sliding_attention": window}
+    kinds = set(layer_kinds(config))
+    if others := kinds - set(windows):
+        raise NotImplementedError(f"it has {', '.join(sorted(others))} layers")
+    return {kind: windows[kind] for kind in kinds}
+
+
+def layer_kinds(config: Any) -> list[str]:
+    listed = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    uniform = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return list(listed or [uniform] * config.num_hidden_layers)

@@ -1,0 +1,1 @@
+"""Pure maths: advantages, losses, prefix trees and pack plans."""

@@ -1,0 +1,116 @@
+"""Lays calls out for one forward pass: as a prefix tree, or as padded rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agl_ray.types.training import Call, Credit, Ids, shared_length
+
+Indices = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A call to train on."""
+
+    rollout_id: str
+    call: Call
+    credit: Credit
+
+    @cached_property
+    def inputs(self) -> Ids:
+        """The tokens to compute. The last one predicts nothing, so it is only a target."""
+        return np.concatenate([self.call.prompt_ids, self.call.output_ids[:-1]])
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """One entry for each trained token. Two samples that share a node each have their own entry for it."""
+
+    sources: Indices  # the node that predicts the token, counted along the pack's rows
+    ids: Indices
+    sampled_logprobs: Floats
+    temperatures: Floats
+    advantages: Floats
+    weights: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """A tree is one row in depth-first order, where node q sees node k exactly when k <= q < subtree_end[k]."""
+
+    tokens: Indices  # [rows, width]
+    positions: Indices  # [rows, width]; a node's depth
+    subtree_end: Indices | None  # [width]; None for plain causal rows
+    targets: Targets
+    nodes: int  # tokens that are not padding
+
+
+def tree_order(samples: Sequence[Sample]) -> list[Sample]:
+    """Sorted by their tokens, samples are the leaves of their prefix tree from left to right."""
+    return sorted(samples, key=lambda sample: sample.inputs.astype(">u4").tobytes())
+
+
+def tree_pack(samples: Sequence[Sample]) -> Pack:
+    samples = tree_order(samples)
+    tokens, positions, paths = [], [], []
+    subtree_end = np.zeros(sum(len(sample.inputs) for sample in samples), np.int64)
+    previous, path, count = np.empty(0, np.int32), np.empty(0, np.int64), 0
+    for sample in samples:
+        shared = shared_length(previous, sample.inputs)
+        added = len(sample.inputs) - shared
+        path = np.concatenate([path[:shared], np.arange(count, count + added)])
+        count += added
+        subtree_end[path] = count
+        tokens.append(sample.inputs[shared:])
+        positions.append(np.arange(shared, shared + added))
+        paths.append(path)
+        previous = sample.inputs
+    row = np.concatenate(tokens).astype(np.int64)
+    return Pack(row[None], np.concatenate(positions)[None], subtree_end[:count], _targets(samples, paths), count)
+
+
+def merge_turns(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Rows for flat packs. In each, the samples are of one rollout, and each begins with the one before it."""
+    rows: list[list[Sample]] = []
+    for sample in sorted(tree_order(samples), key=lambda sample: sample.rollout_id):
+        last = rows[-1][-1] if rows else None
+        if (
+            last
+            and last.rollout_id == sample.rollout_id
+            and shared_length(last.inputs, sample.inputs) == len(last.inputs)
+        ):
+            rows[-1].append(sample)
+        else:
+            rows.append([sample])
+    return rows
+
+
+def flat_pack(rows: Sequence[Sequence[Sample]]) -> Pack:
+    """Rows padded on the right, where no causal model can see the padding."""
+    lengths = [len(row[-1].inputs) for row in rows]
+    width = max(lengths)
+    tokens = np.stack([np.pad(row[-1].inputs, (0, width - len(row[-1].inputs))) for row in rows]).astype(np.int64)
+    samples = [sample for row in rows for sample in row]
+    paths = [index * width + np.arange(len(sample.inputs)) for index, row in enumerate(rows) for sample in row]
+    return Pack(tokens, np.tile(np.arange(width), (len(rows), 1)), None, _targets(samples, paths), sum(lengths))
+
+
+def _targets(samples: Sequence[Sample], paths: Sequence[Indices]) -> Targets:
+    calls = [sample.call for sample in samples]
+
+    def each_token(values: list[float]) -> Floats:
+        return np.repeat(np.array(values, np.float32), [len(call.output_ids) for call in calls])
+
+    return Targets(
+        sources=np.concatenate([path[len(call.prompt_ids) - 1 :] for call, path in zip(calls, paths, strict=True)]),
+        ids=np.concatenate([call.output_ids for call in calls]).astype(np.int64),
+        sampled_logprobs=np.concatenate([call.logprobs for call in calls]),
+        temperatures=each_token([call.temperature or 1.0 for call in calls]),  # greedy logprobs are taken at 1
+        advantages=each_token([sample.credit.advantage for sample in samples]),
+        weights=each_token([sample.credit.weight for sample in samples]),
+    )

@@ -1,0 +1,99 @@
+"""Runs agent code away from the runner's own event loop, which must keep time whatever the agent does."""
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_CANCEL_GRACE_S = 1.0
+_CALLERS = tuple(str(Path(__file__).parents[1] / package) for package in ("runner", "litagent"))
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What agent code returned or raised. As a value, so that not even SystemExit can reach an event loop."""
+
+    result: Any = None
+    error: BaseException | None = None
+
+
+@dataclass
+class Job:
+    ending: Future[Ending]
+    thread: threading.Thread
+    task: asyncio.Task[None] | None = None
+
+    def whereabouts(self) -> str:
+        """The stack at which the code is waiting."""
+        frames = []
+        waiting: Any = self.task.get_coro() if self.task else None
+        while frame := getattr(waiting, "cr_frame", None):
+            frames.append((frame, frame.f_lineno))
+            waiting = waiting.cr_await
+        blocks_thread = not self.task or getattr(self.task.get_coro(), "cr_running", False)
+        if blocks_thread and (top := sys._current_frames().get(self.thread.ident or 0)):
+            frames = list(traceback.walk_stack(top))[::-1]
+        return "".join(traceback.format_list(agent_frames(traceback.StackSummary.extract(frames))))
+
+
+class Jobs:
+    """A sync agent gets a thread for each rollout. Async agents share one event loop, as their clients expect."""
+
+    def __init__(self, concurrency: int) -> None:
+        self._concurrency = concurrency
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread = threading.current_thread()
+        self._abandoned: list[Job] = []
+
+    @property
+    def stuck(self) -> int:
+        """Jobs that were given up and still run. Only ending the process stops them."""
+        self._abandoned = [job for job in self._abandoned if not job.ending.done()]
+        return len(self._abandoned)
+
+    def start_sync(self, function: Callable[[], Any]) -> Job:
+        def run() -> None:
+            try:
+                job.ending.set_result(Ending(function()))
+            except BaseException as error:
+                job.ending.set_result(Ending(error=error))
+
+        job = Job(Future(), threading.Thread(target=run, name="agent", daemon=True))
+        job.thread.start()
+        return job
+
+    def start_async(self, function: Callable[[], Awaitable[Any]]) -> Job:
+        async def run() -> None:
+            job.task = asyncio.current_task()
+            try:
+                job.ending.set_result(Ending(await function()))
+            except BaseException as error:
+                job.ending.set_result(Ending(error=error))
+
+        if self._loop is None or not self._loop_thread.is_alive():
+            self._loop = asyncio.new_event_loop()
+            self._loop.set_default_executor(ThreadPoolExecutor(self._concurrency + 32))  # for asyncio.to_thread
+            self._loop_thread = threading.Thread(target=self._loop.run_forever, name="async-agents", daemon=True)
+            self._loop_thread.start()
+        job = Job(Future(), self._loop_thread)
+        asyncio.run_coroutine_threadsafe(run(), self._loop)
+        return job
+
+    async def abandon(self, job: Job) -> None:
+        self._abandoned.append(job)
+        if job.task:
+            job.task.get_loop().call_soon_threadsafe(job.task.cancel)
+            await asyncio.wait([asyncio.wrap_future(job.ending)], timeout=_CANCEL_GRACE_S)
+            if not job.ending.done() and job.thread is self._loop_thread:
+                self._loop = None  # it may be blocked for good, so later rollouts get another
+
+
+def agent_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """A stack without the frames of ours that lead up to the agent."""
+    ours = [index for index, frame in enumerate(stack) if frame.filename.startswith(_CALLERS)]
+    return stack[ours[-1] + 1 :] if ours else list(stack)

@@ -1,0 +1,6 @@
+"""The store: the durable record of rollouts, their spans and calls, and the steps that trained on them."""
+
+from agl_ray.store.base import LightningStore
+from agl_ray.store.sqlite import SqliteLightningStore
+
+__all__ = ["LightningStore", "SqliteLightningStore"]

@@ -1,0 +1,117 @@
+"""Attempts: reports, leases and the watchdog."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from agl_ray.store import lifecycle, spans, workers
+from agl_ray.store.database import UNSET, Database, given
+from agl_ray.store.paging import Page, equals, query_table
+from agl_ray.types import Attempt, AttemptStatus, PaginatedResult, SpanCoreFields
+
+
+def update_attempt(
+    db: Database,
+    rollout_id: str,
+    attempt_id: str,
+    status: AttemptStatus = UNSET,
+    worker_id: str | None = UNSET,
+    last_heartbeat_time: float | None = UNSET,
+    metadata: dict[str, Any] | None = UNSET,
+) -> Attempt:
+    """Replaces the fields that are given. `attempt_id` may be "latest".
+
+    An ending that comes after the attempt has ended changes no status: it is noted as `metadata["stale_report"]`.
+    """
+    attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
+    changes = given(worker_id=worker_id, last_heartbeat_time=last_heartbeat_time, metadata=metadata)
+    attempt = Attempt(**dict(attempt) | changes)
+    lifecycle.change_attempt(db, attempt, **attempt.model_dump(include=set(changes)))
+    if worker_id is not UNSET:
+        workers.follow_attempt(db, attempt, attempt.status)
+    if status is not UNSET:
+        _report(db, attempt, status, may_retry=True)
+    return lifecycle.find_attempt(db, rollout_id, attempt.attempt_id)
+
+
+def finish_attempt(
+    db: Database,
+    rollout_id: str,
+    attempt_id: str,
+    status: AttemptStatus,
+    *,
+    last_spans: Sequence[SpanCoreFields] = (),
+    metadata: dict[str, Any] | None = None,
+    may_retry: bool = True,
+) -> bool:
+    """A runner's report: stores the last spans and ends the attempt, both or neither. Metadata is merged.
+
+    True if this report finished the rollout.
+    """
+    spans.append_spans(db, rollout_id, attempt_id, last_spans)
+    attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
+    attempt.metadata = (metadata or {}) | (attempt.metadata or {})
+    lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
+    counts = lifecycle.is_current(db, attempt)
+    _report(db, attempt, status, may_retry)
+    return counts and lifecycle.rollout_status(db, rollout_id) in lifecycle.FINISHED
+
+
+def _report(db: Database, attempt: Attempt, status: AttemptStatus, may_retry: bool) -> None:
+    ended = attempt.status in lifecycle.ATTEMPT_ENDINGS and not lifecycle.is_current(db, attempt)
+    if ended and status in lifecycle.ATTEMPT_ENDINGS - {attempt.status}:
+        lifecycle.change_attempt(db, attempt, metadata=(attempt.metadata or {}) | {"stale_report": status})
+    else:
+        lifecycle.move_attempt(db, attempt, status, may_retry=may_retry)
+
+
+def get_latest_attempt(db: Database, rollout_id: str) -> Attempt | None:
+    return lifecycle.latest_attempt(db, rollout_id)
+
+
+def query_attempts(db: Database, rollout_id: str, **page: Unpack[Page]) -> PaginatedResult[Attempt]:
+    page.setdefault("sort_by", "sequence_id")
+    filters = [equals("rollout_id", rollout_id)]
+    return query_table(db, "attempts", Attempt.model_fields, Attempt.model_validate, filters, "and", page)
+
+
+def renew_leases(db: Database, worker_id: str, held: Sequence[tuple[str, str]]) -> list[str]:
+    """A heartbeat for a worker and each (rollout id, attempt id). Returns the attempts that no longer count."""
+    workers.update_worker(db, worker_id)
+    attempts = [lifecycle.find_attempt(db, *ids) for ids in held]
+    for attempt in attempts:
+        lifecycle.hear_from(db, attempt)
+    return [attempt.attempt_id for attempt in attempts if not lifecycle.is_current(db, attempt)]
+
+
+def expire_attempts(db: Database) -> None:
+    """The watchdog: ends the attempts that have run too long, or been silent too long."""
+    now = time.time()
+    for attempt in _open_attempts(db):
+        config = lifecycle.rollout_config(db, attempt.rollout_id)
+        silence = now - (attempt.last_heartbeat_time or attempt.start_time)
+        if config.timeout_seconds is not None and now - attempt.start_time > config.timeout_seconds:
+            lifecycle.move_attempt(db, attempt, "timeout")
+        elif config.unresponsive_seconds is not None and silence > config.unresponsive_seconds:
+            lifecycle.move_attempt(db, attempt, "unresponsive")
+
+
+def release_worker(db: Database, worker_id: str) -> None:
+    """Ends the attempts of a worker that is known to be dead, without waiting for their leases."""
+    for attempt in _open_attempts(db):
+        if attempt.worker_id == worker_id:
+            lifecycle.move_attempt(db, attempt, "unresponsive")
+
+
+def requeue_interrupted(db: Database) -> None:
+    """After a restart of the whole run: queues again what was in flight, at no cost to its `max_attempts`."""
+    for attempt in _open_attempts(db):
+        config = lifecycle.rollout_config(db, attempt.rollout_id)
+        config.max_attempts += 1
+        db.update("rollouts", {"config": config.model_dump()}, rollout_id=attempt.rollout_id)
+        lifecycle.move_attempt(db, attempt, "unresponsive")
+
+
+def _open_attempts(db: Database) -> list[Attempt]:
+    rows = db.all("SELECT * FROM attempts INDEXED BY open_attempts WHERE end_time IS NULL")
+    return sorted((Attempt(**row) for row in rows), key=lambda attempt: attempt.start_time)

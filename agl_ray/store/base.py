@@ -1,0 +1,129 @@
+"""The store's interface. Each method is one of this package's functions, run in one transaction wherever the file is."""
+
+import asyncio
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from uuid import uuid4
+
+from agl_ray.store import attempts, calls, lifecycle, resources, rollouts, spans, steps, workers
+from agl_ray.store.database import Database
+from agl_ray.types import Rollout, Span
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+_WAIT_POLL_S = 0.05
+
+
+def _operation(
+    function: Callable[Concatenate[Database, P], R], *, once: bool = False
+) -> Callable[Concatenate["LightningStore", P], Coroutine[Any, Any, R]]:
+    """Makes a method of `function`. `once` marks a write that is not idempotent by itself: it gets a request id."""
+    OPERATIONS[function.__name__] = function
+
+    async def method(self: "LightningStore", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await self.perform(function.__name__, args, kwargs, uuid4().hex if once else None)
+
+    return functools.update_wrapper(method, function)
+
+
+def statistics(db: Database) -> dict[str, Any]:
+    totals = {
+        f"total_{table}": db.value(f"SELECT count(*) FROM {table}")
+        for table in ("rollouts", "attempts", "spans", "calls", "resources", "workers")
+    }
+    totals["total_spans"] += totals["total_calls"]
+    return {"name": "SqliteLightningStore", "uptime": time.time() - db.opened_at, **totals}
+
+
+class LightningStore(ABC):
+    """Every method is async. A request that is delivered twice takes effect once."""
+
+    @abstractmethod
+    async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
+        """Runs one operation."""
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        return {"thread_safe": True, "async_safe": True, "zero_copy": False, "otlp_traces": False}
+
+    enqueue_rollout = _operation(rollouts.enqueue_rollout, once=True)
+    enqueue_many_rollouts = _operation(rollouts.enqueue_many_rollouts, once=True)
+    dequeue_rollout = _operation(rollouts.dequeue_rollout, once=True)
+    dequeue_many_rollouts = _operation(rollouts.dequeue_many_rollouts, once=True)
+    start_rollout = _operation(rollouts.start_rollout, once=True)
+    start_attempt = _operation(rollouts.start_attempt, once=True)
+    update_rollout = _operation(rollouts.update_rollout)
+    get_rollout_by_id = _operation(rollouts.get_rollout_by_id)
+    query_rollouts = _operation(rollouts.query_rollouts)
+
+    update_attempt = _operation(attempts.update_attempt)
+    finish_attempt = _operation(attempts.finish_attempt, once=True)
+    get_latest_attempt = _operation(attempts.get_latest_attempt)
+    query_attempts = _operation(attempts.query_attempts)
+    renew_leases = _operation(attempts.renew_leases)
+    expire_attempts = _operation(attempts.expire_attempts)
+    release_worker = _operation(attempts.release_worker)
+    requeue_interrupted = _operation(attempts.requeue_interrupted)
+
+    add_span = _operation(spans.add_span)
+    add_many_spans = _operation(spans.add_many_spans)
+    append_spans = _operation(spans.append_spans, once=True)
+    get_next_span_sequence_id = _operation(spans.get_next_span_sequence_id)
+    get_many_span_sequence_ids = _operation(spans.get_many_span_sequence_ids)
+    query_spans = _operation(spans.query_spans)
+
+    add_resources = _operation(resources.add_resources, once=True)
+    update_resources = _operation(resources.update_resources, once=True)
+    get_resources_by_id = _operation(resources.get_resources_by_id)
+    get_latest_resources = _operation(resources.get_latest_resources)
+    query_resources = _operation(resources.query_resources)
+
+    update_worker = _operation(workers.update_worker)
+    get_worker_by_id = _operation(workers.get_worker_by_id)
+    query_workers = _operation(workers.query_workers)
+
+    publish_weights = _operation(calls.publish_weights)
+    get_weights = _operation(calls.get_weights)
+    begin_call = _operation(calls.begin_call)
+    add_call = _operation(calls.add_call)
+    withdraw_call = _operation(calls.withdraw_call)
+    add_notices = _operation(calls.add_notices)
+    get_call_ids = _operation(calls.get_call_ids)
+    get_calls = _operation(calls.get_calls)
+    get_trajectories = _operation(calls.get_trajectories)
+
+    open_batch = _operation(steps.open_batch)
+    count_batch = _operation(steps.count_batch)
+    get_groups = _operation(steps.get_groups)
+    get_notices = _operation(steps.get_notices)
+    discard_unfinished_steps = _operation(steps.discard_unfinished_steps)
+    commit_step = _operation(steps.commit_step)
+    get_steps = _operation(steps.get_steps)
+
+    statistics = _operation(statistics)
+
+    async def add_otel_span(
+        self, rollout_id: str, attempt_id: str, readable_span: Any, sequence_id: int | None = None
+    ) -> Span | None:
+        """Stores a finished span of the OpenTelemetry SDK."""
+        if sequence_id is None:
+            sequence_id = await self.get_next_span_sequence_id(rollout_id, attempt_id)
+        return await self.add_span(Span.from_opentelemetry(readable_span, rollout_id, attempt_id, sequence_id))
+
+    async def wait_for_rollouts(self, *, rollout_ids: Sequence[str], timeout: float | None = None) -> list[Rollout]:
+        """Those that have finished by the timeout, in the order asked for. None waits for all."""
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        endings: Any = sorted(lifecycle.FINISHED)
+        finished: dict[str, Rollout] = {}
+        while True:
+            await self.expire_attempts()
+            found = await self.query_rollouts(rollout_id_in=list(set(rollout_ids) - set(finished)), status_in=endings)
+            finished |= {rollout.rollout_id: rollout for rollout in found}
+            if len(finished) == len(set(rollout_ids)) or time.monotonic() >= deadline:
+                return [finished[rollout_id] for rollout_id in rollout_ids if rollout_id in finished]
+            await asyncio.sleep(_WAIT_POLL_S)

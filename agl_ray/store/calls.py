@@ -1,0 +1,217 @@
+"""Model calls. Each is stored once, as what it adds to an earlier call, so space grows with tokens, not turns²."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+import numpy as np
+
+from agl_ray.store import lifecycle
+from agl_ray.store.database import Database, Row
+from agl_ray.types import Span
+from agl_ray.types.spans import Attributes
+from agl_ray.types.training import (
+    Call,
+    CallRecord,
+    CallTicket,
+    Ids,
+    Message,
+    Trajectory,
+    Transcript,
+    Weights,
+    shared_length,
+)
+
+_OF_ATTEMPT = "FROM calls WHERE rollout_id = ? AND attempt_id = ?"
+_TRANSCRIPT = ("transcript_length", "transcript_digest", "transcript_messages")
+
+
+def publish_weights(db: Database, weights: Weights) -> None:
+    """Every call from now on is sampled from these weights."""
+    db.run("UPDATE weights SET version = ?, path = ?", weights.version, weights.path)
+
+
+def get_weights(db: Database) -> Weights:
+    return Weights(**db.all("SELECT * FROM weights")[0])
+
+
+def next_sequence_id(db: Database, rollout_id: str) -> int:
+    sql = "UPDATE rollouts SET last_sequence_id = last_sequence_id + 1 WHERE rollout_id = ? RETURNING last_sequence_id"
+    return db.value(sql, rollout_id)
+
+
+def begin_call(db: Database, rollout_id: str, attempt_id: str) -> CallTicket | None:
+    """Reserves a call's place among the spans. None if the attempt no longer counts."""
+    attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
+    if attempt.attempt_id != attempt_id or not lifecycle.is_current(db, attempt):
+        return None
+    lifecycle.hear_from(db, attempt)
+    (rollout,) = db.all("SELECT mode, group_id, seed, config FROM rollouts WHERE rollout_id = ?", rollout_id)
+    sequence_id = next_sequence_id(db, rollout_id)
+    timeout = rollout["config"]["timeout_seconds"]
+    earlier = db.all(f"SELECT sequence_id, {', '.join(_TRANSCRIPT)} {_OF_ATTEMPT} AND received", rollout_id, attempt_id)
+    return CallTicket(
+        sequence_id=sequence_id,
+        training=rollout["mode"] == "train",
+        group_id=rollout["group_id"],
+        seed=derive_seed(rollout_id if rollout["seed"] is None else rollout["seed"], sequence_id),
+        deadline=None if timeout is None else attempt.start_time + timeout,
+        weights=get_weights(db),
+        earlier={row["sequence_id"]: _transcript(row) for row in earlier},
+    )
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord, parent: int | None = None) -> bool:
+    """Records a call that continues the call `parent`, if any. False if the attempt no longer counts."""
+    attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
+    if not lifecycle.is_current(db, attempt):
+        return False
+    lifecycle.hear_from(db, attempt)
+    if parent is None:  # it may still begin like the last one
+        sql = f"SELECT max(sequence_id) {_OF_ATTEMPT} AND sequence_id < ?"
+        parent = db.value(sql, rollout_id, attempt_id, record.sequence_id)
+    ids, messages = _history(db, rollout_id, attempt_id, parent)
+    call = record.call
+    shared_ids = shared_length(ids, call.prompt_ids)
+    shared_messages = len(
+        list(takewhile(lambda pair: pair[0] == pair[1], zip(messages, record.messages, strict=False)))
+    )
+    row = {
+        "rollout_id": rollout_id,
+        "attempt_id": attempt_id,
+        "parent": parent,
+        "shared_ids": shared_ids,
+        "shared_messages": shared_messages,
+        "new_ids": call.prompt_ids[shared_ids:].astype("<i4").tobytes(),
+        "output_ids": call.output_ids.astype("<i4").tobytes(),
+        "logprobs": call.logprobs.astype("<f4").tobytes(),
+        "messages": record.messages[shared_messages:],
+        **{name: getattr(call, name) for name in ("temperature", "version", "finish_reason")},
+        **{name: getattr(record, name) for name in ("sequence_id", "text", "forked", "start_time", "end_time")},
+        **{column: getattr(record.transcript, column.removeprefix("transcript_")) for column in _TRANSCRIPT},
+    }
+    db.insert("calls", row, skip_duplicate=True)
+    return True
+
+
+def withdraw_call(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> None:
+    """Marks a call whose reply never reached the agent."""
+    db.update("calls", {"received": 0}, rollout_id=rollout_id, attempt_id=attempt_id, sequence_id=sequence_id)
+
+
+def add_notices(db: Database, rollout_id: str, attempt_id: str, sequence_id: int, notices: Mapping[str, str]) -> None:
+    """Notes, by code, what was overridden or refused in one call."""
+    call = {"rollout_id": rollout_id, "attempt_id": attempt_id, "sequence_id": sequence_id}
+    for code, message in notices.items():
+        db.insert("notices", call | {"code": code, "message": message}, skip_duplicate=True)
+
+
+def get_call_ids(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> Ids:
+    """A call's prompt followed by its output."""
+    return _history(db, rollout_id, attempt_id, sequence_id)[0]
+
+
+def get_calls(db: Database, rollout_id: str, attempt_id: str) -> list[CallRecord]:
+    """The calls whose replies the attempt received, in the order in which they were made."""
+    records: dict[int, CallRecord] = {}
+    rows = db.all(f"SELECT * {_OF_ATTEMPT} ORDER BY sequence_id", rollout_id, attempt_id)
+    for row in rows:
+        records[row["sequence_id"]] = _expand(row, records.get(row["parent"]))
+    return [records[row["sequence_id"]] for row in rows if row["received"]]
+
+
+def get_trajectories(db: Database, rollout_ids: Sequence[str]) -> dict[str, Trajectory]:
+    """The calls of each rollout's latest attempt."""
+    trajectories = {}
+    for rollout_id in rollout_ids:
+        attempt = lifecycle.find_attempt(db, rollout_id, "latest")
+        records = get_calls(db, rollout_id, attempt.attempt_id)
+        trajectories[rollout_id] = Trajectory(rollout_id, [record.call for record in records])
+    return trajectories
+
+
+def as_span(rollout_id: str, attempt_id: str, record: CallRecord) -> Span:
+    call = record.call
+    digest = hashlib.sha256(f"{rollout_id}/{attempt_id}/{record.sequence_id}".encode()).hexdigest()
+    attributes: Attributes = {
+        f"gen_ai.prompt.{index}.{field}": value
+        for index, message in enumerate(record.messages)
+        for field, value in message.items()
+    }
+    attributes |= {
+        "gen_ai.completion.0.role": "assistant",
+        "gen_ai.completion.0.content": record.text,
+        "gen_ai.completion.0.finish_reason": call.finish_reason,
+        "gen_ai.request.temperature": call.temperature,
+        "gen_ai.response.id": response_id(attempt_id, record.sequence_id),
+        "prompt_token_ids": call.prompt_ids.tolist(),
+        "response_token_ids": call.output_ids.tolist(),
+        "logprobs.content": json.dumps([{"logprob": logprob} for logprob in call.logprobs.tolist()]),
+        "agl.weights.version": call.version,
+    }
+    return Span.from_attributes(
+        attributes=attributes,
+        rollout_id=rollout_id,
+        attempt_id=attempt_id,
+        sequence_id=record.sequence_id,
+        name="openai.chat.completion",
+        trace_id=digest[:32],
+        span_id=digest[32:48],
+        start_time=record.start_time,
+        end_time=record.end_time,
+    )
+
+
+def response_id(attempt_id: str, sequence_id: int) -> str:
+    return f"chatcmpl-{attempt_id}-{sequence_id}"
+
+
+def _history(db: Database, rollout_id: str, attempt_id: str, sequence_id: int | None) -> tuple[Ids, list[Message]]:
+    chain = []
+    while sequence_id is not None:
+        (row,) = db.all(f"SELECT * {_OF_ATTEMPT} AND sequence_id = ?", rollout_id, attempt_id, sequence_id)
+        chain.append(row)
+        sequence_id = row["parent"]
+    record = None
+    for row in reversed(chain):
+        record = _expand(row, record)
+    return _after(record)
+
+
+def _after(record: CallRecord | None) -> tuple[Ids, list[Message]]:
+    """The ids and messages of a conversation once a call has been answered."""
+    if record is None:
+        return np.empty(0, np.int32), []
+    ids = np.concatenate([record.call.prompt_ids, record.call.output_ids])
+    return ids, [*record.messages, {"role": "assistant", "content": record.text}]
+
+
+def _expand(row: Row, parent: CallRecord | None) -> CallRecord:
+    ids, messages = _after(parent)
+    call = Call(
+        prompt_ids=np.concatenate([ids[: row["shared_ids"]], np.frombuffer(row["new_ids"], "<i4")]),
+        output_ids=np.frombuffer(row["output_ids"], "<i4"),
+        logprobs=np.frombuffer(row["logprobs"], "<f4"),
+        temperature=row["temperature"],
+        version=row["version"],
+        finish_reason=row["finish_reason"],
+    )
+    return CallRecord(
+        sequence_id=row["sequence_id"],
+        call=call,
+        messages=messages[: row["shared_messages"]] + row["messages"],
+        text=row["text"],
+        transcript=_transcript(row),
+        forked=bool(row["forked"]),
+        start_time=row["start_time"],
+        end_time=row["end_time"],
+    )
+
+
+def _transcript(row: Row) -> Transcript:
+    return Transcript(*(row[column] for column in _TRANSCRIPT))

@@ -1,0 +1,102 @@
+"""The SQLite connection: opening a store file, transactions, and rows with their JSON decoded."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, TABLES
+from agl_ray.types import InputError
+
+Row = dict[str, Any]
+
+
+class _Unset:
+    """The default of an argument for which None means "clear this field"."""
+
+    def __repr__(self) -> str:
+        return "UNSET"
+
+    def __reduce__(self) -> str:
+        return "UNSET"
+
+
+UNSET: Any = _Unset()
+
+
+def given(**fields: Any) -> Row:
+    return {name: value for name, value in fields.items() if value is not UNSET}
+
+
+class Database:
+    """Table and column names come from this package only; values are always bound."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
+            self._prepare(path)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"{path} cannot be opened as a store: {error}.") from None
+        self._connection.row_factory = _decode
+        self.opened_at = time.time()
+
+    def _prepare(self, path: Path) -> None:
+        def value(sql: str) -> int:
+            return self._connection.execute(sql).fetchone()[0]
+
+        if value("SELECT count(*) FROM sqlite_master") == 0:
+            self._connection.executescript(
+                f"PRAGMA journal_mode = WAL; BEGIN; {TABLES} PRAGMA application_id = {APPLICATION_ID};"
+                f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+            )
+        if value("PRAGMA application_id") != APPLICATION_ID:
+            raise InputError(f"{path} is another program's database, not an agl-ray store.")
+        if (version := value("PRAGMA user_version")) != FORMAT_VERSION:
+            raise InputError(f"{path} has store format {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+        # A commit then survives the death of any process; only a power cut can take the last few.
+        self._connection.execute("PRAGMA synchronous = NORMAL")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._connection.execute("BEGIN")
+        with self._connection:  # commits, or rolls back on an exception
+            yield
+
+    def run(self, sql: str, *values: Any) -> int:
+        """Runs a write, and returns the number of rows that it changed."""
+        return self._connection.execute(sql, values).rowcount
+
+    def all(self, sql: str, *values: Any) -> list[Row]:
+        return self._connection.execute(sql, values).fetchall()
+
+    def one(self, sql: str, *values: Any) -> Row | None:
+        return next(iter(self.all(sql, *values)), None)
+
+    def value(self, sql: str, *values: Any) -> Any:
+        row = self.one(sql, *values)
+        return None if row is None else next(iter(row.values()))
+
+    def insert(self, table: str, row: Row, *, skip_duplicate: bool = False) -> bool:
+        sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        return self.run(sql + " ON CONFLICT DO NOTHING" * skip_duplicate, *_encode(row)) == 1
+
+    def update(self, table: str, changes: Row, **key: Any) -> None:
+        if changes:
+            assignments = ", ".join(f"{column} = ?" for column in changes)
+            where = " AND ".join(f"{column} = ?" for column in key)
+            self.run(f"UPDATE {table} SET {assignments} WHERE {where}", *_encode(changes), *key.values())
+
+
+def _encode(row: Row) -> list[Any]:
+    return [json.dumps(value) if column in JSON_COLUMNS else value for column, value in row.items()]
+
+
+def _decode(cursor: sqlite3.Cursor, values: tuple[Any, ...]) -> Row:
+    pairs = zip((column[0] for column in cursor.description), values, strict=True)
+    return {column: json.loads(value) if column in JSON_COLUMNS else value for column, value in pairs}

@@ -1,0 +1,125 @@
+"""The legal state changes of rollouts and attempts, and the only functions that make them."""
+
+import secrets
+import time
+
+from agl_ray.store import workers
+from agl_ray.store.database import Database
+from agl_ray.types import Attempt, AttemptStatus, RolloutConfig, RolloutStatus
+
+WAITING = frozenset({"queuing", "requeuing"})
+OPEN = frozenset({"preparing", "running"})
+FINISHED = frozenset({"succeeded", "failed", "cancelled"})
+ATTEMPT_ENDINGS = frozenset({"succeeded", "failed", "timeout", "unresponsive"})
+
+LEGAL_CHANGES: dict[tuple[str, str], frozenset[str]] = {
+    ("rollout", "queuing"): WAITING | OPEN | FINISHED,
+    ("rollout", "requeuing"): WAITING | OPEN | FINISHED,
+    ("rollout", "preparing"): WAITING | OPEN | FINISHED,
+    ("rollout", "running"): WAITING | OPEN | FINISHED,
+    # A finished rollout can be run again on request, but one ending never turns into another.
+    ("rollout", "succeeded"): WAITING | {"preparing"},
+    ("rollout", "failed"): WAITING | {"preparing"},
+    ("rollout", "cancelled"): WAITING | {"preparing"},
+    ("attempt", "preparing"): ATTEMPT_ENDINGS | {"running"},
+    ("attempt", "running"): ATTEMPT_ENDINGS,
+    # Silence is only a suspicion: the attempt may speak again before another takes its place.
+    ("attempt", "unresponsive"): frozenset({"running", "succeeded", "failed"}),
+    ("attempt", "succeeded"): frozenset(),
+    ("attempt", "failed"): frozenset(),
+    ("attempt", "timeout"): frozenset(),
+}
+
+
+def check_change(kind: str, old: str, new: str) -> None:
+    if new != old and new not in LEGAL_CHANGES[kind, old]:
+        raise ValueError(f"status: the {kind} is {old} and cannot become {new!r}.")
+
+
+def rollout_status(db: Database, rollout_id: str) -> RolloutStatus:
+    status = db.value("SELECT status FROM rollouts WHERE rollout_id = ?", rollout_id)
+    if status is None:
+        raise ValueError(f"rollout_id: there is no rollout {rollout_id!r}.")
+    return status
+
+
+def rollout_config(db: Database, rollout_id: str) -> RolloutConfig:
+    return RolloutConfig(**db.value("SELECT config FROM rollouts WHERE rollout_id = ?", rollout_id))
+
+
+def latest_attempt(db: Database, rollout_id: str) -> Attempt | None:
+    row = db.one("SELECT * FROM attempts WHERE rollout_id = ? ORDER BY sequence_id DESC LIMIT 1", rollout_id)
+    return Attempt(**row) if row else None
+
+
+def find_attempt(db: Database, rollout_id: str, attempt_id: str) -> Attempt:
+    if attempt_id == "latest" and (attempt := latest_attempt(db, rollout_id)):
+        return attempt
+    if row := db.one("SELECT * FROM attempts WHERE rollout_id = ? AND attempt_id = ?", rollout_id, attempt_id):
+        return Attempt(**row)
+    raise ValueError(f"attempt_id: there is no attempt {attempt_id!r} of a rollout {rollout_id!r}.")
+
+
+def is_current(db: Database, attempt: Attempt) -> bool:
+    """Whether the attempt can still decide its rollout."""
+    if not LEGAL_CHANGES["attempt", attempt.status] or rollout_status(db, attempt.rollout_id) in FINISHED:
+        return False
+    newest = db.value("SELECT max(sequence_id) FROM attempts WHERE rollout_id = ?", attempt.rollout_id)
+    return attempt.sequence_id == newest
+
+
+def move_rollout(db: Database, rollout_id: str, status: RolloutStatus) -> None:
+    old = rollout_status(db, rollout_id)
+    check_change("rollout", old, status)
+    if status == old:
+        return
+    end_time = time.time() if status in FINISHED else None
+    db.update("rollouts", {"status": status, "end_time": end_time}, rollout_id=rollout_id)
+    db.run("DELETE FROM queue WHERE rollout_id = ?", rollout_id)
+    if status in WAITING:
+        db.insert("queue", {"rollout_id": rollout_id})
+
+
+def move_attempt(db: Database, attempt: Attempt, status: AttemptStatus, *, may_retry: bool = True) -> None:
+    """Changes an attempt's status and, if it is the current one, its rollout's."""
+    check_change("attempt", attempt.status, status)
+    if status == attempt.status:
+        return
+    current = is_current(db, attempt)
+    end_time = time.time() if status in ATTEMPT_ENDINGS else None
+    change_attempt(db, attempt, status=status, end_time=end_time)
+    workers.follow_attempt(db, attempt, status)
+    if not current:
+        return
+    if status in ("preparing", "running", "succeeded"):
+        move_rollout(db, attempt.rollout_id, status)
+        return
+    config = rollout_config(db, attempt.rollout_id)
+    retry = may_retry and status in config.retry_condition and attempt.sequence_id < config.max_attempts
+    move_rollout(db, attempt.rollout_id, "requeuing" if retry else "failed")
+
+
+def change_attempt(db: Database, attempt: Attempt, **changes: object) -> None:
+    db.update("attempts", changes, rollout_id=attempt.rollout_id, attempt_id=attempt.attempt_id)
+
+
+def begin_attempt(db: Database, rollout_id: str, worker_id: str | None) -> None:
+    move_rollout(db, rollout_id, "preparing")
+    previous = latest_attempt(db, rollout_id)
+    attempt = Attempt(
+        rollout_id=rollout_id,
+        attempt_id=f"at-{secrets.token_hex(4)}",
+        sequence_id=previous.sequence_id + 1 if previous else 1,
+        start_time=time.time(),
+        worker_id=worker_id,
+        metadata={},
+    )
+    db.insert("attempts", attempt.model_dump())
+    workers.follow_attempt(db, attempt, "preparing")
+
+
+def hear_from(db: Database, attempt: Attempt) -> None:
+    """A sign of life: renews the lease, and shows that the attempt is running."""
+    change_attempt(db, attempt, last_heartbeat_time=time.time())
+    if attempt.status in ("preparing", "unresponsive") and is_current(db, attempt):
+        move_attempt(db, attempt, "running")

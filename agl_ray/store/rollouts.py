@@ -1,0 +1,141 @@
+"""Rollouts: the queue, and reading them back."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from agl_ray.store import lifecycle, resources, workers
+from agl_ray.store.database import UNSET, Database, Row, given
+from agl_ray.store.paging import FilterLogic, Page, contains, one_of, query_table
+from agl_ray.types import (
+    AttemptedRollout,
+    EnqueueRolloutRequest,
+    PaginatedResult,
+    Rollout,
+    RolloutConfig,
+    RolloutMode,
+    RolloutStatus,
+)
+from agl_ray.types.tasks import encode_task
+
+
+def enqueue_rollout(
+    db: Database,
+    input: Any,
+    mode: RolloutMode | None = None,
+    resources_id: str | None = None,
+    config: RolloutConfig | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Rollout:
+    """Queues a task. Without `resources_id`, it is pinned to the resources that are the latest now."""
+    _check_input(input)
+    rollout = Rollout(
+        rollout_id=f"ro-{secrets.token_hex(6)}",
+        input=input,
+        start_time=time.time(),
+        mode=mode,
+        resources_id=resources_id or resources.latest_resources_id(db),
+        config=config or RolloutConfig(),
+        metadata=metadata or {},
+    )
+    db.insert("rollouts", rollout.model_dump())
+    db.insert("queue", {"rollout_id": rollout.rollout_id})
+    return rollout
+
+
+def enqueue_many_rollouts(db: Database, rollouts: Sequence[EnqueueRolloutRequest]) -> list[Rollout]:
+    return [enqueue_rollout(db, **dict(request)) for request in rollouts]
+
+
+def dequeue_rollout(db: Database, worker_id: str | None = None) -> AttemptedRollout | None:
+    """Starts an attempt at the rollout that has waited longest. Never blocks."""
+    return next(iter(dequeue_many_rollouts(db, limit=1, worker_id=worker_id)), None)
+
+
+def dequeue_many_rollouts(db: Database, *, limit: int = 1, worker_id: str | None = None) -> list[AttemptedRollout]:
+    if worker_id is not None:
+        workers.change_worker(db, worker_id, last_dequeue_time=time.time())
+    waiting = db.all("SELECT rollout_id FROM queue ORDER BY place LIMIT ?", max(limit, 0))
+    return [start_attempt(db, row["rollout_id"], worker_id) for row in waiting]
+
+
+def start_rollout(
+    db: Database,
+    input: Any,
+    mode: RolloutMode | None = None,
+    resources_id: str | None = None,
+    config: RolloutConfig | None = None,
+    metadata: dict[str, Any] | None = None,
+    worker_id: str | None = None,
+) -> AttemptedRollout:
+    """Creates a rollout and its first attempt, skipping the queue."""
+    return start_attempt(db, enqueue_rollout(db, input, mode, resources_id, config, metadata).rollout_id, worker_id)
+
+
+def start_attempt(db: Database, rollout_id: str, worker_id: str | None = None) -> AttemptedRollout:
+    """Starts another attempt, whatever the retry rules say. Earlier ones no longer count."""
+    lifecycle.begin_attempt(db, rollout_id, worker_id)
+    rollout = get_rollout_by_id(db, rollout_id)
+    assert isinstance(rollout, AttemptedRollout)
+    return rollout
+
+
+def update_rollout(
+    db: Database,
+    rollout_id: str,
+    input: Any = UNSET,
+    mode: RolloutMode | None = UNSET,
+    resources_id: str | None = UNSET,
+    status: RolloutStatus = UNSET,
+    config: RolloutConfig = UNSET,
+    metadata: dict[str, Any] | None = UNSET,
+) -> Rollout:
+    """Replaces the fields that are given. `status="cancelled"` cancels."""
+    lifecycle.move_rollout(db, rollout_id, lifecycle.rollout_status(db, rollout_id) if status is UNSET else status)
+    if input is not UNSET:
+        _check_input(input)
+    rollout = get_rollout_by_id(db, rollout_id)
+    assert rollout
+    changes = given(input=input, mode=mode, resources_id=resources_id, config=config, metadata=metadata)
+    rollout = type(rollout)(**dict(rollout) | changes)
+    db.update("rollouts", rollout.model_dump(include=set(changes)), rollout_id=rollout_id)
+    return rollout
+
+
+def get_rollout_by_id(db: Database, rollout_id: str) -> Rollout | None:
+    row = db.one("SELECT * FROM rollouts WHERE rollout_id = ?", rollout_id)
+    return _with_attempt(db, row) if row else None
+
+
+def query_rollouts(
+    db: Database,
+    *,
+    status_in: Sequence[RolloutStatus] | None = None,
+    rollout_id_in: Sequence[str] | None = None,
+    rollout_id_contains: str | None = None,
+    filter_logic: FilterLogic = "and",
+    status: Sequence[RolloutStatus] | None = None,
+    rollout_ids: Sequence[str] | None = None,
+    **page: Unpack[Page],
+) -> PaginatedResult[Rollout]:
+    """`status` and `rollout_ids` are older names of the first two filters."""
+    filters = [
+        one_of("status", status if status_in is None else status_in),
+        one_of("rollout_id", rollout_ids if rollout_id_in is None else rollout_id_in),
+        contains("rollout_id", rollout_id_contains),
+    ]
+    fields = Rollout.model_fields
+    return query_table(db, "rollouts", fields, lambda row: _with_attempt(db, row), filters, filter_logic, page)
+
+
+def _with_attempt(db: Database, row: Row) -> Rollout:
+    attempt = lifecycle.latest_attempt(db, row["rollout_id"])
+    return AttemptedRollout(**row, attempt=attempt) if attempt else Rollout(**row)
+
+
+def _check_input(task: Any) -> None:
+    try:
+        encode_task(task)
+    except ValueError as error:
+        raise ValueError(f"input: {error}.") from None

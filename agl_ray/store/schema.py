@@ -1,0 +1,132 @@
+"""The tables of store format 1. A change here needs a new format version and a migration."""
+
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x41474C52  # "AGLR"
+
+# Columns that hold JSON text, in any table.
+JSON_COLUMNS = frozenset(
+    {"input", "config", "metadata", "resources", "heartbeat_stats", "span", "messages", "text", "message", "metrics"}
+)
+
+TABLES = """
+CREATE TABLE rollouts (
+    rollout_id TEXT NOT NULL UNIQUE,
+    input TEXT NOT NULL,
+    start_time REAL NOT NULL,
+    end_time REAL,
+    mode TEXT,
+    resources_id TEXT,
+    status TEXT NOT NULL,
+    config TEXT NOT NULL,
+    metadata TEXT NOT NULL,
+    last_sequence_id INTEGER NOT NULL DEFAULT 0,  -- of its spans and calls, across attempts
+    group_id TEXT,
+    seed INTEGER,
+    trained_in INTEGER  -- the step
+);
+CREATE INDEX rollouts_by_group ON rollouts (group_id) WHERE group_id IS NOT NULL;
+
+-- Exactly the rollouts that are queuing or requeuing, first in first out.
+CREATE TABLE queue (place INTEGER PRIMARY KEY, rollout_id TEXT NOT NULL UNIQUE);
+
+CREATE TABLE attempts (
+    rollout_id TEXT NOT NULL,
+    attempt_id TEXT NOT NULL,
+    sequence_id INTEGER NOT NULL,
+    start_time REAL NOT NULL,
+    end_time REAL,
+    status TEXT NOT NULL,
+    worker_id TEXT,
+    last_heartbeat_time REAL,
+    metadata TEXT NOT NULL,
+    UNIQUE (rollout_id, attempt_id),
+    UNIQUE (rollout_id, sequence_id)
+);
+CREATE INDEX open_attempts ON attempts (worker_id) WHERE end_time IS NULL;
+
+CREATE TABLE spans (
+    rollout_id TEXT NOT NULL,
+    attempt_id TEXT NOT NULL,
+    span_id TEXT NOT NULL,
+    sequence_id INTEGER NOT NULL,
+    reward REAL,
+    span TEXT NOT NULL,
+    UNIQUE (rollout_id, attempt_id, span_id)
+);
+
+-- A call keeps only what it adds to its parent, an earlier call of the same attempt. Its prompt is the first
+-- `shared_ids` of the parent's prompt and output, then `new_ids`; its messages are built the same way.
+-- Ids are little-endian int32 and logprobs float32.
+CREATE TABLE calls (
+    rollout_id TEXT NOT NULL,
+    attempt_id TEXT NOT NULL,
+    sequence_id INTEGER NOT NULL,
+    parent INTEGER,
+    shared_ids INTEGER NOT NULL,
+    shared_messages INTEGER NOT NULL,
+    temperature REAL NOT NULL,
+    version INTEGER NOT NULL,
+    finish_reason TEXT NOT NULL,
+    forked INTEGER NOT NULL,
+    received INTEGER NOT NULL DEFAULT 1,  -- 0 if the agent hung up first: such a call is never trained on
+    transcript_length INTEGER NOT NULL,
+    transcript_digest TEXT NOT NULL,
+    transcript_messages INTEGER NOT NULL,
+    start_time REAL NOT NULL,
+    end_time REAL NOT NULL,
+    new_ids BLOB NOT NULL,
+    output_ids BLOB NOT NULL,
+    logprobs BLOB NOT NULL,
+    messages TEXT NOT NULL,
+    text TEXT NOT NULL,
+    UNIQUE (rollout_id, attempt_id, sequence_id)
+);
+
+CREATE TABLE resources (
+    resources_id TEXT NOT NULL UNIQUE,
+    create_time REAL NOT NULL,
+    update_time REAL NOT NULL,
+    version INTEGER NOT NULL,
+    resources TEXT NOT NULL
+);
+CREATE INDEX resources_by_time ON resources (update_time);
+
+CREATE TABLE workers (
+    worker_id TEXT NOT NULL UNIQUE,
+    status TEXT NOT NULL DEFAULT 'unknown',
+    heartbeat_stats TEXT NOT NULL DEFAULT 'null',
+    last_heartbeat_time REAL,
+    last_dequeue_time REAL,
+    last_busy_time REAL,
+    last_idle_time REAL,
+    current_rollout_id TEXT,
+    current_attempt_id TEXT
+);
+
+CREATE TABLE groups (
+    group_id TEXT NOT NULL UNIQUE,
+    step INTEGER NOT NULL,
+    mode TEXT NOT NULL,
+    discarded INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX groups_by_step ON groups (step, mode);
+
+CREATE TABLE steps (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
+
+-- One row: the weights that replicas should serve.
+CREATE TABLE weights (version INTEGER NOT NULL, path TEXT);
+INSERT INTO weights VALUES (0, NULL);
+
+CREATE TABLE notices (
+    rollout_id TEXT NOT NULL,
+    attempt_id TEXT NOT NULL,
+    sequence_id INTEGER NOT NULL,
+    code TEXT NOT NULL,
+    message TEXT NOT NULL,
+    UNIQUE (rollout_id, attempt_id, sequence_id, code)
+);
+
+-- Recent answers to writes that must not happen twice, by request id.
+CREATE TABLE answers (request_id TEXT PRIMARY KEY, time REAL NOT NULL, answer TEXT NOT NULL);
+CREATE INDEX answers_by_time ON answers (time);
+"""

@@ -1,0 +1,5 @@
+"""Training from Python."""
+
+from agl_ray.trainer.trainer import Trainer
+
+__all__ = ["Trainer"]

@@ -1,0 +1,9 @@
+"""The two ways a run ends badly. Their messages are written to be shown without a traceback."""
+
+
+class InputError(ValueError):
+    """A config, data set, agent or model that cannot be used. `agl` exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and cannot go on. `agl` exits with 1."""

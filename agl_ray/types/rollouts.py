@@ -1,0 +1,95 @@
+"""Rollouts, their attempts and the workers that run them. Times are epoch seconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from pydantic import BaseModel, Field
+
+T_co = TypeVar("T_co", covariant=True)
+
+RolloutMode = Literal["train", "val", "test"]
+RolloutStatus = Literal["queuing", "preparing", "running", "requeuing", "succeeded", "failed", "cancelled"]
+AttemptStatus = Literal["preparing", "running", "succeeded", "failed", "timeout", "unresponsive"]
+WorkerStatus = Literal["idle", "busy", "unknown"]
+
+
+class Dataset(Protocol[T_co]):
+    """Tasks by index. A list qualifies, and so does a Hugging Face data set."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> T_co: ...
+
+
+class RolloutConfig(BaseModel):
+    """When an attempt is given up, and which endings earn another. `max_attempts` counts the first."""
+
+    timeout_seconds: float | None = None
+    unresponsive_seconds: float | None = None
+    max_attempts: int = Field(default=1, ge=1)
+    retry_condition: list[AttemptStatus] = Field(default_factory=list)
+
+
+class EnqueueRolloutRequest(BaseModel):
+    input: Any
+    mode: RolloutMode | None = None
+    resources_id: str | None = None
+    config: RolloutConfig | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class Attempt(BaseModel):
+    rollout_id: str
+    attempt_id: str
+    sequence_id: int
+    start_time: float
+    end_time: float | None = None
+    status: AttemptStatus = "preparing"
+    worker_id: str | None = None
+    last_heartbeat_time: float | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class Rollout(BaseModel):
+    rollout_id: str
+    input: Any
+    start_time: float
+    end_time: float | None = None
+    mode: RolloutMode | None = None
+    resources_id: str | None = None
+    status: RolloutStatus = "queuing"
+    config: RolloutConfig = Field(default_factory=RolloutConfig)
+    metadata: dict[str, Any] | None = None
+
+
+class AttemptedRollout(Rollout):
+    attempt: Attempt
+
+
+class Worker(BaseModel):
+    worker_id: str
+    status: WorkerStatus = "unknown"
+    heartbeat_stats: dict[str, Any] | None = None
+    last_heartbeat_time: float | None = None
+    last_dequeue_time: float | None = None
+    last_busy_time: float | None = None
+    last_idle_time: float | None = None
+    current_rollout_id: str | None = None
+    current_attempt_id: str | None = None
+
+
+@dataclass(frozen=True)
+class PaginatedResult(Sequence[T_co], Generic[T_co]):
+    """One page of a query. `total` counts the matches on all pages."""
+
+    items: Sequence[T_co]
+    limit: int
+    offset: int
+    total: int
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.items[index]

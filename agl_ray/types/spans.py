@@ -1,0 +1,126 @@
+"""Spans: what happened during an attempt, in OpenTelemetry's shape."""
+
+import secrets
+import time
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Scalar = str | bool | int | float
+Attributes = dict[str, Scalar | list[Scalar]]
+
+
+class TraceStatus(BaseModel):
+    status_code: Literal["UNSET", "OK", "ERROR"] = "OK"
+    description: str | None = None
+
+
+class SpanCoreFields(BaseModel):
+    """A span that belongs to no attempt yet."""
+
+    name: str
+    status: TraceStatus = Field(default_factory=TraceStatus)
+    attributes: Attributes = Field(default_factory=dict)
+    start_time: float | None = None
+    end_time: float | None = None
+
+
+class Span(SpanCoreFields):
+    model_config = ConfigDict(extra="allow")
+
+    rollout_id: str
+    attempt_id: str
+    sequence_id: int
+    trace_id: str
+    span_id: str
+    parent_id: str | None = None
+    events: list[dict[str, Any]] = Field(default_factory=list)
+    links: list[dict[str, Any]] = Field(default_factory=list)
+    context: dict[str, Any] | None = None
+    parent: dict[str, Any] | None = None
+    resource: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def from_attributes(
+        cls,
+        *,
+        attributes: Attributes,
+        rollout_id: str | None = None,
+        attempt_id: str | None = None,
+        sequence_id: int | None = None,
+        name: str | None = None,
+        trace_id: str | None = None,
+        span_id: str | None = None,
+        parent_id: str | None = None,
+        start_time: float | None = None,
+        end_time: float | None = None,
+        resource: dict[str, Any] | None = None,
+        status: TraceStatus | None = None,
+    ) -> "Span":
+        now = time.time()
+        return cls(
+            attributes=attributes,
+            rollout_id=rollout_id or "",
+            attempt_id=attempt_id or "",
+            sequence_id=sequence_id or 0,
+            name=name or "agentlightning.virtual",
+            trace_id=trace_id or secrets.token_hex(16),
+            span_id=span_id or secrets.token_hex(8),
+            parent_id=parent_id,
+            start_time=now if start_time is None else start_time,
+            end_time=now if end_time is None else end_time,
+            resource=resource or {},
+            status=status or TraceStatus(),
+        )
+
+    @classmethod
+    def from_core_fields(
+        cls,
+        core: SpanCoreFields,
+        *,
+        rollout_id: str | None = None,
+        attempt_id: str | None = None,
+        sequence_id: int | None = None,
+    ) -> "Span":
+        fields = {name: getattr(core, name) for name in SpanCoreFields.model_fields}
+        return cls.from_attributes(rollout_id=rollout_id, attempt_id=attempt_id, sequence_id=sequence_id, **fields)
+
+    @classmethod
+    def from_opentelemetry(cls, src: Any, rollout_id: str, attempt_id: str, sequence_id: int) -> "Span":
+        """Converts a `ReadableSpan` of the OpenTelemetry SDK."""
+        context, parent = _context(src.context), _context(src.parent)
+        assert context, "a span that the SDK recorded has a context"
+        return cls(
+            rollout_id=rollout_id,
+            attempt_id=attempt_id,
+            sequence_id=sequence_id,
+            trace_id=context["trace_id"],
+            span_id=context["span_id"],
+            parent_id=parent["span_id"] if parent else None,
+            name=src.name,
+            status=TraceStatus(status_code=src.status.status_code.name, description=src.status.description),
+            attributes=dict(src.attributes or {}),
+            events=[
+                {"name": event.name, "attributes": dict(event.attributes or {}), "timestamp": event.timestamp / 1e9}
+                for event in src.events
+            ],
+            links=[
+                {"context": _context(link.context), "attributes": dict(link.attributes or {})} for link in src.links
+            ],
+            start_time=src.start_time and src.start_time / 1e9,
+            end_time=src.end_time and src.end_time / 1e9,
+            context=context,
+            parent=parent,
+            resource={"attributes": dict(src.resource.attributes), "schema_url": src.resource.schema_url},
+        )
+
+
+def _context(context: Any) -> dict[str, Any] | None:
+    if context is None:
+        return None
+    return {
+        "trace_id": f"{context.trace_id:032x}",
+        "span_id": f"{context.span_id:016x}",
+        "is_remote": context.is_remote,
+        "trace_state": dict(context.trace_state or {}),
+    }
