@@ -72,10 +72,11 @@ class RayBackend:
         self._updated = False
         self._served: list[str | None] = [None]  # the paths of the weights that have been published, oldest first
 
-        light = {"num_cpus": LIGHT_CPU}
+        light: dict[str, Any] = {"num_cpus": LIGHT_CPU}
         lasting = light | {"max_restarts": _MAX_RESTARTS, "max_task_retries": -1}
-        self._store_actor = self._place(StoreActor, HOME_BUNDLE, lasting).remote(run)
-        self.store: LightningStore = ActorStore(self._store_actor)
+        store_name = f"agl-store-{group.id.hex()}"
+        self._store_actor = self._place(StoreActor, HOME_BUNDLE, lasting | {"name": store_name}).remote(run)
+        self.store: LightningStore = ActorStore(store_name)
         one_node = len(set(placement_group_table(group)["bundles_to_node_id"].values())) == 1
         rank = {"num_cpus": MODEL_CPU, "num_gpus": 0.5 if layout.shares_gpus else int(layout.gpus)}
         self._ranks = [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def lasting_folder(run_dir: str) -> Path:
-    """`run.dir` as an absolute path. A job's uploaded working folder is deleted after it, so there it goes under HOME."""
+    """`run.dir` as an absolute path. In a job it goes under HOME, since the uploaded folder is deleted."""
     uploaded = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "working_dir_files" in Path.cwd().parts
     base = Path.home() / "agl-ray" if uploaded else Path.cwd()
     return (base / os.path.expanduser(run_dir)).resolve()  # noqa: PTH111 (never raises)

@@ -13,6 +13,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from agl_ray.types import RunError
 
@@ -46,14 +47,12 @@ def _private_cluster() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="agl-ray-home-") as home:
         # Without this file in its HOME, Ray's dashboard process queries cloud metadata addresses.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        with suppress(OSError):  # Ray's auth token stays where a plain `ray.init` keeps it
-            (user_home / ".ray").mkdir(mode=0o700, exist_ok=True)
-            Path(home, ".ray").symlink_to(user_home / ".ray")
         environment = {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` packages are found through HOME
             "RAY_USAGE_STATS_ENABLED": "0",
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # puts the node on 127.0.0.1
+            **_auth_token(),
         }
         try:
             # Ray read that last variable when it was imported, so this process needs the constant set too.
@@ -70,6 +69,14 @@ def _private_cluster() -> Iterator[None]:
             yield
         finally:
             _end(started)
+
+
+def _auth_token() -> dict[str, str]:
+    """Keeps Ray's token where a plain `ray.init` would, under the user's HOME and not the private one."""
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    usual = Path.home() / ".ray" / "auth_token"
+    chosen_by_user = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    return {"RAY_AUTH_TOKEN_PATH": str(usual)} if usual.is_file() and not chosen_by_user else {}
 
 
 def _end(ray_processes: set[psutil.Process]) -> None:

@@ -1,10 +1,12 @@
 """The store as an actor, and the handle by which other processes reach it."""
 
 import asyncio
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
 
+import ray
 from ray.exceptions import RayTaskError
 
 from agl_ray.cluster.process import enter_run, serve_http
@@ -42,8 +44,16 @@ class StoreActor:
 class ActorStore(LightningStore):
     """Ray sends a request again if the actor dies on it. Request ids make that safe."""
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    def __init__(self, name: str) -> None:
+        # By name: an actor whose constructor was given a handle could not be restarted safely.
+        self._name = name
+
+    def __reduce__(self) -> Any:
+        return ActorStore, (self._name,)
+
+    @functools.cached_property
+    def _actor(self) -> Any:
+        return ray.get_actor(self._name)
 
     async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
         try:

@@ -106,7 +106,7 @@ class TorchEngine:
 
     def _start(self, folder: str) -> None:
         """Loads the model, and checks on a small case that shared decoding gives what the model itself gives."""
-        self._model = load_model(folder, self._dtype).to(self._device)
+        self._model = self._read(folder)
         prompts = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8, 9], [5, 6, 7, 3, 4])]
         try:
             with torch.inference_mode():
@@ -124,8 +124,17 @@ class TorchEngine:
             self._load(folder)
 
     def _load(self, folder: str) -> None:
-        self._model = load_model(folder, self._dtype).to(self._device)
+        self._model = self._read(folder)
         self.batch = self._new_batch()
+
+    def _read(self, folder: str) -> Any:
+        model = load_model(folder, self._dtype).to(self._device)
+        if self._device.type == "cpu" and self._dtype == torch.float32:
+            # Stored by column, a weight is multiplied with a few dozen rows up to twice as fast.
+            for layer in model.modules():
+                if isinstance(layer, torch.nn.Linear):
+                    layer.weight = torch.nn.Parameter(layer.weight.data.t().contiguous().t(), requires_grad=False)
+        return model
 
     def _unload(self) -> None:
         self._model = self.batch = None

@@ -93,7 +93,7 @@ class Learner:
         self._write_model(folder, self._dtype)
 
     def save(self, folder: Path) -> None:
-        """Writes `model/`, a whole Hugging Face folder in fp32, and `optimizer/`, which loads on any number of ranks."""
+        """Writes `model/`, a Hugging Face folder in fp32, and `optimizer/`, which loads on any number of ranks."""
         self._write_model(folder / "model", torch.float32)
         if self._rank.index == 0:
             AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")

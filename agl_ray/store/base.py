@@ -1,4 +1,4 @@
-"""The store's interface. Each method is one of this package's functions, run in one transaction wherever the file is."""
+"""The store's interface. Each method is one of this package's functions, run in one transaction."""
 
 import asyncio
 import functools
