@@ -1,5 +1,5 @@
 # A 135M model learns to play along, on a laptop's CPU. docs/config.md lists every key.
-agent: recipes.hello.agent:hello
+agent: ../recipes/hello/agent.py:hello
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: ../recipes/hello/train.jsonl, val: ../recipes/hello/val.jsonl}
 algorithm: {name: grpo, group_size: 4}

@@ -9,7 +9,6 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayActorError
-from ray.serve.config import RequestRouterConfig
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -59,8 +58,8 @@ class BundleGuest:
     def __init__(self, run: RunFolder, settings: EngineSettings, replicas: int, group: PlacementGroup) -> None:
         index = serve.get_replica_context().rank.rank
         bundle = PlacementGroupSchedulingStrategy(group, HOME_BUNDLE + 1 + index)
-        actor = ray.remote(num_cpus=0, num_gpus=0.5, max_concurrency=2 * _MAX_IN_FLIGHT, scheduling_strategy=bundle)
-        self._host: Any = actor(EngineHost).remote(run, settings, replicas, index)
+        actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=bundle)(EngineHost)
+        self._host = actor.options(max_concurrency=2 * _MAX_IN_FLIGHT).remote(run, settings, replicas, index)
         ray.get(self._host.check_health.remote())
 
     async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
@@ -134,7 +133,7 @@ class Sampler:
             "num_replicas": replicas,
             "max_ongoing_requests": _MAX_IN_FLIGHT,
             "ray_actor_options": {"num_cpus": MODEL_CPU, "num_gpus": int(layout.gpus and not layout.shares_gpus)},
-            "request_router_config": RequestRouterConfig(request_router_class=_PER_GROUP_ROUTER),
+            "request_router_config": {"request_router_class": _PER_GROUP_ROUTER},
             "logging_config": {"log_level": "WARNING", "enable_access_log": False},
             "max_constructor_retry_count": 2,
             "health_check_period_s": 2,

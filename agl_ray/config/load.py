@@ -35,7 +35,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         raise InputError("The config is nested too deeply: it has sections, and keys in them.") from None
     assert isinstance(values, dict)
     # A section with nothing under it is read as null by YAML.
-    sections = {"model": {}} | {key: value for key, value in values.items() if value is not None}
+    sections: dict[Any, Any] = {"model": {}} | {key: value for key, value in values.items() if value is not None}
     try:
         config = Config.model_validate(sections)
     except ValidationError as error:

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,8 +57,8 @@ def gather_weights(policy: Policy, dtype: torch.dtype) -> dict[str, torch.Tensor
     gathered: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
     for name, tensor in policy.model.state_dict(keep_vars=True).items():
         if id(tensor) not in gathered:
-            whole = tensor.detach()
-            if isinstance(whole, DTensor):
+            whole: Any = tensor.detach()
+            if isinstance(tensor, DTensor):
                 whole = whole.to(dtype).full_tensor()
             gathered[id(tensor)] = whole.cpu() if dist.get_rank() == 0 else torch.empty(0)
         state[name] = gathered[id(tensor)]

@@ -28,7 +28,7 @@ class Runner:
     async def run_queue(self) -> list[AttemptedRollout]:
         """Works until the queue is empty and nothing of its own is running. Returns the rollouts that it finished."""
         running: dict[asyncio.Task[bool], AttemptedRollout] = {}
-        finished = []
+        finished: list[AttemptedRollout] = []
         next_heartbeat = 0.0
         while True:
             if time.monotonic() >= next_heartbeat:
