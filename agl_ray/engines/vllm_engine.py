@@ -10,6 +10,18 @@ from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.types.training import Ids, Reply, Sampling
 
 
+class WorkerExtension:
+    """Mixed into vLLM's worker."""
+
+    def repack_output_layer(self: Any) -> None:
+        """On a CPU vLLM multiplies by a packed copy of each weight, and a reload leaves that of a tied head stale."""
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        for layer in self.get_model().modules():
+            if isinstance(layer, ParallelLMHead):
+                layer.quant_method.process_weights_after_loading(layer)
+
+
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         # vLLM reads these as it is imported. Left alone, it reports usage and listens on the outside address.
@@ -20,10 +32,11 @@ class VllmEngine:
 
         device = pick_device()
         self.notices: list[str] = []
-        self._frees_memory = settings.shares_gpu and device.type == "cuda"  # vLLM's CPU build cannot
+        self._on_cpu = device.type == "cpu"
+        self._frees_memory = settings.shares_gpu and not self._on_cpu  # vLLM's CPU build cannot
         self._asleep = False
         placement: dict[str, Any] = {"gpu_memory_utilization": settings.gpu_memory}
-        if device.type == "cpu":
+        if self._on_cpu:
             placement = {"kv_cache_memory_bytes": 2**30, "block_size": 32, "enforce_eager": True}
         arguments = AsyncEngineArgs(
             model=str(model_folder(settings.model)),
@@ -35,6 +48,7 @@ class VllmEngine:
             enable_prefix_caching=True,
             enable_sleep_mode=self._frees_memory,
             disable_log_stats=True,
+            worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
             **placement,
         )
         self._llm = AsyncLLM.from_engine_args(arguments)
@@ -67,6 +81,8 @@ class VllmEngine:
         else:
             await self._llm.pause_generation(mode="abort")  # clears out requests whose callers have left
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        if self._on_cpu:
+            await self._llm.collective_rpc("repack_output_layer")
         if self._asleep:
             await self._llm.wake_up(["kv_cache"])
             self._asleep = False

@@ -1,6 +1,7 @@
 """One rank of the learner. Every rank gets the same calls, with the same arguments, in the same order."""
 
 import gc
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -63,7 +64,7 @@ class Learner:
             else:
                 metrics["train/nonfinite_gradient"] = 1
         self._optimizer.zero_grad()
-        return metrics
+        return {key: value for key, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
     def backward(self, trajectories: Mapping[str, Trajectory], credits: Mapping[str, Credit]) -> Metrics:
         """Leaves the gradient of the step's loss in the policy's parameters."""

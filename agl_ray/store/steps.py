@@ -25,6 +25,9 @@ def open_batch(
     """Queues `group_size` rollouts of each task, unless the batch is already there."""
     if db.one(f"SELECT 1 FROM {_BATCH} LIMIT 1", step, mode):
         return
+    if db.one("SELECT 1 FROM groups WHERE step > ? LIMIT 1", step):
+        # A replayed step wants a validation that it lacked. What a later step left queued must not run on its weights.
+        discard_unfinished_steps(db)
     for position, task in enumerate(tasks):
         group_id = f"gr-{secrets.token_hex(6)}"
         db.insert("groups", {"group_id": group_id, "step": step, "mode": mode})

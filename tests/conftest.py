@@ -1,0 +1,36 @@
+import functools
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model, by architecture."""
+    from tests.support.models import write_tiny_model
+
+    return functools.cache(lambda kind="llama": write_tiny_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from agl_ray.model.files import model_folder
+
+    return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def store(tmp_path):
+    from agl_ray.store import SqliteLightningStore
+
+    store = SqliteLightningStore(tmp_path / "store.db")
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

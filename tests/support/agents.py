@@ -1,0 +1,69 @@
+"""Agents for the tiny model."""
+
+import functools
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from openai import AsyncOpenAI, OpenAI
+
+import agl_ray as agl
+
+
+@functools.cache
+def _client():
+    return OpenAI(api_key="dummy")
+
+
+def ask(llm, text):
+    client = _client().with_options(base_url=llm.endpoint)
+    reply = client.chat.completions.create(model=llm.model, messages=[{"role": "user", "content": str(text)}])
+    return reply.choices[0].message.content
+
+
+def share_of_letters(text):
+    return sum(char.isascii() and char.isalpha() for char in text) / max(len(text), 1)
+
+
+@agl.rollout
+def letters(task, llm):
+    return share_of_letters(ask(llm, task))
+
+
+class TwoTurns(agl.LitAgent):
+    async def rollout_async(self, task, resources, rollout):
+        llm, self.messages = resources["main_llm"], [{"role": "user", "content": str(task)}]
+        async with AsyncOpenAI(base_url=llm.endpoint, api_key="dummy") as client:
+            for _ in range(2):
+                reply = await client.chat.completions.create(model=llm.model, messages=self.messages)
+                self.messages += [reply.choices[0].message, {"role": "user", "content": "Go on."}]
+        agl.emit_reward(share_of_letters(self.messages[1].content + self.messages[3].content))
+
+
+@agl.rollout
+def broken(task, llm):
+    return {"known": 1.0}["misspelt"]
+
+
+@agl.rollout
+def with_mishaps(task, llm, rollout):
+    """On its first attempt at these tasks, it takes its own worker down or never returns."""
+    reward = letters(task, llm)
+    if rollout.attempt.sequence_id == 1 and task == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rollout.attempt.sequence_id == 1 and task == "hang":
+        time.sleep(3600)
+    return reward
+
+
+@agl.rollout
+def waits_with_a_child(task, llm, rollout):
+    """While the file that `task` names exists, a training rollout starts a process, notes its pid there and waits."""
+    if rollout.mode == "train" and Path(task).exists():
+        child = subprocess.Popen(["sleep", "3600"])
+        with Path(task).open("a") as file:
+            print(child.pid, file=file)
+        child.wait()
+    return letters("hello", llm)
