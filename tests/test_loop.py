@@ -38,10 +38,9 @@ def fit(tiny, tmp_path):
         }
         algorithm = agl.GRPO(load_config(tree, overrides))
         config, run = algorithm.config, RunFolder(tmp_path / name)
-        with Terminal(config.train.steps) as terminal, launch(run, config):
-            with closing(SqliteLightningStore(run.store)) as store:
-                async with local_backend(config, run, store, agent) as backend:
-                    await train(config, algorithm.assign_credit, tasks, val, backend, run, terminal)
+        with launch(run, config), closing(SqliteLightningStore(run.store)) as store:
+            async with local_backend(config, run, store, agent) as backend:
+                await train(config, algorithm.assign_credit, tasks, val, backend, run, Terminal(config.train.steps))
         return read_lines(run.metrics)
 
     return fit

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,7 +111,7 @@ def assert_keeps_to_this_machine(processes, but):
                 process.pid == but and not connection.raddr
             ), (process.cmdline(), connection)
     (dashboard,) = [each for each in processes if is_running(each) and "dashboard/dashboard.py" in str(each.cmdline())]
-    assert os.listdir(dashboard.environ()["HOME"]).count("ray_bootstrap_config.yaml") == 1
+    assert Path(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
 def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, tiny):
@@ -159,7 +160,8 @@ def test_two_steps_through_serve_with_vllm(tmp_path, tiny):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="these run on a head without GPUs")
 class TestOnAHead:
     @pytest.fixture(scope="class")
-    def head(self):
+    @classmethod
+    def head(cls):
         with ray_head("--num-cpus=2") as head:
             yield head
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def is_running(process):
 @contextmanager
 def started(command, log, env=None):
     """A process in a group of its own, as a shell would start it. It and its descendants end with the block."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     with log.open("w") as output:
         process = psutil.Popen(
             list(map(str, command)), stdout=output, stderr=output, cwd=ROOT, env=env, start_new_session=True
@@ -86,7 +88,7 @@ def _free_port():
 
 @contextmanager
 def ray_head(*options):
-    """`ray start --head`, on loopback. Yields the environment in which to join it, and the address of its job server."""
+    """`ray start --head`, on loopback. Yields the environment in which to join it, and its job server's URL."""
     with TemporaryDirectory(prefix="ray") as name:  # a short path, since it holds Unix sockets
         home, port, dashboard = Path(name), _free_port(), _free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # or Ray queries cloud metadata addresses
@@ -98,6 +100,7 @@ def ray_head(*options):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "PYTHONUNBUFFERED": "1",
         }
+        succeeds(subprocess.run([RAY, "get-auth-token", "--generate"], env=env, capture_output=True, text=True))
         command = [RAY, "start", "--head", "--block", f"--temp-dir={name}", f"--port={port}", *options]
         command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={_free_port()}"]
         with started([*command, f"--ray-client-server-port={_free_port()}"], home / "head.log", env) as head:

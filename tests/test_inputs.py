@@ -1,0 +1,193 @@
+"""Configs and task files, as people really write them, and what `agl` says when they are wrong."""
+
+import json
+import shutil
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from omegaconf import OmegaConf
+from typer.testing import CliRunner
+
+from agl_ray import InputError
+from agl_ray.cli import app
+from agl_ray.config import load_config
+from agl_ray.config.load import search_folders
+from agl_ray.config.tasks import check_tasks, load_tasks
+from agl_ray.litagent.imports import AgentName, resolve_agent
+from tests.support.runs import ROOT, write_project
+
+ROWS = [{"id": "007", "text": 'a, "b"\nç'}, {"id": "2024-01-02", "text": "=1+1"}]
+CSV = 'id,text\n007,"a, ""b""\nç"\n2024-01-02,=1+1\n'
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(path):
+    tasks = load_tasks("data.train", str(path))
+    check_tasks("data.train", tasks)
+    return list(tasks)
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").iterdir()), ids=lambda file: file.name)
+def test_a_shipped_config_loads_from_any_folder(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    config = load_config(file)
+    assert callable(resolve_agent(AgentName(config.agent, tuple(search_folders(file)))))
+    assert not set(map(str, read(config.data.train))) & set(map(str, read(config.data.val)))
+
+
+def test_a_path_a_dict_and_omegaconf_give_the_same_config(tmp_path):
+    (tmp_path / "c.yaml").write_bytes("\ufeffmodel: {name: a/b}\r\ntrain: {lr: 1e-5}\r\nsampler:\r\n".encode())
+    tree = {"model": {"name": "a/b"}, "train": {"lr": 1e-5}}
+    assert load_config(tmp_path / "c.yaml") == load_config(tree) == load_config(OmegaConf.create(tree))
+    assert load_config(tree, ["train.lr=1", "run.seed=3"]).train.lr == 1
+
+
+def test_a_path_is_looked_for_beside_the_config_and_then_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").mkdir()
+    for name in ("configs/both.jsonl", "both.jsonl", "here.jsonl"):
+        (tmp_path / name).touch()
+    (tmp_path / "configs/c.yaml").write_text("model: {name: a/b}\ndata: {train: both.jsonl, val: here.jsonl}")
+    data = load_config("configs/c.yaml").data
+    assert (data.train, data.val) == (str(tmp_path / "configs/both.jsonl"), str(tmp_path / "here.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a.JSONL", ("\ufeff\n" + LINES.replace("\n", "\r\n\r\n").rstrip()).encode()),
+        ("a.json", json.dumps(ROWS, indent=2).encode("utf-16")),
+        ("a.csv", CSV.encode("utf-8-sig")),
+        ("a.csv", ("sep=;\n" + CSV.replace("id,", "id;").replace("7,", "7;").replace("2,", "2;")).encode()),
+        ("a.csv", (" id ;text;\n" + CSV[8:].replace("7,", "7;").replace("2,", "2;") + ";;\n").encode()),
+        ("a.tsv", CSV.replace("id,", "id\t").replace("7,", "7\t").replace("2,", "2\t").encode("utf-16")),
+    ],
+)
+def test_a_task_file_reads_the_same_however_it_was_saved(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert read(tmp_path / name) == ROWS
+
+
+def test_a_task_is_any_json_value_and_arrives_unchanged(tmp_path):
+    tasks = ["007", 2**63, None, [1, "a"], {"a": 1}, {"b": 1.0}, "line\u2028separator"]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(task, ensure_ascii=False) for task in tasks))
+    assert repr(read(tmp_path / "a.jsonl")) == repr(tasks)
+
+
+def test_parquet_and_a_data_sets_folder_load_through_datasets(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "train.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[:1]), tmp_path / "test.parquet")
+    assert read(tmp_path / "train.parquet") == read(tmp_path) == ROWS
+    assert list(load_tasks("data.val", str(tmp_path))) == ROWS[:1]
+
+
+def test_a_hub_name_may_choose_a_subset_and_a_split(monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", lambda name, subset, split: [name, subset, split])
+    assert load_tasks("data.val", "openai/gsm8k:main@test[:200]") == ["openai/gsm8k", "main", "test[:200]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b"\n\n", "no tasks in it"),
+        ("a.csv", b"id,text\n", "no tasks in it"),
+        ("a.jsonl", b'"fine"\n{oops}\n', "line 2: not JSON"),
+        ("a.jsonl", b'1\n{"a": NaN}', "task 2 cannot be used"),
+        ("a.jsonl", b"[" * 70 + b"]" * 70, "nested more than 64 deep"),
+        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
+        ("a.jsonl", '"fine"\n"café"'.encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.json", b"1\n2\n", "name it .jsonl"),
+        ("a.csv", b"a,b\n1,2\n1,2,3\n", "line 3: its cells do not match"),
+        ("a.csv", b"a,a\n1,2\n", "two columns are called 'a'"),
+        ("a.csv", b'a,b\n1,"never closed\n', "line 2"),
+        ("a.parquet", b"not parquet", "cannot be read as parquet"),
+        ("a.xlsx", b"", "must end in .jsonl"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_task_file_is_refused_with_its_place(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=f"data.train: .*{message}"):
+        read(tmp_path / name)
+
+
+@pytest.fixture
+def refused(tmp_path, tiny, monkeypatch):
+    """Runs `agl train` on a sound project with a change, and returns the error. Ray must not start."""
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    config = write_project(tmp_path, tiny())
+
+    def refused(*overrides, file=config):
+        result = CliRunner().invoke(app, ["train", str(file), *overrides])
+        assert result.exit_code == 2, result.output
+        assert not (tmp_path / "run").exists()
+        return result.stderr
+
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.setps=3", "train.setps: unknown key. Did you mean train.steps?"),
+        ("lr=0.1", "lr: unknown key. Did you mean train.lr?"),
+        ("train.steps=many", "train.steps: 'many' will not do: it should be a valid integer"),
+        ("train.steps=true", "train.steps: True will not do"),
+        ("train.lr=.nan", "train.lr: nan will not do"),
+        ("train=3", "train"),
+        ("algorithm.group_size=1", "algorithm.group_size: 1 will not do"),
+        ("sampler.engine=sglang", "'auto', 'vllm' or 'torch'"),
+        ("train.steps", "Write key=value"),
+        ("run.dir=${nowhere}", "run.dir: "),
+        ("data.train=missing.jsonl", "data.train: there is no file missing.jsonl"),
+        ("data.val=missing.csv", "data.val: there is no file missing.csv"),
+        ("agent=null", "agent: missing"),
+        ("agent=solve", "must have the form module:attribute"),
+        ("agent=no_such_module:solve", "agent: there is no module no_such_module"),
+        ("agent=tests.support.agents:leters", "Did you mean letters?"),
+        ("agent=os:sep", "is no agent"),
+        ("agent=tests.support.agents:ask", "The first argument must be `task`"),
+        ("model.name=not a model", "model.name: not a model is no folder"),
+        ("sampler.max_context=9999", "more than the model's 512 tokens"),
+    ],
+)
+def test_a_bad_setting_exits_with_2_before_ray_starts(refused, override, message):
+    assert message in refused(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(None, "cannot be read"), ("", "must hold keys and values"), ("a: [", "not valid YAML"), ("a: 1\na: 2", "YAML")],
+)
+def test_a_bad_config_file_exits_with_2(refused, tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "bad.yaml").write_text(text)
+    assert message in refused(file=tmp_path / "bad.yaml")
+
+
+def test_an_agent_that_fails_to_import_shows_its_own_error(refused, tmp_path):
+    (tmp_path / "needy_agent.py").write_text("import a_missing_library\n")
+    error = refused("agent=needy_agent:solve")
+    assert "needy_agent.py" in error and error.rstrip().endswith("No module named 'a_missing_library'")
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [("chat_template.jinja", "has no chat template"), ("model.safetensors", "lacks"), ("config.json", "no config")],
+)
+def test_an_incomplete_model_exits_with_2(refused, tiny, tmp_path, missing, message):
+    shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns(missing))
+    error = refused("model.name=model")
+    assert error.startswith("error: model.name: ") and message in error
+
+
+@pytest.mark.parametrize("command", [["status"], ["export", "--rollouts", "out.jsonl"]])
+def test_a_folder_that_is_no_run_exits_with_2(tmp_path, command):
+    result = CliRunner().invoke(app, [*command, str(tmp_path)])
+    assert result.exit_code == 2 and "is not a run folder" in result.stderr

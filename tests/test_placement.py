@@ -1,0 +1,39 @@
+import pytest
+
+from agl_ray import InputError
+from agl_ray.cluster.placement import plan_layout
+from agl_ray.config import load_config
+
+
+def plan(gpus, *overrides, busy=0):
+    config = load_config({"model": {"name": "owner/model"}}, overrides)
+    return plan_layout(config, {"CPU": 2, "GPU": gpus}, {"CPU": 2, "GPU": gpus - busy})
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "shares"),
+    [
+        (0, [], False),
+        (1, [], True),
+        (2, [], False),
+        (2, ["sampler.share_gpus=true"], True),
+        (3, ["learner.ranks=2", "sampler.replicas=2"], True),
+    ],
+)
+def test_gpus_are_shared_when_there_are_too_few(gpus, overrides, shares):
+    layout = plan(gpus, *overrides)
+    assert (layout.gpus, layout.shares_gpus) == (gpus > 0, shares)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "busy", "overrides", "sums"),
+    [
+        (1, 0, ["sampler.share_gpus=false"], r"needs 2 GPUs: learner.ranks=1 \+ sampler.replicas=1.*1 free of 1"),
+        (4, 2, ["learner.ranks=4"], r"needs 4 GPUs.*2 free of 4"),
+        (2, 0, ["sampler.replicas=2"], r"sampler.replicas=2 cannot share"),
+        (0, 0, ["rollout.workers=40"], r"needs 2.6 CPUs.*rollout.workers=40.*2 free of 2"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_sums(gpus, busy, overrides, sums):
+    with pytest.raises(InputError, match=sums):
+        plan(gpus, *overrides, busy=busy)
