@@ -43,7 +43,9 @@ class Replica:
         """Moves to `weights` if they are newer. That also ends a sleep: the learner has finished its step."""
         async with self._gate:
             if weights.version <= self._held.version:
-                return
+                if self._loaded or self._asleep:
+                    return
+                weights = self._held  # a load failed half way
             if not self._loaded or weights.path != self._held.path:
                 await self._idle.wait()
                 self._loaded = False
