@@ -1,9 +1,10 @@
-"""The peer: TRL's GRPOTrainer on the hello task, until a batch scores the target. Prints one line of JSON."""
+"""The peer: TRL's GRPOTrainer on the hello task, until a batch scores the target. Run by hello.py."""
 
 import json
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -13,8 +14,12 @@ from trl import GRPOConfig, GRPOTrainer
 from agl_ray.config import load_config
 from agl_ray.config.tasks import load_tasks
 
+# A batch is sampled at once and learned from in this many passes. Of 1, 4, 8 and 16, it is TRL's quickest on a CPU.
+PASSES = 8
+MAX_STEPS = 30
 
-def main(config_file: str, seed: int, precision: str, target: float, max_steps: int) -> None:
+
+def main(config_file: str, seed: int, precision: str, target: float, result: Path) -> None:
     config = load_config(config_file)
     tasks = load_tasks("data.train", config.data.train)
     rows = [{"prompt": [{"role": "user", "content": f"Let's play a game. Say you are {t}."}], "task": t} for t in tasks]
@@ -42,12 +47,11 @@ def main(config_file: str, seed: int, precision: str, target: float, max_steps: 
     with tempfile.TemporaryDirectory() as folder:
         arguments = GRPOConfig(
             output_dir=folder,
-            use_cpu=True,
+            use_cpu=not torch.cuda.is_available(),
             bf16=precision == "bf16",
             model_init_kwargs={"dtype": torch.float32},
-            # One batch is sampled at once and learned from in four passes, which is TRL's quickest on a CPU.
-            per_device_train_batch_size=config.train.batch_size * config.algorithm.group_size // 4,
-            gradient_accumulation_steps=4,
+            per_device_train_batch_size=config.train.batch_size * config.algorithm.group_size // PASSES,
+            gradient_accumulation_steps=PASSES,
             gradient_checkpointing=False,
             num_generations=config.algorithm.group_size,
             max_completion_length=config.sampler.max_tokens,
@@ -56,7 +60,7 @@ def main(config_file: str, seed: int, precision: str, target: float, max_steps: 
             lr_scheduler_type="constant",
             weight_decay=config.train.weight_decay,
             beta=0.0,
-            max_steps=max_steps,
+            max_steps=MAX_STEPS,
             seed=seed,
             save_strategy="no",
             report_to="none",
@@ -65,8 +69,8 @@ def main(config_file: str, seed: int, precision: str, target: float, max_steps: 
         GRPOTrainer(
             config.model.name, reward, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Stopwatch()]
         ).train()
-    print(json.dumps({"rewards": batch_rewards, "seconds": step_seconds}))
+    result.write_text(json.dumps({"rewards": batch_rewards, "seconds": step_seconds}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], float(sys.argv[4]), int(sys.argv[5]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], float(sys.argv[4]), Path(sys.argv[5]))
