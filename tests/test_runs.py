@@ -191,6 +191,9 @@ class TestOnAHead:
         config = write_project(tmp_path, tiny(), "TwoTurns", tasks=list(range(16)))
         wide = ["learner.ranks=2", "sampler.replicas=2", "rollout.workers=2", "algorithm.group_size=2"]
         succeeds(agl("train", config, *wide, env=head[0]))
+        logs = [(tmp_path / f"run/logs/sampler-{index}.log").read_text() for index in range(2)]
+        calls = [int(re.findall(r"after (\d+) calls", log)[-1]) for log in logs]
+        assert min(calls) > sum(calls) / 8  # groups are spread by a hash
         succeeds(agl("train", config, "train.steps=3", "algorithm.group_size=2", env=head[0]))
         assert_trained_on_fresh_weights(tmp_path / "run", 3)
 

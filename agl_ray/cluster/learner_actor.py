@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from agl_ray.cluster.process import enter_run, take_cores
+from agl_ray.cluster.process import enter_run, return_free_memory, take_cores
 from agl_ray.config import Config
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.store import LightningStore
@@ -38,10 +38,13 @@ class LearnerActor:
                 trajectories |= ray.get(batch)
         if missing := [rollout_id for rollout_id in credits if rollout_id not in trajectories]:
             trajectories |= asyncio.run(self._store.get_trajectories(missing))
-        return self._learner.step(trajectories, credits) | {"rollouts/reloaded": len(missing)}
+        metrics = self._learner.step(trajectories, credits)
+        return_free_memory()
+        return metrics | {"rollouts/reloaded": len(missing)}
 
     def export(self, folder: Path) -> None:
         self._learner.export(folder)
+        return_free_memory()
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)

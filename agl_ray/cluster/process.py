@@ -1,5 +1,6 @@
-"""What every actor does as it starts: its log file, its share of the cores, and its HTTP server."""
+"""What an actor does with its process: its log file, its share of cores and memory, and its HTTP server."""
 
+import ctypes
 import os
 import socket
 import sys
@@ -35,6 +36,12 @@ def take_cores(sharers: int) -> None:
     cpus = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
     cores = min(int(cpus), psutil.cpu_count(logical=False) or 1)
     torch.set_num_threads(max(1, cores // sharers))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a process has freed. The parts take turns, so each hands it back as its turn ends."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def serve_http(run: RunFolder, role: str, app: Any) -> None:

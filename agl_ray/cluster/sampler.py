@@ -13,7 +13,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from agl_ray.cluster.placement import HOME_BUNDLE, MODEL_CPU, Layout
-from agl_ray.cluster.process import enter_run, take_cores
+from agl_ray.cluster.process import enter_run, return_free_memory, take_cores
 from agl_ray.engines import EngineSettings, Replica, start_engine
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.model.files import model_folder
@@ -35,15 +35,20 @@ class EngineHost:
         take_cores(replicas)
         self._engine = start_engine(settings)
         self._replica = Replica(self._engine, str(model_folder(settings.model)))
+        self._answered = 0
 
     async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
-        return await self._replica.generate(prompt, sampling, at_least)
+        result = await self._replica.generate(prompt, sampling, at_least)
+        self._answered += 1
+        return result
 
     async def serve(self, weights: Weights) -> None:
         await self._replica.serve(weights)
+        print(f"Serving version {weights.version}, after {self._answered} calls in all.", flush=True)
 
     async def sleep(self) -> None:
         await self._replica.sleep()
+        return_free_memory()
 
     async def notices(self) -> list[str]:
         return self._engine.notices

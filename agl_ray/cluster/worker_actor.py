@@ -9,7 +9,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from agl_ray.cluster.process import enter_run
+from agl_ray.cluster.process import enter_run, return_free_memory
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.runner import Runner
@@ -60,5 +60,6 @@ class WorkerActor:
         These are returned, not `put`: the caller then owns them, and they outlive this process.
         """
         finished = await self._runner.run_queue()
+        return_free_memory()
         training = [rollout.rollout_id for rollout in finished if rollout.mode == "train"]
         return self._runner.jobs.stuck, await self._store.get_trajectories(training)

@@ -13,6 +13,7 @@ import torch
 
 from agl_ray.engines.base import EngineSettings
 from agl_ray.engines.decoding import Batch, Request, sample
+from agl_ray.engines.packed_linear import pack_linear_layers
 from agl_ray.engines.separate_batch import SeparateBatch
 from agl_ray.engines.shared_batch import SharedBatch
 from agl_ray.model.files import model_folder
@@ -106,11 +107,12 @@ class TorchEngine:
 
     def _start(self, folder: str) -> None:
         """Loads the model, and checks on a small case that shared decoding gives what the model itself gives."""
-        self._model = self._read(folder)
+        self._model = load_model(folder, self._dtype).to(self._device)
         prompts = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8, 9], [5, 6, 7, 3, 4])]
         try:
             with torch.inference_mode():
                 expected = self._model(torch.tensor(np.stack(prompts), device=self._device).long()).logits[:, -1]
+                self._pack()
                 batch = self._new_batch()
                 for prompt in prompts:
                     batch.admit(Request(prompt, Sampling(1, 1.0, 0, ())))
@@ -118,23 +120,19 @@ class TorchEngine:
             if not gap < (1e-3 if self._dtype == torch.float32 else 0.25):
                 raise NotImplementedError(f"its logprobs move by {gap:.2g} when requests share a pass")
             self.batch = self._new_batch()
-        except (NotImplementedError, AttributeError, TypeError) as error:
+        except (RuntimeError, AttributeError, TypeError) as error:
             self.notices.append(f"The torch engine decodes this model's requests one by one, which is slow: {error}.")
             self._shares = False
             self._load(folder)
 
     def _load(self, folder: str) -> None:
-        self._model = self._read(folder)
+        self._model = load_model(folder, self._dtype).to(self._device)
+        self._pack()
         self.batch = self._new_batch()
 
-    def _read(self, folder: str) -> Any:
-        model = load_model(folder, self._dtype).to(self._device)
-        if self._device.type == "cpu" and self._dtype == torch.float32:
-            # Stored by column, a weight is multiplied with a few dozen rows up to twice as fast.
-            for layer in model.modules():
-                if isinstance(layer, torch.nn.Linear):
-                    layer.weight = torch.nn.Parameter(layer.weight.data.t().contiguous().t(), requires_grad=False)
-        return model
+    def _pack(self) -> None:
+        if self._shares and self._device.type == "cpu" and self._dtype == torch.float32:
+            pack_linear_layers(self._model)
 
     def _unload(self) -> None:
         self._model = self.batch = None

@@ -14,8 +14,8 @@ from trl import GRPOConfig, GRPOTrainer
 from agl_ray.config import load_config
 from agl_ray.config.tasks import load_tasks
 
-# A batch is sampled at once and learned from in this many passes. Of 1, 4, 8 and 16, it is TRL's quickest on a CPU.
-PASSES = 8
+# A batch is sampled at once and learned from in this many passes. On a CPU, fewer are no quicker.
+PASSES = 16
 MAX_STEPS = 30
 
 
