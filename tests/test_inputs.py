@@ -35,7 +35,9 @@ def test_a_shipped_config_loads_from_any_folder(file, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     config = load_config(file)
     assert callable(resolve_agent(AgentName(config.agent, tuple(search_folders(file)))))
-    assert not set(map(str, read(config.data.train))) & set(map(str, read(config.data.val)))
+    assert config.data.train != config.data.val
+    if not config.data.train.startswith("openai/"):  # that one is on the hub
+        assert not set(map(str, read(config.data.train))) & set(map(str, read(config.data.val)))
 
 
 def test_a_path_a_dict_and_omegaconf_give_the_same_config(tmp_path):
@@ -154,7 +156,7 @@ def refused(tmp_path, tiny, monkeypatch):
         ("agent=os:sep", "is no agent"),
         ("agent=tests.support.agents:ask", "The first argument must be `task`"),
         ("model.name=not a model", "model.name: not a model is no folder"),
-        ("sampler.max_context=9999", "more than the model's 512 tokens"),
+        ("sampler.max_context=9999", "9999 is over the 512 tokens"),
     ],
 )
 def test_a_bad_setting_exits_with_2_before_ray_starts(refused, override, message):

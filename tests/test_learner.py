@@ -59,7 +59,7 @@ def test_recomputed_activations_and_chunked_logits_change_nothing(tiny, batch, e
     assert relative_error(gradient_of(learner), expected) < EXACT
 
 
-@pytest.mark.parametrize("kind", ["windowed", "capped", "dropout", "convolution"])
+@pytest.mark.parametrize("kind", ["windowed", "capped", "dropout", "block_dropout", "convolution"])
 def test_other_architectures_give_the_plain_gradient(tiny, kind):
     batch = mixed_batch(tiny(kind))
     learner = start(tiny(kind), "learner.activation_checkpointing=true")
@@ -163,8 +163,12 @@ def test_training_goes_on_exactly_after_a_checkpoint_or_an_offload(tiny, batch, 
     for learner in (unbroken, offloaded):
         learner.step(*batch)
     unbroken.save(tmp_path)
+    before = torch.cuda.memory_allocated()
     offloaded.offload()
-    assert {parameter.to_local().device.type for parameter in offloaded.policy.parameters()} == {"cpu"}
+    if torch.cuda.is_available():  # weights and both moments have left
+        assert before - torch.cuda.memory_allocated() >= 12 * sum(
+            each.numel() for each in offloaded.policy.parameters()
+        )
     offloaded.onload()
     resumed = start(tiny(), "train.lr=1e-3", checkpoint=tmp_path)
     for learner in (unbroken, offloaded, resumed):

@@ -243,20 +243,48 @@ async def test_a_run_that_is_cut_off_resumes_to_the_same_weights(
 
 
 async def test_a_replayed_step_never_samples_what_a_later_step_left_queued(fit, exported, monkeypatch):
-    real = LocalBackend.run_batch
-
-    async def cut_off(backend, step, *arguments):
-        if step == 3:
-            raise OSError("injected")
-        await real(backend, step, *arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="injected"):
-        patch.setattr(LocalBackend, "run_batch", cut_off)
-        await fit(agents.letters, "train.steps=3")
+    await cut_off_at(3, fit, monkeypatch, "train.steps=3")
     await fit(agents.letters, "train.steps=3", "train.val_every=1", val=["v"])
     assert {(each["step"], each["calls"][0]["version"]) for each in exported() if each["step"]} == {
         (1, 0), (2, 1), (3, 2)
     }  # fmt: skip
+
+
+async def test_crashing_instead_of_earning_a_negative_reward_gains_nothing(fit):
+    @agl.rollout
+    def dodges(task, llm, rollout):
+        agents.ask(llm, task)
+        return {"easy": 0.0, "hard": -1.0 if rollout.mode == "val" else "crash"}[task]
+
+    start, step = await fit(dodges, tasks=["easy", "hard"], val=["easy", "hard"])
+    assert start["val/reward"] == step["train/reward"] == -0.5
+
+
+async def cut_off_at(step, fit, monkeypatch, *overrides, **options):
+    real = LocalBackend.run_batch
+
+    async def run_batch(backend, number, *arguments):
+        if number == step:
+            raise OSError("injected")
+        await real(backend, number, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="injected"):
+        patch.setattr(LocalBackend, "run_batch", run_batch)
+        await fit(agents.letters, *overrides, **options)
+
+
+async def test_unsaved_steps_are_done_afresh_if_the_update_has_changed(fit, exported, monkeypatch):
+    await cut_off_at(3, fit, monkeypatch, "train.steps=3", "train.lr=1e-2", "train.val_every=1", val=["v"])
+    steps = await fit(agents.letters, "train.steps=2", "train.lr=0", val=["v"])
+    assert steps[2]["policy/logprob_gap"] < 1e-4
+    assert "val/reward" not in steps[1]  # it was of weights that no longer exist
+    assert sum(each["step"] is not None for each in exported()) == 2 * 8
+
+
+async def test_a_run_that_is_ended_at_a_checkpoint_still_validates_it(fit, monkeypatch, tmp_path):
+    await cut_off_at(3, fit, monkeypatch, "train.steps=3", "train.save_every=2", val=["v"])
+    steps = await fit(agents.letters, "train.steps=2", val=["v"])
+    assert json.loads((tmp_path / "run/summary.json").read_text())["val_reward_last"] == steps[2]["val/reward"]
 
 
 async def test_a_finished_run_goes_on_with_more_steps_but_not_with_another_shape(fit):

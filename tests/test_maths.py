@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agl_ray.loop.order import tasks_of_step
-from agl_ray.loop.scores import score
+from agl_ray.loop.scores import lowest_reward, score
 from agl_ray.rl.advantages import group_advantages, grpo_credits
 from agl_ray.rl.losses import clipped_policy_loss, kl_estimate
 from agl_ray.rl.packs import Sample
@@ -54,10 +54,13 @@ def test_a_failure_is_no_zero_in_the_baseline():
 
 
 @given(st.lists(st.floats(-10, 10), min_size=1, max_size=8), st.integers(1, 8))
-def test_failures_never_lift_a_score_above_that_of_the_rest(rewards, failures):
+def test_failures_never_score_more_than_the_rewards_that_they_replace(rewards, failures):
     fine = [outcome("", reward) for reward in rewards]
-    with_failures = score([*fine, *[outcome("", None)] * failures], None, second_chances_count=True)
-    assert with_failures <= np.mean(rewards) + 1e-9
+    crashed = [outcome("", None) for _ in rewards[:failures]]
+    assert (
+        score([*crashed, *fine[failures:]], lowest_reward([{"val/reward_min": min(rewards)}]))
+        <= np.mean(rewards) + 1e-9
+    )
 
 
 @pytest.mark.parametrize(

@@ -278,3 +278,12 @@ async def test_a_malformed_body_gets_an_error_in_openais_shape(episode, body, st
             await asyncio.to_thread(urllib.request.urlopen, f"{one.url}/chat/completions", body)
         with raised.value as response:
             assert (response.code, json.load(response)["error"]["type"]) == (status, "invalid_request_error")
+
+
+def test_a_longrope_model_is_held_to_the_length_at_which_its_positions_are_fixed(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": rope}))
+    assert ChatCodec(folder).max_context == 64

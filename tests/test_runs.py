@@ -22,6 +22,7 @@ from tests.support.runs import (
     RAY,
     ROOT,
     agl,
+    free_port,
     is_running,
     ray_head,
     read_lines,
@@ -116,11 +117,32 @@ def assert_keeps_to_this_machine(processes, but):
 
 def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, tiny):
     config = write_project(tmp_path, tiny(), "with_mishaps", tasks=["die", "hang", "fine"], val=["hang"])
-    succeeds(agl("train", config, "train.steps=1", "rollout.timeout_s=8", "algorithm.group_size=2"))
+    web_proxy = os.environ | {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}  # closed
+    succeeds(agl("train", config, "train.steps=1", "rollout.timeout_s=8", "algorithm.group_size=2", env=web_proxy))
     start, step = read_lines(tmp_path / "run/metrics.jsonl")
     assert (start["val/succeeded"], start["val/retried"]) == (1, 1)
     assert (step["rollouts/succeeded"], step["train/updated"]) == (6, 1)
     assert step["rollouts/retried"] >= 2
+
+
+def test_a_proxy_and_a_replica_that_are_killed_come_back_and_sigterm_stops_the_run(tmp_path, tiny):
+    run, config = tmp_path / "run", write_project(tmp_path, tiny())
+
+    def steps():
+        return read_lines(run / "metrics.jsonl") if (run / "metrics.jsonl").exists() else []
+
+    with started([*AGL, "train", config, "train.steps=10000"], tmp_path / "log") as driver:
+        for role in ("proxy", "sampler", None):
+            done = len(steps())
+            wait_until(lambda done=done: len(steps()) > done + 2 or not is_running(driver))
+            assert is_running(driver), (tmp_path / "log").read_text()
+            for process in status_of(run)["processes"]:
+                if process["role"] == role:
+                    os.kill(process["pid"], signal.SIGKILL)
+        driver.terminate()
+        assert driver.wait(60) == 130
+    assert {step["rollouts/failed"] for step in steps()[1:]} == {0}
+    assert max(step["policy/logprob_gap"] for step in steps()[1:]) < 1e-3
 
 
 def test_fit_trains_an_agent_defined_in_the_script_from_a_running_event_loop(tmp_path, tiny):

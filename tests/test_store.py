@@ -278,3 +278,16 @@ def test_a_file_of_another_format_is_refused(store, tmp_path, change, refusal):
         db.execute(f"PRAGMA {change}")
     with pytest.raises(InputError, match=refusal):
         SqliteLightningStore(tmp_path / "store.db")
+
+
+async def test_a_task_that_always_kills_its_worker_fails_alone(store):
+    retries = RolloutConfig(max_attempts=3, retry_condition=["unresponsive"])
+    await store.open_batch(1, "train", ["fine", "deadly", "also fine"], 4, retries, 0)
+    while taken := await store.dequeue_many_rollouts(limit=32, worker_id="w"):
+        assert await store.dequeue_many_rollouts(limit=32, worker_id="w") == []
+        if any(rollout.input == "deadly" for rollout in taken):
+            await store.release_worker("w")
+        else:
+            for rollout in taken:
+                await store.update_attempt(rollout.rollout_id, "latest", status="succeeded")
+    assert await store.count_batch(1, "train") == {"succeeded": 8, "failed": 4}

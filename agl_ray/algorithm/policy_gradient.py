@@ -46,13 +46,13 @@ class PolicyGradient(ABC):
         from agl_ray.cluster.backend import ray_backend
 
         with Terminal(config.train.steps) as terminal:
-            with launch(run, config):
-                terminal.say(f"Run folder: {run.path}")
+            with launch(run, config) as notes:
+                terminal.say("\n".join([f"Run folder: {run.path}", *notes]))
                 if shared:
                     terminal.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
                 if resumed_at := run.checkpoints.newest_step():
                     terminal.say(f"It has a checkpoint of step {resumed_at} of {config.train.steps}.")
-                if resumed_at < config.train.steps:
+                if not run.is_finished(config.train.steps, val_tasks is not None):
                     with ray_backend(config, run, packed, max_context, terminal) as backend:
                         run_coroutine(train(config, self.assign_credit, tasks, val_tasks, backend, run, terminal))
             terminal.finish(read_json(run.summary), run.path)

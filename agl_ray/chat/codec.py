@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
@@ -46,7 +47,7 @@ class ChatCodec:
         except ValueError as error:
             raise InputError(f"model.name: {error} Mend the template in {folder}.") from None
         self.stop_ids = _end_ids(folder, self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None))
-        self.max_context = _context_length(getattr(config, "max_position_embeddings", None), max_context)
+        self.max_context = _context_length(_usable_positions(config), max_context)
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
 
     def render(self, messages: list[Message]) -> str:
@@ -114,9 +115,19 @@ def _end_ids(folder: Path, *declared: int | list[int] | None) -> tuple[int, ...]
     return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))
 
 
+def _usable_positions(config: Any) -> int | None:
+    """Past its first length, LongRoPE changes every position in a pass, and so the logprobs of the other calls too."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return getattr(config, "max_position_embeddings", None)
+
+
 def _context_length(of_model: int | None, wanted: int | None) -> int:
     if of_model and wanted and wanted > of_model:
-        raise InputError(f"sampler.max_context: {wanted} is more than the model's {of_model} tokens. Lower it.")
+        raise InputError(
+            f"sampler.max_context: {wanted} is over the {of_model} tokens that this model can train on. Lower it."
+        )
     if length := wanted or of_model:
         return length
     raise InputError("sampler.max_context: the model does not state its context length. Set this key.")

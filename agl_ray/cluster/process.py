@@ -26,6 +26,7 @@ def enter_run(run: RunFolder, role: str, index: int = 0) -> None:
             stream.flush()
             os.dup2(log.fileno(), stream.fileno())
     run.register(role, index, run.url_of(role))
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # with huge pages torch spends a tenth less of a step on faults
 
 
 def take_cores(sharers: int) -> None:

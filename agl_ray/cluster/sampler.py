@@ -4,11 +4,13 @@ import asyncio
 import functools
 import hashlib
 import logging
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -117,13 +119,19 @@ class Sampler:
         """Calls every live replica. One that is missed catches up from the weights named in its next request."""
         try:
             async with asyncio.timeout(_BROADCAST_TIMEOUT_S):
-                results = await self._handle.broadcast(method, *arguments).results_async(return_exceptions=True)
+                results = await self._broadcast(method, arguments)
         except TimeoutError:
             raise RunError(f"The sampler did not answer `{method}` within {_BROADCAST_TIMEOUT_S} s.") from None
         results = [result for result in results if not isinstance(result, RayActorError)]
         if errors := [result for result in results if isinstance(result, BaseException)]:
             raise RunError(f"The sampler failed in `{method}`: {errors[0]}")
         return results
+
+    async def _broadcast(self, method: str, arguments: tuple[Any, ...]) -> list[Any]:
+        while True:
+            with suppress(DeploymentUnavailableError):  # none is live; Serve starts another
+                return await self._handle.broadcast(method, *arguments).results_async(return_exceptions=True)
+            await asyncio.sleep(1)
 
     def delete(self) -> None:
         if self.name in serve.status().applications:

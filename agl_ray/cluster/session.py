@@ -2,8 +2,10 @@
 
 import logging
 import os
+import signal
 import site
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +19,13 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 
 from agl_ray.types import RunError
 
-_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+def _init(address: str, **options: Any) -> None:
+    """Quietly, and without Ray taking over a SIGTERM that the program handles."""
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
@@ -27,7 +35,7 @@ def ray_session() -> Iterator[bool]:
         yield False
     elif address := os.environ.get("RAY_ADDRESS"):
         try:
-            ray.init(address, **_QUIET)
+            _init(address)
         except ConnectionError as error:
             raise RunError(
                 f"RAY_ADDRESS={address} cannot be joined: {error}\nUnset it to run on this machine."
@@ -51,6 +59,7 @@ def _private_cluster() -> Iterator[None]:
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` packages are found through HOME
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # at Ray's 15, any other program stalls a thread, and the rest wait for it
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # puts the node on 127.0.0.1
             **_auth_token(),
         }
@@ -60,7 +69,7 @@ def _private_cluster() -> Iterator[None]:
                 mock.patch.dict(os.environ, environment),
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             ):
-                ray.init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": str(user_home)}}, **_QUIET)
+                _init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": str(user_home)}})
             started = set(psutil.Process().children()) - older
         except BaseException:
             _end(set(psutil.Process().children()) - older)

@@ -13,6 +13,7 @@ from agl_ray.cluster.process import enter_run, return_free_memory
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.runner import Runner
+from agl_ray.runner.network import bypass_web_proxies
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError
 from agl_ray.types.training import Trajectory
@@ -48,6 +49,7 @@ class WorkerActor:
         self, run: RunFolder, index: int, worker_id: str, agent: PackedAgent, store: LightningStore, concurrency: int
     ) -> None:
         enter_run(run, "worker", index)
+        bypass_web_proxies()
         self._store = store
         self._runner = Runner(agent.unpack(), store, worker_id, concurrency)
 

@@ -22,7 +22,7 @@ MAX_CONFIG_BYTES = 2**20
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Checks the tree, and makes the paths of local models and task files absolute."""
+    """Checks the tree, and makes the paths of local models, task files and agent files absolute."""
     if isinstance(source, Config):
         source = source.model_dump()
     try:
@@ -124,4 +124,7 @@ def _locate_inputs(config: Config, folders: list[Path]) -> Config:
     for section, key in (("model", "name"), ("data", "train"), ("data", "val")):
         if tree[section] and tree[section][key] and (path := locate(tree[section][key], folders)):
             tree[section][key] = str(path)
+    file, _, attribute = (config.agent or "").rpartition(":")
+    if file.endswith(".py") and (path := locate(file, folders)):
+        tree["agent"] = f"{path}:{attribute}"
     return Config.model_validate(tree)

@@ -134,7 +134,7 @@ class Learner:
     def _run_pack(self, pack: Pack) -> Tensor:
         """Adds the pack's gradient. Returns its loss, its token count, and the sums behind `_TOKEN_MEANS`."""
         algorithm, recompute = self._config.algorithm, self._config.learner.activation_checkpointing
-        self.policy.recompute_activations(
+        self.policy.recomputes_activations = (
             pack.tokens.size > _CHECKPOINT_ABOVE_TOKENS if recompute == "auto" else recompute
         )
         sampled, advantages, weights = (

@@ -1,5 +1,6 @@
 """Attention masks for prefix trees: dense for SDPA, block-sparse for FlexAttention."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +18,19 @@ def tree_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.dt
     for kind, window in attention_windows(config).items():
         sees = _visibility(subtree_end, depths, window)
         if config._attn_implementation == "flex_attention":
-            masks[kind] = create_block_mask(sees, None, None, size, size, device=subtree_end.device)
+            create = _compiled_block_mask() if subtree_end.is_cuda else create_block_mask
+            masks[kind] = create(sees, None, None, size, size, device=subtree_end.device)
         else:
             nodes = torch.arange(size, device=subtree_end.device)
             visible = sees(None, None, nodes[:, None], nodes[None, :])
             masks[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
     return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+@functools.cache
+def _compiled_block_mask() -> Callable[..., Any]:
+    """Uncompiled, it builds the dense mask first: 10 bytes for each pair of nodes."""
+    return torch.compile(create_block_mask)
 
 
 def _visibility(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:

@@ -1,5 +1,7 @@
 """A language model as a function from a pack to the logprobs of its trained tokens."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,16 +26,14 @@ class Policy(nn.Module):
         self.model = model.eval()  # no dropout: the learner must reproduce the sampler
         self.config = model.config.get_text_config()
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        if model.supports_gradient_checkpointing:
-            # vLLM holds transformers at a release that has only the second name.
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-            model.disable_input_require_grads()
+        self.recomputes_activations = False
+        for block in self.blocks:  # transformers' own checkpointing needs training mode, and so brings dropout
+            block.forward = functools.partial(self._run_block, block.forward)  # type: ignore[method-assign]
 
-    def recompute_activations(self, on: bool) -> None:
-        # A block checkpoints when it is in training mode. Its children, and so its dropout, stay in eval mode.
-        for block in self.blocks:
-            block.training = on
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.recomputes_activations and torch.is_grad_enabled():
+            return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
 
     def forward(self, pack: Pack, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """The logprob and the entropy at each of the pack's targets, in fp32."""

@@ -54,6 +54,9 @@ def _import(agent: AgentName) -> Any:
         if file is None:
             raise InputError(f"agent: there is no file {module_name} beside the config or in the working folder.")
         folders, module_name = [file.parent, *folders], file.stem
+        loaded = getattr(sys.modules.get(module_name), "__file__", None)
+        if loaded and Path(loaded).resolve() != file.resolve():
+            del sys.modules[module_name]  # another file of the same name
     sys.path[:0] = map(str, folders)
     try:
         module = importlib.import_module(module_name)

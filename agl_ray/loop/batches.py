@@ -10,7 +10,7 @@ from agl_ray.loop.backend import Backend
 from agl_ray.loop.step import Step
 from agl_ray.loop.terminal import Terminal
 from agl_ray.types import Dataset, RolloutConfig, RolloutMode, RunError
-from agl_ray.types.training import Group, Outcome
+from agl_ray.types.training import Group, Metrics, Outcome
 
 LEASE_S = 60.0
 _MAX_DEAD_STEPS = 3
@@ -21,27 +21,29 @@ _NO_CALLS = (
 
 
 class Batches:
-    def __init__(self, config: Config, backend: Backend, terminal: Terminal) -> None:
+    def __init__(self, config: Config, backend: Backend, terminal: Terminal, earlier: Sequence[Metrics]) -> None:
         self._config, self._backend, self._terminal = config, backend, terminal
         self._anything_worked = False
         self._dead_steps = 0
+        self._lowest_reward = scores.lowest_reward(earlier)
 
     async def sample(self, step: Step, tasks: Sequence[Any]) -> list[Group]:
         with step.phase("sample"):
             groups = await self._run(step, "train", tasks, self._config.algorithm.group_size)
-        step.metrics |= scores.train_metrics(groups, self._config.rollout.failure_reward)
+        step.metrics |= scores.train_metrics(groups, self._failure_reward(groups))
         return groups
 
     async def validate(self, step: Step, tasks: Dataset[Any]) -> None:
         with step.phase("val"):
             groups = await self._run(step, "val", [tasks[index] for index in range(len(tasks))], 1)
-        step.metrics |= scores.val_metrics(groups, self._config.rollout.failure_reward)
-        if count := step.metrics["val/second_chances"]:
-            self._terminal.warn_once(
-                "second_chances",
-                f"{count} validation rollouts failed after reading a reply, and were retried. "
-                "val/reward counts them as failed; val/reward_succeeded does not.",
-            )
+        step.metrics |= scores.val_metrics(groups, self._failure_reward(groups))
+
+    def _failure_reward(self, groups: list[Group]) -> float:
+        """What a failure counts as in a score."""
+        rewards = [outcome.reward for outcome in scores.outcomes_of(groups) if outcome.reward is not None]
+        self._lowest_reward = min([self._lowest_reward, *rewards])
+        chosen = self._config.rollout.failure_reward
+        return self._lowest_reward if chosen is None else chosen
 
     async def _run(self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int) -> list[Group]:
         store, settings = self._backend.store, self._config.rollout
@@ -91,6 +93,12 @@ class Batches:
             self._terminal.warn_once(
                 f"problem {_gist(problem)}",
                 f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",
+            )
+        if count := sum(outcome.second_chance for outcome in outcomes):
+            self._terminal.warn_once(
+                f"second chances {mode}",
+                f"{count} {mode} rollouts failed after reading a reply, and were retried. "
+                f"{mode}/reward counts them as failed; {mode}/reward_succeeded does not.",
             )
         if any(outcome.rewards_emitted > 1 for outcome in outcomes):
             self._terminal.warn_once("rewards", "A rollout gave several rewards. Only its last one is used.")

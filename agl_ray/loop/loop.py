@@ -29,11 +29,11 @@ async def train(
 
     Steps that were done after that checkpoint find their rollouts in the store, and so are replayed, not sampled again.
     """
-    batches = Batches(config, backend, terminal)
+    batches = Batches(config, backend, terminal, run.steps)
     last, resumed_at = config.train.steps, run.checkpoints.newest_step()
 
-    if val_tasks is not None and resumed_at == 0:
-        step = Step(0, backend.store, run, terminal)
+    if val_tasks is not None and resumed_at in (0, last):
+        step = Step(resumed_at, backend.store, run, terminal)
         await batches.validate(step, val_tasks)
         await step.commit(trained=[])
 

@@ -30,7 +30,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scratch = path / "live"  # of use only while the run is running
         self._marker = path / "run.json"
-        self._logged: list[Metrics] = []
+        self.steps: list[Metrics] = []
         self._clock_start = time.monotonic()
 
     @classmethod
@@ -90,25 +90,29 @@ class RunFolder:
 
     def restore_steps(self, steps: list[Metrics]) -> None:
         """Writes `metrics.jsonl` afresh from what the store holds."""
-        self._logged = steps
+        self.steps = steps
         write_whole(self.metrics, "".join(json.dumps(step) + "\n" for step in steps))
 
     def log_step(self, metrics: Metrics) -> None:
-        if self._logged and metrics["step"] <= self._logged[-1]["step"]:
-            others = [step for step in self._logged if step["step"] != metrics["step"]]
+        if self.steps and metrics["step"] <= self.steps[-1]["step"]:
+            others = [step for step in self.steps if step["step"] != metrics["step"]]
             self.restore_steps(sorted([*others, metrics], key=lambda step: step["step"]))
         else:
-            self._logged.append(metrics)
+            self.steps.append(metrics)
             with self.metrics.open("a") as file:
                 print(json.dumps(metrics), file=file)
         self.write_summary("running")
 
+    def is_finished(self, steps: int, validating: bool) -> bool:
+        validated = bool(self.steps) and "val/failed" in self.steps[-1]
+        return self.checkpoints.newest_step() >= steps and (validated or not validating)
+
     def write_summary(self, state: str, error: str | None = None) -> None:
-        scores = [step.get("val/reward") for step in self._logged if "val/failed" in step] or [None]
+        scores = [step.get("val/reward") for step in self.steps if "val/failed" in step] or [None]
         summary = {
             "state": state,
-            "steps": self._logged[-1]["step"] if self._logged else 0,
-            "updates": sum(step.get("train/updated", 0) for step in self._logged),
+            "steps": self.steps[-1]["step"] if self.steps else 0,
+            "updates": sum(step.get("train/updated", 0) for step in self.steps),
             "val_reward_first": scores[0],
             "val_reward_last": scores[-1],
             "wall_s": round(time.monotonic() - self._clock_start, 2),

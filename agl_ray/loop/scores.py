@@ -6,36 +6,26 @@ from collections.abc import Sequence
 from agl_ray.types.training import Group, Metrics, Outcome
 
 
-def score(outcomes: Sequence[Outcome], failure_reward: float | None, *, second_chances_count: bool) -> float | None:
-    """The mean reward over all rollouts; None if there is no reward at all.
+def score(outcomes: Sequence[Outcome], failure_reward: float) -> float:
+    """The mean reward over all rollouts.
 
-    A rollout without a reward counts as `failure_reward`, or else as the lowest reward in the batch or 0, whichever is
-    lower. Leaving it out would reward an agent for crashing on the tasks that it cannot do. For the same reason, a
-    rollout that was retried after it had read a reply may count as failed.
+    Leaving failures out would reward an agent for crashing on the tasks that it cannot do. For the same reason, a
+    rollout that was retried after it had read a reply counts as failed.
     """
-    rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
-    if failure_reward is None:
-        if not rewards:
-            return None
-        failure_reward = min(0.0, *rewards)
 
     def counted(outcome: Outcome) -> float:
         if outcome.reward is None:
             return failure_reward
-        return (
-            min(outcome.reward, failure_reward)
-            if outcome.second_chance and not second_chances_count
-            else outcome.reward
-        )
+        return min(outcome.reward, failure_reward) if outcome.second_chance else outcome.reward
 
     return statistics.fmean(map(counted, outcomes))
 
 
-def train_metrics(groups: Sequence[Group], failure_reward: float | None) -> Metrics:
+def train_metrics(groups: Sequence[Group], failure_reward: float) -> Metrics:
     outcomes = outcomes_of(groups)
     rewards = [[outcome.reward for outcome in group.outcomes if outcome.reward is not None] for group in groups]
     return {
-        **_rewards("train", outcomes, score(outcomes, failure_reward, second_chances_count=True)),
+        **_rewards("train", outcomes, failure_reward),
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
         "groups/constant_reward": sum(len(set(of_group)) == 1 for of_group in rewards),
@@ -46,24 +36,31 @@ def train_metrics(groups: Sequence[Group], failure_reward: float | None) -> Metr
     }
 
 
-def val_metrics(groups: Sequence[Group], failure_reward: float | None) -> Metrics:
+def val_metrics(groups: Sequence[Group], failure_reward: float) -> Metrics:
     outcomes = outcomes_of(groups)
     return {
-        **_rewards("val", outcomes, score(outcomes, failure_reward, second_chances_count=False)),
+        **_rewards("val", outcomes, failure_reward),
         **_counts("val", outcomes),
-        "val/second_chances": sum(outcome.second_chance for outcome in outcomes),
     }
+
+
+def lowest_reward(steps: Sequence[Metrics]) -> float:
+    """Of all that a run has seen, and at most 0."""
+    return min([0.0, *(step.get(key, 0.0) for step in steps for key in ("train/reward_min", "val/reward_min"))])
 
 
 def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
     return [outcome for group in groups for outcome in group.outcomes]
 
 
-def _rewards(prefix: str, outcomes: Sequence[Outcome], overall: float | None) -> Metrics:
-    metrics = {} if overall is None else {f"{prefix}/reward": overall}
-    if rewards := [outcome.reward for outcome in outcomes if outcome.reward is not None]:
-        metrics[f"{prefix}/reward_succeeded"] = statistics.fmean(rewards)
-    return metrics
+def _rewards(prefix: str, outcomes: Sequence[Outcome], failure_reward: float) -> Metrics:
+    if not (rewards := [outcome.reward for outcome in outcomes if outcome.reward is not None]):
+        return {}
+    return {
+        f"{prefix}/reward": score(outcomes, failure_reward),
+        f"{prefix}/reward_succeeded": statistics.fmean(rewards),
+        f"{prefix}/reward_min": min(rewards),
+    }
 
 
 def _counts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
@@ -72,4 +69,5 @@ def _counts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
         f"{prefix}/succeeded": succeeded,
         f"{prefix}/failed": len(outcomes) - succeeded,
         f"{prefix}/retried": sum(outcome.attempts > 1 for outcome in outcomes),
+        f"{prefix}/second_chances": sum(outcome.second_chance for outcome in outcomes),
     }

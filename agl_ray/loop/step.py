@@ -27,7 +27,7 @@ class Step:
         self.metrics[f"time/{name}_s"] = time.perf_counter() - began
 
     async def commit(self, trained: Sequence[str]) -> None:
-        if self.number:
+        if "time/learn_s" in self.metrics:
             self.metrics["time/step_s"] = sum(self.metrics[f"time/{name}_s"] for name in _TRAINING_PHASES)
         await self._store.commit_step(self.number, self.metrics, trained)
         (stored,) = (await self._store.get_steps(self.number))[:1]

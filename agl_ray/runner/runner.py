@@ -8,6 +8,7 @@ from agl_ray.litagent import LitAgent
 from agl_ray.litagent.agent import entry_point
 from agl_ray.litagent.copies import copy_agent
 from agl_ray.runner.jobs import Job, Jobs
+from agl_ray.runner.network import wait_until_listening
 from agl_ray.runner.report import Report, report_on
 from agl_ray.store import LightningStore
 from agl_ray.tracer import Trace
@@ -54,7 +55,8 @@ class Runner:
     async def _attempt(self, rollout: AttemptedRollout) -> bool:
         attempt, limit = rollout.attempt, rollout.config.timeout_seconds
         self._superseded[attempt.attempt_id] = superseded = asyncio.get_running_loop().create_future()
-        job = self._start(rollout, await self._resources(rollout))
+        resources = await self._resources(rollout)
+        job = self._start(rollout, resources)
         ending = asyncio.wrap_future(job.ending)
         timeout = None if limit is None else attempt.start_time + limit - time.time()
         await asyncio.wait([ending, superseded], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -68,6 +70,10 @@ class Runner:
             else:
                 report = Report("failed", metadata={"error": "The attempt was cancelled or replaced while it ran."})
             await self.jobs.abandon(job)
+        if report.metadata.get("network_fault"):
+            for resource in resources.values():
+                if isinstance(resource, ProxyLLM):
+                    await wait_until_listening(resource.endpoint)
         return await self._store.finish_attempt(
             rollout.rollout_id,
             attempt.attempt_id,

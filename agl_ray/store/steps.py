@@ -67,6 +67,13 @@ def discard_unfinished_steps(db: Database) -> None:
     db.run(f"UPDATE groups SET discarded = 1 WHERE {unfinished}")
 
 
+def forget_steps_after(db: Database, step: int) -> None:
+    """Takes later steps out of the run's history. Their rollouts stay, as ones that were not trained on."""
+    db.run("DELETE FROM steps WHERE step > ?", step)
+    db.run("UPDATE rollouts SET trained_in = NULL WHERE trained_in > ?", step)
+    discard_unfinished_steps(db)
+
+
 def commit_step(db: Database, step: int, metrics: Metrics, trained: Sequence[str]) -> None:
     """Records a step and the rollouts that it used. A step that is replayed after a resume keeps its first figures."""
     for rollout_id in trained:

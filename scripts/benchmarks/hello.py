@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,24 +22,25 @@ _MEMORY_EVERY_S = 0.5
 
 def run_watched(command: list[str], log: Path) -> tuple[float, float]:
     """Runs a command to its end. Returns its seconds, and the peak GiB of it and all its descendants."""
-    began, peak = time.perf_counter(), 0
+    began, peak, resident_at_peak = time.perf_counter(), 0, 0
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
     while process.poll() is None:
-        peak = max(peak, _family_bytes(process))
+        # PSS counts a shared page once, but reading it slows the run. So it is read only when RSS is at a new high.
+        if (resident := _total(process, lambda each: each.memory_info().rss)) > resident_at_peak * 1.005:
+            peak, resident_at_peak = max(peak, _total(process, lambda each: each.memory_full_info().pss)), resident
         time.sleep(_MEMORY_EVERY_S)
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()}")
     return time.perf_counter() - began, peak / 2**30
 
 
-def _family_bytes(process: psutil.Process) -> int:
+def _total(process: psutil.Process, measure: Callable[[psutil.Process], int]) -> int:
     total = 0
     with suppress(psutil.NoSuchProcess):
         for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                memory = member.memory_full_info()
-                total += getattr(memory, "pss", memory.rss)  # PSS counts a shared page once
+                total += measure(member)
     return total
 
 

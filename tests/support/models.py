@@ -22,6 +22,7 @@ _ARCHITECTURES = {
     "capped": ("gemma2", {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0, **_WINDOWED}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "dropout": ("llama", {"attention_dropout": 0.5}),
+    "block_dropout": ("biogpt", {"hidden_dropout_prob": 0.5}),
 }
 
 

@@ -81,7 +81,7 @@ def started(command, log, env=None):
         psutil.wait_procs(family, timeout=10)
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
@@ -90,7 +90,7 @@ def _free_port():
 def ray_head(*options):
     """`ray start --head`, on loopback. Yields the environment in which to join it, and its job server's URL."""
     with TemporaryDirectory(prefix="ray") as name:  # a short path, since it holds Unix sockets
-        home, port, dashboard = Path(name), _free_port(), _free_port()
+        home, port, dashboard = Path(name), free_port(), free_port()
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # or Ray queries cloud metadata addresses
         env = os.environ | {
             "HOME": name,
@@ -102,8 +102,8 @@ def ray_head(*options):
         }
         succeeds(subprocess.run([RAY, "get-auth-token", "--generate"], env=env, capture_output=True, text=True))
         command = [RAY, "start", "--head", "--block", f"--temp-dir={name}", f"--port={port}", *options]
-        command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={_free_port()}"]
-        with started([*command, f"--ray-client-server-port={_free_port()}"], home / "head.log", env) as head:
+        command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
+        with started([*command, f"--ray-client-server-port={free_port()}"], home / "head.log", env) as head:
             wait_until(lambda: "--block" in (home / "head.log").read_text() or not is_running(head))
             assert is_running(head), (home / "head.log").read_text()
             yield env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, f"http://127.0.0.1:{dashboard}"
