@@ -1,58 +1,26 @@
 """Reinforcement learning for any LLM agent, native to Ray.
 
-Names are imported on first use, so an agent's process loads no torch, transformers or Ray.
+The names in `__init__.pyi` are imported on first use, so an agent loads no torch, transformers, Ray or LiteLLM.
 """
 
+import ast
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-if TYPE_CHECKING:
-    from agl_ray.algorithm import GRPO
-    from agl_ray.emitter import emit_reward
-    from agl_ray.litagent import LitAgent, rollout
-    from agl_ray.trainer import Trainer
-    from agl_ray.types import (
-        LLM,
-        Attempt,
-        AttemptedRollout,
-        InputError,
-        NamedResources,
-        ProxyLLM,
-        Rollout,
-        RolloutConfig,
-        RunError,
-    )
+__version__ = "0.1.0.dev0"
 
-__all__ = [
-    "GRPO",
-    "LLM",
-    "Attempt",
-    "AttemptedRollout",
-    "InputError",
-    "LitAgent",
-    "NamedResources",
-    "ProxyLLM",
-    "Rollout",
-    "RolloutConfig",
-    "RunError",
-    "Trainer",
-    "emit_reward",
-    "rollout",
-]
-
-_PACKAGES = {
-    "GRPO": "algorithm",
-    "LitAgent": "litagent",
-    "Trainer": "trainer",
-    "emit_reward": "emitter",
-    "rollout": "litagent",
-}
+_STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
+_MODULES = {name.name: line.module for line in _STUB.body if isinstance(line, ast.ImportFrom) for name in line.names}
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_PACKAGES.get(name, 'types')}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    if name in _MODULES.values():
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

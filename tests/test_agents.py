@@ -12,7 +12,6 @@ import pytest
 
 import agl_ray as agl
 from agl_ray.litagent.imports import resolve_agent
-from agl_ray.runner import Runner
 
 pytestmark = pytest.mark.anyio
 
@@ -20,10 +19,12 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def run(store):
     async def run(agent, tasks, mode="train", concurrency=32, **config):
-        await store.add_resources({"main_llm": agl.ProxyLLM(endpoint="http://127.0.0.1:1/v1", model="m")})
-        await store.open_batch(1, mode, tasks, 1, agl.RolloutConfig(**config), 0)
-        await Runner(resolve_agent(agent), store, "worker", concurrency).run_queue()
-        return [group.outcomes[0] for group in await store.get_groups(1, mode)]
+        await store.update_resources("run", {"main_llm": agl.ProxyLLM(endpoint="http://127.0.0.1:1/v1", model="m")})
+        await store.open_batch("run", 1, mode, tasks, 1, agl.RolloutConfig(**config), 0)
+        runner = agl.LitAgentRunner(agl.OtelTracer(), concurrency=concurrency)
+        with runner.run_context(agent=resolve_agent(agent), store=store):
+            await runner.run_queue()
+        return [group.outcomes[0] for group in await store.get_groups("run", 1, mode)]
 
     return run
 
@@ -33,12 +34,9 @@ def rewards(outcomes):
 
 
 def test_an_agents_process_loads_nothing_heavy():
-    code = "import sys, recipes.hello.agent; print(*{'torch', 'transformers', 'ray', 'datasets'} & set(sys.modules))"
+    code = "import sys, recipes.hello.agent; from agl_ray import *; "
+    code += "print(*{'torch', 'transformers', 'ray', 'datasets', 'litellm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
-
-
-def test_every_public_name_can_be_imported():
-    assert all(getattr(agl, name).__name__ == name for name in set(agl.__all__) - {"NamedResources"})
 
 
 def test_a_decorated_function_is_still_that_function():

@@ -27,7 +27,9 @@ def start(folder, *overrides, checkpoint=None):
 
 
 def weights_of(learner):
-    return {name: tensor.clone() for name, tensor in gather_weights(learner.policy, torch.float32).items()}
+    learner.policy.reshard()
+    state = gather_weights(learner.policy.model.state_dict(keep_vars=True), torch.float32)
+    return {name: tensor.clone() for name, tensor in state.items()}
 
 
 @pytest.fixture(scope="module")
@@ -190,6 +192,11 @@ def test_two_ranks_give_the_gradient_of_one(tiny, batch, expected, tmp_path):
     gradients = torch.load(tmp_path / "gradients.pt")
     for case in CASES:
         assert relative_error(gradients[case], expected) < EXACT, case
+    adapted = start(tiny(), "model.lora_rank=4", "train.lr=1e-2")
+    adapted.step(*batch)
+    adapted.export(tmp_path / "lora on one")
+    merged = [load_file(tmp_path / name / "model.safetensors") for name in ("lora", "lora on one")]
+    assert relative_error(*merged) < 1e-3 < relative_error(merged[0], load_file(tiny() / "model.safetensors"))
     alone = plain_gradient(tiny(), batch[0], {"long": batch[1]["long"]})
     assert relative_error(gradients["one sample"], alone) < EXACT
 

@@ -36,8 +36,9 @@ def fit(tiny, tmp_path):
             "train": {"steps": 1, "batch_size": len(tasks), "lr": 1e-3},
             "sampler": {"max_tokens": 6},
         }
-        algorithm = agl.GRPO(load_config(tree, overrides))
-        config, run = algorithm.config, RunFolder(tmp_path / name)
+        config = load_config(tree, overrides)
+        algorithm = getattr(agl, config.algorithm.name.upper())(config)
+        run = RunFolder(tmp_path / name)
         with launch(run, config), closing(SqliteLightningStore(run.store)) as store:
             async with local_backend(config, run, store, agent) as backend:
                 await train(config, algorithm.assign_credit, tasks, val, backend, run, Terminal(config.train.steps))

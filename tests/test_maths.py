@@ -6,20 +6,25 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from agl_ray.loop.order import tasks_of_step
 from agl_ray.loop.scores import lowest_reward, score
-from agl_ray.rl.advantages import group_advantages, grpo_credits
+from agl_ray.rl.advantages import group_advantages, grpo_advantages
 from agl_ray.rl.losses import clipped_policy_loss, kl_estimate
 from agl_ray.rl.packs import Sample
 from agl_ray.rl.plan import plan_packs
+from agl_ray.rl.updates import weigh
 from agl_ray.types.training import Call, Credit, Group, Outcome
 
 
-def outcome(name, reward, calls=1, tokens=1):
-    return Outcome(name, "failed" if reward is None else "succeeded", reward, None, 1, False, 1, calls, 0, 0, 9, tokens)
+def outcome(name, reward, calls=1, tokens=1, summed=0.0):
+    status = "failed" if reward is None else "succeeded"
+    return Outcome(name, status, reward, None, 1, False, 1, summed, calls, 0, 0, 0, 0, 9, tokens)
+
+
+def grpo_credits(groups, failure_reward):
+    return weigh(grpo_advantages(groups, failure_reward))
 
 
 @given(st.lists(st.integers(-1000, 1000).map(lambda n: n / 10), min_size=2, max_size=16))

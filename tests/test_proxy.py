@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 
 from agl_ray.chat import ChatCodec
 from agl_ray.config.schema import SamplerConfig
-from agl_ray.llm_proxy import Recorder, proxy_app
-from agl_ray.llm_proxy.routes import MAX_BODY_BYTES
+from agl_ray.llm_proxy.recorder import Recorder
+from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, proxy_app
 from agl_ray.types import RolloutConfig
 from agl_ray.types.training import Reply
 from tests.support.local import generate_with, local_replica, serving
@@ -49,7 +49,7 @@ class Episode:
         return await self.store.get_calls(*self.ids)
 
     async def notices(self):
-        return {notice.code: notice.count for notice in await self.store.get_notices(1, "train")}
+        return {notice.code: notice.count for notice in await self.store.get_notices("run", 1, "train")}
 
 
 @pytest.fixture
@@ -58,8 +58,8 @@ def episode(store, tiny):
     async def start(generate=None, folder=None, timeout=None, **settings):
         folder, config = folder or tiny(), SamplerConfig(**{"max_tokens": 10} | settings)
         codec = ChatCodec(folder, config.max_context)
-        recorder = Recorder(store, codec, generate or generate_with(local_replica(folder)), config)
-        await store.open_batch(1, "train", ["task"], 1, RolloutConfig(timeout_seconds=timeout), 0)
+        recorder = Recorder(store, "run", codec, generate or generate_with(local_replica(folder)), config, "tiny")
+        await store.open_batch("run", 1, "train", ["task"], 1, RolloutConfig(timeout_seconds=timeout), 0)
         async with serving(proxy_app(recorder)) as url:
             episode = Episode(store, await store.dequeue_rollout(), url)
             async with episode.client:

@@ -4,12 +4,12 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from agl_ray import emit_reward
 from agl_ray.store import SqliteLightningStore, lifecycle
@@ -73,16 +73,17 @@ async def test_a_retry_needs_both_a_condition_and_an_attempt_to_spare(store, con
     ("limit", "ending"), [("timeout_seconds", "timeout"), ("unresponsive_seconds", "unresponsive")]
 )
 async def test_the_watchdog(store, monkeypatch, limit, ending):
-    now = [1000.0]
+    now = [time.time()]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
     monkeypatch.setattr("time.time", lambda: now[0])
     await store.enqueue_rollout("task", config=RETRY.model_copy(update={limit: 10}))
     now[0] += 100  # time in the queue does not count
     rollout = await store.dequeue_rollout("worker")
     statuses = []
-    for renews in (True, False, False):
+    for speaks in (True, False, False):
         now[0] += 6
-        await store.renew_leases("worker", [ids_of(rollout)] * renews)
-        await store.expire_attempts()
+        await store.renew_leases("worker", [ids_of(rollout)])  # which says nothing of the agent
+        await store.add_many_spans([span_of(rollout)] * speaks)
         statuses.append((await store.get_latest_attempt(rollout.rollout_id)).status)
     assert statuses == ["running", "timeout" if ending == "timeout" else "running", ending]
     assert await status_of(store, rollout) == "requeuing"
@@ -90,7 +91,7 @@ async def test_the_watchdog(store, monkeypatch, limit, ending):
 
 
 async def test_a_late_report_is_marked_stale_and_changes_nothing(store):
-    await store.open_batch(1, "train", ["task"], 1, RETRY, 0)
+    await store.open_batch("run", 1, "train", ["task"], 1, RETRY, 0)
     late = await store.dequeue_rollout("slow")
     await store.add_call(*ids_of(late), record_of(1, [1], [2]))
     await store.release_worker("slow")
@@ -100,7 +101,7 @@ async def test_a_late_report_is_marked_stale_and_changes_nothing(store):
 
     assert not await store.add_call(*ids_of(late), record_of(9, [5], [6]))
     assert not await store.finish_attempt(*ids_of(late), "succeeded", last_spans=[emit_reward(9, propagate=False)])
-    ((outcome,),) = [group.outcomes for group in await store.get_groups(1, "train")]
+    ((outcome,),) = [group.outcomes for group in await store.get_groups("run", 1, "train")]
     assert (outcome.reward, outcome.attempts, outcome.calls) == (0.25, 2, 1)
     (call,) = (await store.get_trajectories([late.rollout_id]))[late.rollout_id].calls
     assert call.output_ids.tolist() == [4]
@@ -121,7 +122,7 @@ async def test_a_request_that_is_delivered_twice_takes_effect_once(store):
     assert [await store.add_span(span) for _ in range(2)] == [span, None]
     for _ in range(2):
         await store.add_call(*ids_of(rollout), record_of(3, [1], [2]))
-        await store.open_batch(1, "train", ["task"], 2, RETRY, 0)
+        await store.open_batch("run", 1, "train", ["task"], 2, RETRY, 0)
     assert await twice("finish_attempt", *ids_of(rollout), "succeeded")
     totals = await store.statistics()
     assert [totals[f"total_{name}"] for name in ("rollouts", "attempts", "spans", "calls")] == [4, 1, 3, 1]
@@ -136,7 +137,7 @@ async def test_a_write_that_fails_leaves_nothing(store):
 async def test_unknown_ids(store):
     assert await store.get_rollout_by_id("ro-none") is None
     assert await store.get_latest_attempt("ro-none") is None
-    with pytest.raises(ValueError, match="no attempt"):
+    with pytest.raises(ValueError, match="no rollout"):
         await store.update_attempt("ro-none", "latest", status="failed")
     with pytest.raises(ValueError, match="no rollout"):
         await store.update_rollout("ro-none", metadata={})
@@ -170,15 +171,15 @@ async def test_resources_are_versioned_and_pinned_when_a_rollout_is_queued(store
 async def test_spans_and_calls_come_back_in_one_order(store):
     rollout = await store.start_rollout("task")
     await store.add_span(span_of(rollout, 7, name="tool"))
-    ticket = await store.begin_call(*ids_of(rollout))
+    ticket = await store.begin_call("run", *ids_of(rollout))
     await store.append_spans(*ids_of(rollout), [emit_reward(1, propagate=False)])
     await store.add_call(*ids_of(rollout), record_of(ticket.sequence_id, [1, 2], [3]))
     spans = await store.query_spans(rollout.rollout_id, "latest")
     assert [(span.sequence_id, span.name) for span in spans] == [
-        (7, "tool"), (8, "openai.chat.completion"), (9, "agentlightning.annotation")
+        (7, "tool"), (8, "litellm_request"), (9, "agentlightning.annotation")
     ]  # fmt: skip
     assert (spans[1].attributes["prompt_token_ids"], spans[1].attributes["response_token_ids"]) == ([1, 2], [3])
-    assert len(await store.query_spans(rollout.rollout_id, name_contains="chat")) == 1
+    assert len(await store.query_spans(rollout.rollout_id, name_contains="llm")) == 1
 
 
 async def test_a_long_chat_takes_space_in_proportion_to_its_tokens(store, tmp_path):
@@ -270,7 +271,7 @@ for task in itertools.count():
 
 
 @pytest.mark.parametrize(
-    ("change", "refusal"), [("user_version = 2", "store format 2"), ("application_id = 1", "another program's")]
+    ("change", "refusal"), [("user_version = 99", "store format 99"), ("application_id = 1", "another program's")]
 )
 def test_a_file_of_another_format_is_refused(store, tmp_path, change, refusal):
     with closing(sqlite3.connect(tmp_path / "store.db")) as db:
@@ -282,7 +283,7 @@ def test_a_file_of_another_format_is_refused(store, tmp_path, change, refusal):
 
 async def test_a_task_that_always_kills_its_worker_fails_alone(store):
     retries = RolloutConfig(max_attempts=3, retry_condition=["unresponsive"])
-    await store.open_batch(1, "train", ["fine", "deadly", "also fine"], 4, retries, 0)
+    await store.open_batch("run", 1, "train", ["fine", "deadly", "also fine"], 4, retries, 0)
     while taken := await store.dequeue_many_rollouts(limit=32, worker_id="w"):
         assert await store.dequeue_many_rollouts(limit=32, worker_id="w") == []
         if any(rollout.input == "deadly" for rollout in taken):
@@ -290,4 +291,13 @@ async def test_a_task_that_always_kills_its_worker_fails_alone(store):
         else:
             for rollout in taken:
                 await store.update_attempt(rollout.rollout_id, "latest", status="succeeded")
-    assert await store.count_batch(1, "train") == {"succeeded": 8, "failed": 4}
+    assert await store.count_batch("run", 1, "train") == {"succeeded": 8, "failed": 4}
+
+
+async def test_a_second_report_brings_no_reward_metadata_or_worker(store):
+    rollout = await store.start_rollout("task", worker_id="first")
+    for status, reward in (("succeeded", 1), ("failed", 0)):
+        await store.finish_attempt(*ids_of(rollout), status, last_spans=[emit_reward(reward, propagate=False)])
+    attempt = await store.update_attempt(*ids_of(rollout), status="failed", metadata={"x": 1}, worker_id="late")
+    assert (attempt.status, attempt.worker_id, attempt.metadata) == ("succeeded", "first", {"stale_report": "failed"})
+    assert len(await store.query_spans(rollout.rollout_id)) == 1

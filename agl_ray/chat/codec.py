@@ -60,6 +60,13 @@ class ChatCodec:
         # The template writes any start token itself.
         return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
 
+    def encode_reply(self, prompt: Prompt, message: Message) -> Ids:
+        """A given reply, with the end token that the template closes it with."""
+        whole = self._tokenizer.apply_chat_template([*prompt.messages, message], tokenize=False)
+        after = self.encode(whole.rpartition(message["content"].strip() or prompt.text)[2])
+        end = next((token for token in after if token in self.stop_ids), self._tokenizer.eos_token_id)
+        return np.append(self.encode(message["content"]), np.int32(end))
+
     def decode(self, ids: Sequence[int] | Ids) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 

@@ -1,53 +1,75 @@
 """`agl export`. It works on a live run too."""
 
+import asyncio
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
+from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.run_folder import RunFolder
-from agl_ray.store.database import Database
-from agl_ray.store.steps import export_rollouts
+from agl_ray.store import LightningStore
 from agl_ray.types import InputError
 
+_STORE_WAIT_S = 5
 
-def export_run(path: Path, model: Path | None, rollouts: Path | None) -> None:
+
+def export_run(path: Path, model: Path | None, rollouts: Path | None, adapter: Path | None = None) -> None:
     run = RunFolder.existing(path)
-    if model is None and rollouts is None:
-        raise InputError("Say what to export: --model DIR, --rollouts FILE, or both.")
+    if not (model or rollouts or adapter):
+        raise InputError("Say what to export: --model DIR, --adapter DIR or --rollouts FILE.")
     if rollouts and rollouts.resolve().parent == run.path.resolve() and rollouts.name in run.file_names():
         raise InputError(f"--rollouts: {rollouts} is one of the run's own files. Name another.")
     if model:
-        _export_model(run, model)
+        _export_weights(run, "model", model)
+    if adapter:
+        _export_weights(run, "adapter", adapter)
     if rollouts:
         _export_rollouts(run, rollouts)
 
 
-def _export_model(run: RunFolder, target: Path) -> None:
+def _export_weights(run: RunFolder, kind: str, target: Path) -> None:
     step, checkpoint = run.checkpoints.newest_step(), run.checkpoints.newest()
     if checkpoint is None:
-        raise InputError(f"--model: {run.path} has no checkpoint yet. One is written every train.save_every steps.")
+        raise InputError(f"--{kind}: {run.path} has no checkpoint yet. One is written every train.save_every steps.")
+    if remote := run.checkpoints.remote_weights():
+        raise InputError(f"--{kind}: a Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
+    if kind == "adapter" and not (checkpoint / kind).is_dir():
+        raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"--model: {target} is already there and is not an empty folder. Name a new one.")
-    with _written_aside("--model", target) as aside:
-        shutil.copytree(checkpoint / "model", aside, copy_function=shutil.copyfile)
-    print(f"Wrote the model of step {step} to {target}")
+        raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
+    with _written_aside(f"--{kind}", target) as aside:
+        if (checkpoint / kind).is_dir():
+            shutil.copytree(checkpoint / kind, aside, copy_function=shutil.copyfile)
+        else:
+            from agl_ray.learner.lora import write_merged
+
+            write_merged(checkpoint / "adapter", aside)
+    print(f"Wrote the {kind} of step {step} to {target}")
 
 
 def _export_rollouts(run: RunFolder, target: Path) -> None:
-    count = 0
-    with (
-        closing(Database(run.store)) as db,
-        db.transaction(),
-        _written_aside("--rollouts", target) as aside,
-        aside.open("w", encoding="utf-8") as file,
-    ):
-        for line in export_rollouts(db):
-            print(json.dumps(line), file=file)
-            count += 1
+    with run.open_store(url := run.store_url()) as store:
+        try:
+            held = run_coroutine(asyncio.wait_for(store.get_steps(run.id), _STORE_WAIT_S))
+        except TimeoutError:
+            raise InputError(f"--rollouts: they are in the store at {url}, which does not answer. Start it.") from None
+        if not held and run.logged_steps():
+            raise InputError(f"--rollouts: the store does not hold this run. Start `agl store` at {url} on its file.")
+        with _written_aside("--rollouts", target) as aside, aside.open("w", encoding="utf-8") as file:
+            count = run_coroutine(_write_rollouts(store, run.id, file))
     print(f"Wrote {count} rollouts to {target}")
+
+
+async def _write_rollouts(store: LightningStore, run_id: str, file: TextIO) -> int:
+    count, last = 0, None
+    while page := await store.export_rollouts(run_id, last):
+        file.writelines(json.dumps(line) + "\n" for line in page)
+        count, last = count + len(page), page[-1]["rollout_id"]
+    return count
 
 
 @contextmanager

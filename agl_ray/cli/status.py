@@ -15,7 +15,7 @@ def read_status(path: Path) -> dict[str, Any]:
         "state": "running" if live else "interrupted" if state == "running" else state,  # the last if it was killed
         "step": summary.get("steps", 0),
         "proxy_url": run.url_of("proxy") if live else None,
-        "store_url": run.url_of("store") if live else None,
+        "store_url": run.store_url() or (run.url_of("store") if live else None),
         "processes": [{key: process[key] for key in ("role", "pid", "node")} for process in processes],
     }
 

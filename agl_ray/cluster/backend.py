@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,30 +13,31 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from agl_ray.cluster.failures import as_run_error
 from agl_ray.cluster.learner_actor import LearnerActor
+from agl_ray.cluster.packing import PackedCrew
 from agl_ray.cluster.placement import HOME_BUNDLE, LIGHT_CPU, MODEL_CPU, Layout, fit_to_cluster, reserve
 from agl_ray.cluster.proxy_actor import ProxyActor
 from agl_ray.cluster.sampler import Sampler
 from agl_ray.cluster.session import ray_session
 from agl_ray.cluster.store_actor import ActorStore, StoreActor
-from agl_ray.cluster.worker_actor import PackedAgent, WorkerActor
+from agl_ray.cluster.worker_actor import WorkerActor
 from agl_ray.cluster.workers import WorkerPool
-from agl_ray.config import Config
 from agl_ray.engines import EngineSettings
+from agl_ray.llm_proxy.policy_endpoint import policy_resource
+from agl_ray.loop.backend import Plan
 from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.terminal import Terminal
-from agl_ray.store import LightningStore
-from agl_ray.types import ProxyLLM, RolloutMode
-from agl_ray.types.training import Credit, Metrics, Weights
+from agl_ray.rl.updates import Update
+from agl_ray.store import LightningStore, LightningStoreClient
+from agl_ray.types import RolloutMode
+from agl_ray.types.training import Metrics, Weights
 
 _MAX_RESTARTS = 20  # of the store and the proxy
 
 
 @contextmanager
-def ray_backend(
-    config: Config, run: RunFolder, agent: PackedAgent, max_context: int, terminal: Terminal
-) -> Iterator["RayBackend"]:
+def ray_backend(plan: Plan, terminal: Terminal) -> Iterator["RayBackend"]:
     """Everything that is started here ends here: the actors go with their placement group."""
+    config, run = plan.config, plan.run
     with ExitStack() as stack:
         stack.enter_context(as_run_error("A part of the run"))
         terminal.activity("starting Ray")
@@ -47,26 +48,19 @@ def ray_backend(
         layout = fit_to_cluster(config)
         terminal.say(layout.describe(config))
         terminal.activity("loading the model")
-        backend = RayBackend(config, run, agent, layout, stack.enter_context(reserve(config, layout)), sampler)
+        backend = RayBackend(plan, layout, stack.enter_context(reserve(config, layout)), sampler)
         if not own_cluster:
             stack.callback(sampler.delete)  # a Serve app outlives its job
         stack.callback(terminal.activity, "stopping")
-        for notice in backend.start(max_context):
+        for notice in backend.start():
             terminal.warn_once(notice, notice)
         yield backend
 
 
 class RayBackend:
-    def __init__(
-        self,
-        config: Config,
-        run: RunFolder,
-        agent: PackedAgent,
-        layout: Layout,
-        group: PlacementGroup,
-        sampler: Sampler,
-    ) -> None:
+    def __init__(self, plan: Plan, layout: Layout, group: PlacementGroup, sampler: Sampler) -> None:
         """Starts the actors side by side, without waiting for them."""
+        self._plan, config, run = plan, plan.config, plan.run
         self._config, self._run, self._layout, self._group, self._sampler = config, run, layout, group, sampler
         self._batches: list[Any] = []
         self._updated = False
@@ -74,24 +68,32 @@ class RayBackend:
 
         light: dict[str, Any] = {"num_cpus": LIGHT_CPU}
         lasting = light | {"max_restarts": _MAX_RESTARTS, "max_task_retries": -1}
-        store_name = f"agl-store-{group.id.hex()}"
-        self._store_actor = self._place(StoreActor, HOME_BUNDLE, lasting | {"name": store_name}).remote(run)
-        self.store: LightningStore = ActorStore(store_name)
+        self._store_actors = []
+        if config.store.url:
+            self.store: LightningStore = LightningStoreClient(config.store.url)
+        else:
+            name = f"agl-store-{group.id.hex()}"
+            shell = self._place(StoreActor, HOME_BUNDLE, lasting | {"name": name})
+            self._store_actors.append(shell.remote(run, plan.store_host, config.store.port or 0))
+            self.store = ActorStore(name)
         one_node = len(set(placement_group_table(group)["bundles_to_node_id"].values())) == 1
         rank = {"num_cpus": MODEL_CPU, "num_gpus": 0.5 if layout.shares_gpus else int(layout.gpus)}
         self._ranks = [
             self._place(LearnerActor, HOME_BUNDLE + 1 + index, rank).remote(run, config, index, one_node, self.store)
             for index in range(config.learner.ranks)
         ]
-        self._proxy = self._place(ProxyActor, HOME_BUNDLE, lasting).remote(run, config, self.store, sampler.name)
-        worker, concurrency = self._place(WorkerActor, HOME_BUNDLE, light), config.rollout.concurrency
+        self._proxy = self._place(ProxyActor, HOME_BUNDLE, lasting).remote(
+            run, config, plan.proxy, self.store, sampler.name
+        )
+        worker, crew = self._place(WorkerActor, HOME_BUNDLE, light), plan.crew and PackedCrew.of(plan.crew)
         self._workers = WorkerPool(
-            lambda index, worker_id: worker.remote(run, index, worker_id, agent, self.store, concurrency),
+            lambda index, worker_id: worker.remote(run, index, worker_id, crew, self.store),
             config.rollout.workers,
             self.store,
+            run.id,
         )
 
-    def start(self, max_context: int) -> list[str]:
+    def start(self) -> list[str]:
         """Deploys the sampler and waits for every part. Returns what they have to announce."""
         config, layout = self._config, self._layout
         if layout.shares_gpus:  # the sampler measures the free memory as it starts
@@ -101,27 +103,26 @@ class RayBackend:
             layout.engine,
             config.model.name,
             config.model.precision,
-            max_context,
+            self._plan.max_context,
             config.sampler.gpu_memory,
             layout.shares_gpus,
         )
         self._sampler.deploy(self._run, settings, config.sampler.replicas, layout, self._group)
         parts = {
-            "The store": [self._store_actor],
+            "The store": self._store_actors,
             "The proxy": [self._proxy],
             "A worker": self._workers.actors,
             "The learner": self._ranks,
         }
-        notices = []
+        notices: list[str] = []
         for name, actors in parts.items():
             with as_run_error(name):
-                notices += ray.get([actor.ready.remote() for actor in actors])[0]
+                notices += next(iter(ray.get([actor.ready.remote() for actor in actors])), [])
         return notices + run_coroutine(self._connect())
 
     async def _connect(self) -> list[str]:
-        endpoint = f"{self._run.url_of('proxy')}/v1"
-        llm = ProxyLLM(endpoint=endpoint, model=self._config.model.name, api_key="unused")
-        await self.store.update_resources("policy", {"main_llm": llm})
+        llm = policy_resource(self._config, self._run.url_of("proxy") or "")
+        await self.store.update_resources(self._run.id, {"main_llm": llm} | self._plan.resources)
         if resumed_at := self._run.checkpoints.newest_step():
             await self._hand_device_to_learner()
             self._updated = True
@@ -131,9 +132,9 @@ class RayBackend:
     async def run_batch(self, step: int, mode: RolloutMode, on_progress: Callable[[int, int], None]) -> None:
         self._batches = await self._workers.run_batch(step, mode, on_progress)
 
-    async def learn(self, credits: Mapping[str, Credit]) -> Metrics:
+    async def learn(self, updates: Sequence[Update]) -> Metrics:
         await self._hand_device_to_learner()
-        metrics = await self._on_ranks("step", self._batches, credits)
+        metrics = await self._on_ranks("step", self._batches, updates)
         self._batches, self._updated = [], bool(metrics["train/updated"])
         return metrics
 
@@ -147,7 +148,7 @@ class RayBackend:
         if self._layout.shares_gpus:
             await self._on_ranks("offload")
         weights = Weights(version, self._served[-1])
-        await self.store.publish_weights(weights)
+        await self.store.publish_weights(self._run.id, weights)
         await self._sampler.tell_all("serve", weights)
         # The ones before stay for a request that was already on its way to a restarted replica.
         for path in filter(None, self._served[:-2]):

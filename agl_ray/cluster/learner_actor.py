@@ -1,7 +1,7 @@
 """A learner rank as an actor."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from ray.exceptions import RayError
 from agl_ray.cluster.process import enter_run, return_free_memory, take_cores
 from agl_ray.config import Config
 from agl_ray.loop.run_folder import RunFolder
+from agl_ray.rl.updates import Update, combine_metrics
 from agl_ray.store import LightningStore
-from agl_ray.types.training import Credit, Metrics, Trajectory
+from agl_ray.types.training import Metrics, Trajectory
 
 
 class LearnerActor:
@@ -30,15 +31,15 @@ class LearnerActor:
     def ready(self) -> list[str]:
         return self._learner.notices
 
-    def step(self, batches: "list[ray.ObjectRef[Any]]", credits: Mapping[str, Credit]) -> Metrics:
+    def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update]) -> Metrics:
         """Trains on the workers' batches. What they lack, or the object store has lost, is read from the store."""
         trajectories: dict[str, Trajectory] = {}
         for batch in batches:
             with suppress(RayError):
                 trajectories |= ray.get(batch)
-        if missing := [rollout_id for rollout_id in credits if rollout_id not in trajectories]:
+        if missing := sorted({rollout_id for update in updates for rollout_id in update} - trajectories.keys()):
             trajectories |= asyncio.run(self._store.get_trajectories(missing))
-        metrics = self._learner.step(trajectories, credits)
+        metrics = combine_metrics([self._learner.step(trajectories, update) for update in updates])
         return_free_memory()
         return metrics | {"rollouts/reloaded": len(missing)}
 

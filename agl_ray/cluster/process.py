@@ -4,7 +4,6 @@ import ctypes
 import os
 import socket
 import sys
-import threading
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ import psutil
 import ray
 
 from agl_ray.loop.run_folder import RunFolder
+from agl_ray.serving import HttpServer
 from agl_ray.types import RunError
 
 
@@ -45,13 +45,6 @@ def return_free_memory() -> None:
         trim(0)
 
 
-def serve_http(run: RunFolder, role: str, app: Any) -> None:
-    """Serves `app` on loopback, from a thread. After a restart it takes the port that it had."""
-    import uvicorn
-
-    port = urlsplit(run.url_of(role) or "").port or 0
-    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
-    # Idle connections outlast those of any client, so that none is closed just as it is reused.
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=600))
-    threading.Thread(target=server.run, args=([listener],), name="http", daemon=True).start()
-    run.register(role, 0, f"http://127.0.0.1:{listener.getsockname()[1]}")
+def serve_http(run: RunFolder, role: str, app: Any, host: str, port: int) -> None:
+    """Serves `app` from a thread. After a restart it takes the port that it had."""
+    run.register(role, 0, HttpServer(app, host, urlsplit(run.url_of(role) or "").port or port, role).url)

@@ -2,20 +2,20 @@
 
 from agl_ray.cluster.process import enter_run, serve_http
 from agl_ray.config import Config
+from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.store import LightningStore
 
 
 class ProxyActor:
-    def __init__(self, run: RunFolder, config: Config, store: LightningStore, sampler_name: str) -> None:
+    def __init__(
+        self, run: RunFolder, config: Config, settings: ProxySettings, store: LightningStore, sampler: str
+    ) -> None:
         enter_run(run, "proxy")
-        from agl_ray.chat import ChatCodec
         from agl_ray.cluster.sampler import Sampler
-        from agl_ray.llm_proxy import Recorder, proxy_app
-        from agl_ray.model.files import model_folder
 
-        codec = ChatCodec(model_folder(config.model.name, weights=False), config.sampler.max_context)
-        serve_http(run, "proxy", proxy_app(Recorder(store, codec, Sampler(sampler_name).generate, config.sampler)))
+        app = policy_app(config, settings, store, run.id, Sampler(sampler).generate)
+        serve_http(run, "proxy", app, settings.host, settings.port)
 
     def ready(self) -> list[str]:
         return []

@@ -1,8 +1,6 @@
 """The store as an actor, and the handle by which other processes reach it."""
 
-import asyncio
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,32 +11,20 @@ from agl_ray.cluster.process import enter_run, serve_http
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.store import LightningStore, SqliteLightningStore
 
-_WATCHDOG_S = 1.0
-
 
 class StoreActor:
-    def __init__(self, run: RunFolder) -> None:
-        from fastapi import FastAPI
-
-        from agl_ray.store.server import store_routes
+    def __init__(self, run: RunFolder, host: str, port: int) -> None:
+        from agl_ray.store.routes import store_app
 
         enter_run(run, "store")
         self._store = SqliteLightningStore(run.store)
-        app = FastAPI(openapi_url=None)
-        app.include_router(store_routes(self._store))
-        serve_http(run, "store", app)
-        threading.Thread(target=lambda: asyncio.run(self._watch()), name="watchdog", daemon=True).start()
+        serve_http(run, "store", store_app(self._store), host, port)
 
     async def ready(self) -> list[str]:
         return []
 
     async def perform(self, *request: Any) -> Any:
         return await self._store.perform(*request)
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_WATCHDOG_S)
-            await self._store.expire_attempts()
 
 
 class ActorStore(LightningStore):

@@ -1,57 +1,24 @@
 """A rollout worker as an actor."""
 
-import os
-import pickle
-import sys
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-from ray import cloudpickle
-
+from agl_ray.cluster.packing import PackedCrew
 from agl_ray.cluster.process import enter_run, return_free_memory
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.loop.run_folder import RunFolder
-from agl_ray.runner import Runner
+from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.network import bypass_web_proxies
 from agl_ray.store import LightningStore
-from agl_ray.types import InputError
 from agl_ray.types.training import Trajectory
 
 
-@dataclass(frozen=True)
-class PackedAgent:
-    """An agent on its way to the workers, with the surroundings in which the driver imported it."""
-
-    pickled: bytes
-    import_path: list[str]
-    working_folder: Path
-
-    @classmethod
-    def of(cls, agent: Any) -> "PackedAgent":
-        try:
-            pickled = cloudpickle.dumps(agent)
-        except Exception as error:
-            raise InputError(
-                f"agent: it cannot be sent to the workers ({error}). "
-                "Create clients and locks inside the rollout, or define the agent with @agl.rollout in a module."
-            ) from None
-        return cls(pickled, [str(Path(entry).absolute()) for entry in sys.path], Path.cwd())
-
-    def unpack(self) -> Any:
-        os.chdir(self.working_folder)
-        sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
-        return resolve_agent(pickle.loads(self.pickled))
-
-
 class WorkerActor:
-    def __init__(
-        self, run: RunFolder, index: int, worker_id: str, agent: PackedAgent, store: LightningStore, concurrency: int
-    ) -> None:
+    def __init__(self, run: RunFolder, index: int, worker_id: str, packed: PackedCrew, store: LightningStore) -> None:
         enter_run(run, "worker", index)
-        bypass_web_proxies()
-        self._store = store
-        self._runner = Runner(agent.unpack(), store, worker_id, concurrency)
+        bypass_web_proxies()  # before the agent's module can make a client
+        crew = packed.unpack()
+        assert isinstance(crew.runner, LitAgentRunner)
+        self._store, self._runner = store, crew.runner
+        self._runner.init(resolve_agent(crew.agent), hooks=crew.hooks)
+        self._runner.init_worker(worker_id, store)
 
     async def ready(self) -> list[str]:
         return []

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from agl_ray.cluster.failures import as_run_error
-from agl_ray.loop.batches import LEASE_S
+from agl_ray.runner.base import worker_name
 from agl_ray.store import LightningStore, lifecycle
 from agl_ray.types import RolloutMode
 
@@ -28,7 +28,8 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, start_actor: Callable[[int, str], Any], count: int, store: LightningStore) -> None:
+    def __init__(self, start_actor: Callable[[int, str], Any], count: int, store: LightningStore, run_id: str) -> None:
+        self._run_id = run_id
         self._start_actor = start_actor
         self._store = store
         self._workers = [self._start(index) for index in range(count)]
@@ -41,9 +42,9 @@ class WorkerPool:
         """Returns references to the trajectories, which stay in the object store."""
         batches = []
         while True:
-            counts = await self._store.count_batch(step, mode)
-            finished = sum(count for status, count in counts.items() if status in lifecycle.FINISHED)
-            on_progress(finished, sum(counts.values()))
+            counts = await self._store.count_batch(self._run_id, step, mode)
+            finished, total = lifecycle.progress(counts)
+            on_progress(finished, total)
             for worker in self._workers:
                 if worker.call is None and counts.keys() & lifecycle.WAITING:
                     # Never retried by Ray: a second run would sample other tokens. The store retries instead.
@@ -52,7 +53,7 @@ class WorkerPool:
                     batches.append(batch)
             if calls := [worker.call for worker in self._workers if worker.call]:
                 await asyncio.wait(calls, timeout=_POLL_S, return_when=asyncio.FIRST_COMPLETED)
-            elif finished == sum(counts.values()):
+            elif finished == total:
                 return batches
             else:
                 await asyncio.sleep(_POLL_S)
@@ -64,10 +65,10 @@ class WorkerPool:
         if worker.call is None:
             return True
         if not worker.call.done():
-            if time.time() - worker.called_at < LEASE_S:
+            if time.time() - worker.called_at < lifecycle.LEASE_S:
                 return True
-            record = await self._store.get_worker_by_id(worker.id)
-            return record is not None and time.time() - (record.last_heartbeat_time or 0) < LEASE_S
+            record = await self._store.get_worker_by_id(worker_name(worker.id))
+            return record is not None and time.time() - (record.last_heartbeat_time or 0) < lifecycle.LEASE_S
         call, worker.call = worker.call, None
         with as_run_error(f"Worker {worker.index}"):
             try:
@@ -81,11 +82,11 @@ class WorkerPool:
         if worker.call:
             worker.call.cancel()
         ray.kill(worker.actor)
-        await self._store.release_worker(worker.id)
+        await self._store.release_worker(worker_name(worker.id))
         self._workers[worker.index] = fresh = self._start(worker.index)
         with as_run_error(f"Worker {worker.index}"):
             await fresh.actor.ready.remote()
 
     def _start(self, index: int) -> _Worker:
-        worker_id = f"worker-{index}-{uuid4().hex[:6]}"
+        worker_id = f"{index}-{uuid4().hex[:6]}"
         return _Worker(index, worker_id, self._start_actor(index, worker_id))

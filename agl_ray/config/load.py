@@ -23,6 +23,11 @@ MAX_CONFIG_BYTES = 2**20
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """Checks the tree, and makes the paths of local models, task files and agent files absolute."""
+    return check_tree(read_tree(source, overrides), search_folders(source))
+
+
+def read_tree(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[Any, Any]:
+    """The plain values, with references resolved."""
     if isinstance(source, Config):
         source = source.model_dump()
     try:
@@ -34,13 +39,18 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     except RecursionError:
         raise InputError("The config is nested too deeply: it has sections, and keys in them.") from None
     assert isinstance(values, dict)
+    return values
+
+
+def check_tree(values: Mapping[Any, Any], folders: list[Path], *, strict: bool = True) -> Config:
+    """Unless `strict`, text may stand for a number."""
     # A section with nothing under it is read as null by YAML.
     sections: dict[Any, Any] = {"model": {}} | {key: value for key, value in values.items() if value is not None}
     try:
-        config = Config.model_validate(sections)
+        config = Config.model_validate(sections, strict=None if strict else False)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
-    return _locate_inputs(config, search_folders(source))
+    return _locate_inputs(config, folders)
 
 
 def search_folders(source: ConfigSource) -> list[Path]:
@@ -85,7 +95,7 @@ def _override(text: str) -> DictConfig:
     if not (key and equals):
         raise InputError(f"{text!r} is not an override. Write key=value, such as train.steps=20.")
     try:
-        return OmegaConf.from_dotlist([text])
+        return OmegaConf.from_dotlist([text.lstrip("+")])  # Hydra marks a new key so
     except yaml.YAMLError:
         raise InputError(f"{key}: the value in {text!r} is not valid YAML. Put it in quotes.") from None
 

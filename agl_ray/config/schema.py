@@ -1,8 +1,9 @@
 """Every config key, with its default and its meaning."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -19,6 +20,20 @@ def _only(value: Any, feature: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"it is no regular expression ({error})") from None
+    return text
+
+
+def _http_url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise ValueError("it should be a URL such as http://127.0.0.1:4747")
+    return text
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -30,8 +45,10 @@ class ModelConfig(Section):
     """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the arithmetic; master weights are always fp32. `auto` is bf16 where the processor has it."""
-    lora_rank: Annotated[int, _only(0, "LoRA")] = 0
-    """Only 0: all weights are trained."""
+    lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
+    """Above 0, only LoRA adapters of this rank are trained, on every linear layer but the head."""
+    lora_alpha: Positive = 32.0
+    """The adapters' output is scaled by this over the rank."""
 
 
 class DataConfig(Section):
@@ -42,10 +59,20 @@ class DataConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    group_size: Annotated[int, Field(ge=2, le=1024)] = 4
-    """Rollouts of each task in a step. They are compared with one another."""
+    name: Literal["grpo", "sft"] = "grpo"
+    """`grpo` or `sft`. In Python the class decides."""
+    group_size: Annotated[int, Field(ge=1, le=1024)] = 4
+    """Rollouts of each task in a step."""
+    agent_match: Annotated[Text, AfterValidator(_pattern)] | None = None
+    """A regular expression. Only the calls of agents whose name has it are trained on."""
+    aggregation: Literal["rollout_mean", "token_mean", "rollout_sum", "token_sum"] = "rollout_mean"
+    """`rollout_mean` and `rollout_sum` average each rollout's mean or sum. The others go over all tokens."""
+    keep_fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """SFT: at most this share of a step's rollouts is trained on, the best first."""
+    imitate: Literal["auto", "rollouts", "conversations"] = "auto"
+    """SFT: what to train on. `auto` is conversations if the first task is one."""
+    divide_by_std: bool = True
+    """GRPO: whether advantages are divided by their group's standard deviation."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegative = 0.2
@@ -57,14 +84,29 @@ class AlgorithmConfig(Section):
     entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
 
+    @field_validator("group_size")
+    @classmethod
+    def _can_be_compared(cls, size: int, others: ValidationInfo) -> int:
+        if size < 2 and others.data.get("name") == "grpo":
+            raise ValueError("GRPO compares the rollouts of a task, so it needs 2 or more")
+        return size
+
 
 class TrainConfig(Section):
     steps: Count = 100
-    """Optimiser steps in all. Raise it to continue a finished run."""
+    """Rounds of sampling and learning. Raise it to continue a finished run."""
     batch_size: Annotated[int, Field(ge=1, le=65536)] = 16
     """Tasks in a step."""
+    shuffle: bool = True
+    """Whether each pass over the tasks takes a new order."""
+    mini_batches: Count = 1
+    """A step's rollouts are split into this many optimiser updates."""
+    epochs: Annotated[int, Field(ge=1, le=1000)] = 1
+    """How often a step goes through its mini-batches."""
     lr: NonNegative = 1.0e-6
     """AdamW's learning rate."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """AdamW's second beta. The first is 0.9."""
     weight_decay: NonNegative = 0.01
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
@@ -110,8 +152,8 @@ class LearnerConfig(Section):
 
 
 class WorkersConfig(Section):
-    workers: Count = 2
-    """Processes that run the agent."""
+    workers: Annotated[int, Field(ge=0)] = 2
+    """Processes that run the agent. With 0, or without an agent, only outside runners do."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 32
     """Rollouts in flight in each worker."""
     timeout_s: Positive = 600.0
@@ -123,8 +165,10 @@ class WorkersConfig(Section):
 
 
 class StoreConfig(Section):
-    url: Annotated[str | None, _only(None, "outside store")] = None
-    """Only null: the store is `store.db` in the run folder."""
+    url: Annotated[Text, AfterValidator(_http_url)] | None = None
+    """An outside `agl store`. Unset, the store is `store.db` in the run folder."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port of the run's own store, for outside runners. Unset, any free one."""
 
 
 class RunConfig(Section):
@@ -146,3 +190,7 @@ class Config(Section):
     rollout: WorkersConfig = WorkersConfig()
     store: StoreConfig = StoreConfig()
     run: RunConfig = RunConfig()
+
+    @property
+    def has_outside_runners(self) -> bool:
+        return bool(self.store.url or self.store.port or self.rollout.workers == 0)

@@ -56,6 +56,12 @@ def check_tasks(key: str, tasks: Any) -> None:
             raise InputError(f"{key}: task {index + 1} cannot be used: {error}.") from None
 
 
+def is_conversation(task: Any) -> bool:
+    messages = task.get("messages") if isinstance(task, dict) else None
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return isinstance(last, dict) and last.get("role") == "assistant"
+
+
 def _text(path: Path) -> str:
     return read_text(path, MAX_TEXT_FILE_BYTES, "Convert it to parquet, which is not read into memory.")
 

@@ -1,5 +1,37 @@
-"""What an agent calls to report on its rollout."""
+"""What an agent calls to report on its rollout, and the readers of those spans."""
 
-from agl_ray.emitter.reward import emit_reward, find_final_reward, get_reward_value
+from agl_ray.emitter.annotations import (
+    emit_annotation,
+    emit_exception,
+    emit_message,
+    emit_object,
+    get_message_value,
+    get_object_value,
+)
+from agl_ray.emitter.operations import operation
+from agl_ray.emitter.rewards import (
+    emit_reward,
+    find_final_reward,
+    find_reward_spans,
+    get_reward_value,
+    get_rewards_from_span,
+    is_reward_span,
+    reward,
+)
 
-__all__ = ["emit_reward", "find_final_reward", "get_reward_value"]
+__all__ = [
+    "emit_annotation",
+    "emit_exception",
+    "emit_message",
+    "emit_object",
+    "emit_reward",
+    "find_final_reward",
+    "find_reward_spans",
+    "get_message_value",
+    "get_object_value",
+    "get_reward_value",
+    "get_rewards_from_span",
+    "is_reward_span",
+    "operation",
+    "reward",
+]

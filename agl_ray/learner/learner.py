@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer
 
 from agl_ray.config import Config
+from agl_ray.learner.lora import Lora
 from agl_ray.learner.policy import Policy
 from agl_ray.learner.selfcheck import check_head, why_no_trees
 from agl_ray.learner.sharding import Rank, gather_weights, join_ranks, shard
@@ -39,12 +41,15 @@ class Learner:
         self._base = model_folder(config.model.name)
         self._tree = config.learner.packing == "tree"
         join_ranks(rank, self._device)
-        self.policy = self._load_policy(checkpoint / "model" if checkpoint else self._base, trained=True)
-        self._reference = self._load_policy(self._base, trained=False) if config.algorithm.kl_coef else None
+        self._lora: Lora | None = None
+        self.policy = self._load_policy(checkpoint, trained=True)
+        self._reference = self._load_policy(None, trained=False) if config.algorithm.kl_coef else None
+        trained = list(self._trained().values())
+        betas = (0.9, config.train.adam_beta2)
         self._optimizer = torch.optim.AdamW(
-            self.policy.parameters(), config.train.lr, weight_decay=config.train.weight_decay, fused=True
+            trained, config.train.lr, betas, weight_decay=config.train.weight_decay, fused=True
         )
-        for parameter in self.policy.parameters():  # made now, so that every checkpoint has the same shape
+        for parameter in trained:  # made now, so that every checkpoint has the same shape
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[parameter] = {"step": torch.zeros((), device=self._device), **moments}
         if checkpoint:
@@ -56,7 +61,7 @@ class Learner:
         metrics["train/updated"] = 0
         if metrics["tokens/computed"]:
             # The norm is global, so all ranks decide alike.
-            norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._config.train.max_grad_norm)
+            norm = torch.nn.utils.clip_grad_norm_(self._trained().values(), self._config.train.max_grad_norm)
             norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
             if norm.isfinite():
                 self._optimizer.step()
@@ -74,15 +79,25 @@ class Learner:
         flat = sum(len(sample.inputs) for sample in samples)
         metrics: Metrics = {"tokens/flat": flat, "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat}
         # With nothing to learn from, one call is still scored, so that stale weights would show in the gap.
-        packs = self._plan(samples or every[:1])
+        if not samples:
+            return metrics | self._pass_over(every[:1], learn=False) | {"tokens/computed": 0}
+        if algorithm.name == "sft" and any(sample.call.temperature != 1 for sample in samples):
+            # Cross-entropy is of the plain distribution, but the gap shows only at the sampler's temperature.
+            gap = self._pass_over(samples[:1], learn=False)["policy/logprob_gap"]
+            plain = [replace(sample, call=replace(sample.call, temperature=1.0)) for sample in samples]
+            return metrics | self._pass_over(plain, learn=True) | {"policy/logprob_gap": gap}
+        return metrics | self._pass_over(samples, learn=True)
+
+    def _pass_over(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
+        packs = self._plan(samples)
         sums = torch.zeros(2 + len(_TOKEN_MEANS), dtype=torch.float64)
-        with torch.set_grad_enabled(bool(samples)):
+        with torch.set_grad_enabled(learn):
             for pack in packs[self._rank.index]:
                 sums += self._run_pack(pack)
         dist.all_reduce(sums)
         loss, tokens, *totals = sums.tolist()
         nodes = sum(pack.nodes for of_rank in packs for pack in of_rank)
-        metrics |= {"tokens/computed": nodes, "train/loss": loss} if samples else {"tokens/computed": 0}
+        metrics: Metrics = {"tokens/computed": nodes, "train/loss": loss} if learn else {}
         if tokens:
             metrics |= {key: total / tokens for key, total in zip(_TOKEN_MEANS, totals, strict=True)}
         if not self._reference:
@@ -94,10 +109,13 @@ class Learner:
         self._write_model(folder, self._dtype)
 
     def save(self, folder: Path) -> None:
-        """Writes `model/`, a Hugging Face folder in fp32, and `optimizer/`, which loads on any number of ranks."""
-        self._write_model(folder / "model", torch.float32)
-        if self._rank.index == 0:
-            AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
+        """Writes `model/` in fp32 or `adapter/`, and `optimizer/`, which loads on any number of ranks."""
+        if self._lora is None:
+            self._write_model(folder / "model", torch.float32)
+            if self._rank.index == 0:
+                AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
+        elif adapters := gather_weights(self._trained(), torch.float32):
+            self._lora.write(adapters, folder / "adapter")
         dcp.save(self._optimizer_state(), checkpoint_id=folder / "optimizer")
 
     def offload(self) -> None:
@@ -110,7 +128,9 @@ class Learner:
     def onload(self) -> None:
         self._move(self._device)
 
-    def _load_policy(self, folder: Path, *, trained: bool) -> Policy:
+    def _load_policy(self, checkpoint: Path | None, *, trained: bool) -> Policy:
+        adapted = trained and self._config.model.lora_rank > 0
+        folder = checkpoint / "model" if checkpoint and not adapted else self._base
         # For a GPU, the file's own precision spares host memory; `shard` widens it.
         policy = Policy(load_model(folder, "auto" if self._device.type == "cuda" else torch.float32))
         policy.requires_grad_(trained)
@@ -119,6 +139,10 @@ class Learner:
             if self._tree and (reason := why_no_trees(policy)):
                 self.notices.append(f"The learner packs flat rows, not prefix trees, for this model: {reason}.")
                 self._tree = False
+        if adapted:
+            self._lora = Lora(
+                policy.model, self._config.model, self._config.run.seed, checkpoint and checkpoint / "adapter"
+            )
         if self._tree and self._device.type == "cuda" and policy.model._supports_flex_attn:
             policy.model.set_attn_implementation("flex_attention")
         shard(policy, self._device, self._dtype)
@@ -144,9 +168,12 @@ class Learner:
         with torch.no_grad():
             reference = self._reference(pack)[0] if self._reference else None
         logprobs, entropies = self.policy(pack, entropy_gradient=algorithm.entropy_coef > 0)
-        losses, clipped = clipped_policy_loss(
-            logprobs, sampled, advantages, algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
-        )
+        if algorithm.name == "sft":
+            losses, clipped = -advantages * logprobs, torch.zeros_like(logprobs)
+        else:
+            losses, clipped = clipped_policy_loss(
+                logprobs, sampled, advantages, algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+            )
         kl = torch.zeros_like(logprobs) if reference is None else kl_estimate(logprobs, reference)
         loss = (weights * (losses + algorithm.kl_coef * kl - algorithm.entropy_coef * entropies)).sum()
         if torch.is_grad_enabled():
@@ -155,13 +182,17 @@ class Learner:
         return torch.cat([loss[None], per_token[:, weights > 0].sum(1)]).detach().cpu()
 
     def _write_model(self, folder: Path, dtype: torch.dtype) -> None:
-        if state := gather_weights(self.policy, dtype):
-            self.policy.model.save_pretrained(folder, state_dict=state)
+        self.policy.reshard()  # type: ignore[operator]
+        if state := gather_weights(self.policy.model.state_dict(keep_vars=True), dtype):
+            self.policy.model.save_pretrained(folder, state_dict=self._lora.merged(state) if self._lora else state)
         dist.barrier()
 
-    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+    def _trained(self) -> dict[str, Tensor]:
         self.policy.reshard()  # type: ignore[operator]
-        return {name: self._optimizer.state[parameter] for name, parameter in self.policy.model.named_parameters()}
+        return {name: parameter for name, parameter in self.policy.model.named_parameters() if parameter.requires_grad}
+
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        return {name: self._optimizer.state[parameter] for name, parameter in self._trained().items()}
 
     def _move(self, device: torch.device) -> None:
         for policy in filter(None, (self.policy, self._reference)):

@@ -28,7 +28,7 @@ class Policy(nn.Module):
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self.recomputes_activations = False
         for block in self.blocks:  # transformers' own checkpointing needs training mode, and so brings dropout
-            block.forward = functools.partial(self._run_block, block.forward)  # type: ignore[method-assign]
+            block.forward = functools.partial(self._run_block, block.forward)
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.recomputes_activations and torch.is_grad_enabled():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -45,17 +46,16 @@ def shard(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
     for module in [*policy.blocks, policy]:
         # One block at a time, so that no rank ever holds the whole model in fp32.
         for parameter in module.parameters():
-            if not isinstance(parameter, DTensor):
+            if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()
         fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
-def gather_weights(policy: Policy, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """The model's whole state on rank 0's CPU; empty elsewhere. Every rank must call it."""
-    policy.reshard()  # type: ignore[operator]
+def gather_weights(shards: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The whole tensors on rank 0's CPU; empty elsewhere. Every rank must call it."""
     state: dict[str, torch.Tensor] = {}
     gathered: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
-    for name, tensor in policy.model.state_dict(keep_vars=True).items():
+    for name, tensor in shards.items():
         if id(tensor) not in gathered:
             whole: Any = tensor.detach()
             if isinstance(tensor, DTensor):

@@ -1,6 +1,6 @@
 """Agents: the `LitAgent` class and the `@rollout` decorator."""
 
 from agl_ray.litagent.agent import LitAgent
-from agl_ray.litagent.functional import FunctionalLitAgent, rollout
+from agl_ray.litagent.functional import FunctionalLitAgent, llm_rollout, prompt_rollout, rollout
 
-__all__ = ["FunctionalLitAgent", "LitAgent", "rollout"]
+__all__ = ["FunctionalLitAgent", "LitAgent", "llm_rollout", "prompt_rollout", "rollout"]

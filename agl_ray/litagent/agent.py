@@ -1,42 +1,93 @@
 """The base class of agents."""
 
-from collections.abc import Callable, Sequence
+import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from agl_ray.types import AttemptedRollout, NamedResources, RolloutMode, SpanCoreFields
+from agl_ray.types import AttemptedRollout, NamedResources, RolloutMode, RolloutRawResult
 
 T = TypeVar("T")
-RolloutResult = float | Sequence[SpanCoreFields] | None
+
+
+class _Owner:
+    """A runner or a trainer, which a copy of the agent shares and a pickle leaves behind."""
+
+    def __init__(self, owner: Any = None) -> None:
+        self._reference = None if owner is None else weakref.ref(owner)
+
+    def __deepcopy__(self, memo: Any) -> "_Owner":
+        return self
+
+    def __reduce__(self) -> Any:
+        return _Owner, ()
+
+    def get(self, kind: str) -> Any:
+        if (owner := self._reference and self._reference()) is None:
+            raise ValueError(f"The agent has no {kind} in this process.")
+        return owner
 
 
 class LitAgent(Generic[T]):
-    """Override `rollout` or `rollout_async`. Each rollout gets a copy of the agent, so state may live on `self`."""
+    """Override `rollout` or `rollout_async`. Two rollouts never use one agent at once, so state may live on `self`."""
 
-    def rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutResult:
+    trained_agents: str | None = None
+    _trainer = _runner = _Owner()
+
+    def __init__(self, *, trained_agents: str | None = None) -> None:
+        if trained_agents is not None:
+            warnings.warn(
+                "trained_agents is deprecated: use the adapter's agent_match.", DeprecationWarning, stacklevel=2
+            )
+            self.trained_agents = trained_agents
+
+    def rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutRawResult:
         """Runs one task. Returns its reward, or None after calling `emit_reward`."""
         raise NotImplementedError(f"{type(self).__name__} must override rollout or rollout_async.")
 
-    async def rollout_async(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutResult:
+    async def rollout_async(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutRawResult:
         raise NotImplementedError(f"{type(self).__name__} must override rollout or rollout_async.")
 
-    def training_rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutResult:
+    def training_rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutRawResult:
         return self.rollout(task, resources=resources, rollout=rollout)
 
-    def validation_rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutResult:
+    def validation_rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutRawResult:
         return self.rollout(task, resources=resources, rollout=rollout)
 
     async def training_rollout_async(
         self, task: T, resources: NamedResources, rollout: AttemptedRollout
-    ) -> RolloutResult:
+    ) -> RolloutRawResult:
         return await self.rollout_async(task, resources=resources, rollout=rollout)
 
     async def validation_rollout_async(
         self, task: T, resources: NamedResources, rollout: AttemptedRollout
-    ) -> RolloutResult:
+    ) -> RolloutRawResult:
         return await self.rollout_async(task, resources=resources, rollout=rollout)
 
     def is_async(self) -> bool:
         return any(overrides(self, f"{prefix}rollout_async") for prefix in ("", "training_", "validation_"))
+
+    def set_trainer(self, trainer: Any) -> None:
+        object.__setattr__(self, "_trainer", _Owner(trainer))  # the agent may be a frozen dataclass
+
+    def set_runner(self, runner: Any) -> None:
+        object.__setattr__(self, "_runner", _Owner(runner))
+
+    def get_trainer(self) -> Any:
+        return self._trainer.get("trainer")
+
+    def get_runner(self) -> Any:
+        return self._runner.get("runner")
+
+    def get_tracer(self) -> Any:
+        try:
+            return self.get_runner().tracer
+        except ValueError:
+            return self.get_trainer().tracer
+
+    trainer = property(get_trainer)
+    runner = property(get_runner)
+    tracer = property(get_tracer)
 
 
 def overrides(agent: LitAgent[Any], method: str) -> bool:

@@ -13,6 +13,17 @@ from agl_ray.litagent.agent import LitAgent, overrides
 from agl_ray.litagent.functional import FunctionalLitAgent
 from agl_ray.types import InputError
 
+SCRIPT_MODULE = "__agl_main__"  # the user's script, as a worker imports it
+
+
+class ScriptReachedFit(BaseException):
+    """Ends a worker's import of a script that has no `if __name__` round its `fit`."""
+
+
+def stop_importing_script() -> None:
+    if any(frame.f_globals.get("__name__") == SCRIPT_MODULE for frame, _ in traceback.walk_stack(None)):
+        raise ScriptReachedFit
+
 
 @dataclass(frozen=True)
 class AgentName:

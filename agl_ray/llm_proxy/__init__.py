@@ -1,6 +1,6 @@
-"""The proxy: an OpenAI-style endpoint that records the exact tokens of every call."""
+"""The proxy: an OpenAI-style endpoint that records every call."""
 
-from agl_ray.llm_proxy.recorder import Recorder
-from agl_ray.llm_proxy.routes import proxy_app
+from agl_ray.llm_proxy.hosted import ModelConfig
+from agl_ray.llm_proxy.proxy import LLMProxy
 
-__all__ = ["Recorder", "proxy_app"]
+__all__ = ["LLMProxy", "ModelConfig"]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
+from agl_ray.tracer.chat_spans import RECORDED
 from agl_ray.types.training import Message
 
 MAX_MESSAGES = 10_000
@@ -33,7 +34,8 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 }
 # These say nothing about the reply.
 _WITHOUT_EFFECT = {
-    "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier", "parallel_tool_calls"
+    "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier", "parallel_tool_calls",
+    "return_token_ids",
 }  # fmt: skip
 
 
@@ -59,9 +61,9 @@ class Body(BaseModel):
     stream_options: dict[str, Any] | None = None
 
 
-def parse(data: bytes) -> tuple[Body, ChatRequest]:
+def parse(fields: dict[str, Any]) -> tuple[Body, ChatRequest]:
     try:
-        body = Body.model_validate_json(data)
+        body = Body.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         param = ".".join(map(str, problem["loc"]))
@@ -122,16 +124,21 @@ def completion(body: Body, response: ChatResponse, decode: Callable[[list[int]],
     }
 
 
-def as_events(body: Body, whole: dict[str, Any]) -> Iterator[str]:
+def as_events(body: dict[str, Any], whole: dict[str, Any]) -> Iterator[str]:
     """A finished completion, replayed as server-sent events."""
-    (choice,) = whole["choices"]
-    head = {name: whole[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    chunks: list[dict[str, Any]] = [
-        {"choices": [{"index": 0, "delta": choice["message"], "logprobs": choice["logprobs"], "finish_reason": None}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
-    ]
-    if (body.stream_options or {}).get("include_usage"):
-        chunks.append({"choices": [], "usage": whole["usage"]})
+    head = {name: whole.get(name) for name in ("id", "created", "model", RECORDED)} | {
+        "object": "chat.completion.chunk"
+    }
+    chunks: list[dict[str, Any]] = []
+    for choice in whole["choices"]:
+        delta = {name: value for name, value in choice["message"].items() if value is not None}
+        if calls := delta.get("tool_calls"):
+            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
+        place = {"index": choice["index"], "finish_reason": None}
+        chunks.append({"choices": [place | {"delta": delta, "logprobs": choice.get("logprobs")}]})
+        chunks.append({"choices": [place | {"delta": {}, "finish_reason": choice["finish_reason"]}]})
+    if isinstance(options := body.get("stream_options"), dict) and options.get("include_usage"):
+        chunks.append({"choices": [], "usage": whole.get("usage")})
     yield from (f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks)
     yield "data: [DONE]\n\n"
 

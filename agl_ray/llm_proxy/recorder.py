@@ -11,9 +11,9 @@ import numpy as np
 
 from agl_ray.chat import ChatCodec, Prompt
 from agl_ray.config.schema import SamplerConfig
-from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
+from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
 from agl_ray.store import LightningStore
-from agl_ray.store.calls import response_id
+from agl_ray.tracer.chat_spans import response_id
 from agl_ray.types.training import Call, CallRecord, CallTicket, Ids, Reply, Sampling, Weights
 
 # (prompt, sampling, the oldest weights that will do, a key that keeps related calls on one replica) -> (reply, version)
@@ -28,23 +28,30 @@ class _Exchange:
     attempt: AttemptKey | None
     ticket: CallTicket
     hung_up: asyncio.Future[None]
+    traced_as: str | None
     notices: dict[str, str] = field(default_factory=dict)
 
 
 class Recorder:
     """Holds no state between calls, so a restart loses nothing."""
 
-    def __init__(self, store: LightningStore, codec: ChatCodec, generate: Generate, config: SamplerConfig) -> None:
-        self.codec = codec
-        self._store = store
+    def __init__(
+        self,
+        store: LightningStore,
+        run_id: str,
+        codec: ChatCodec,
+        generate: Generate,
+        config: SamplerConfig,
+        model_name: str,
+    ) -> None:
+        self.codec, self.model_name = codec, model_name
+        self._store, self._run_id = store, run_id
         self._generate = generate
         self._config = config
 
-    async def complete(
-        self, request: ChatRequest, attempt: AttemptKey | None, hung_up: asyncio.Future[None]
-    ) -> ChatResponse:
-        """`hung_up` is done once the agent has closed its connection."""
-        exchange = _Exchange(attempt, await self._ticket(attempt), hung_up)
+    async def complete(self, request: ChatRequest, caller: Caller) -> ChatResponse:
+        attempt = caller.attempt
+        exchange = _Exchange(attempt, await self._ticket(attempt), caller.hung_up, caller.traced_as)
         try:
             return await self._answer(request, exchange)
         except ChatError as error:
@@ -56,11 +63,13 @@ class Recorder:
 
     async def _ticket(self, attempt: AttemptKey | None) -> CallTicket:
         if attempt is None:
-            return CallTicket(0, False, None, secrets.randbits(56), None, await self._store.get_weights(), {})
+            return CallTicket(
+                0, False, None, secrets.randbits(56), None, await self._store.get_weights(self._run_id), {}
+            )
         try:
-            ticket = await self._store.begin_call(*attempt)
+            ticket = await self._store.begin_call(self._run_id, *attempt)
         except ValueError:
-            raise ChatError(404, "unknown_attempt", "The URL names no attempt. Use llm.endpoint as it is.") from None
+            raise unknown_attempt_error() from None
         if ticket is None:
             raise _ended()
         return ticket
@@ -83,12 +92,13 @@ class Recorder:
             forked=_forked(request, ticket, parent),
             start_time=began,
             end_time=time.time(),
+            traced_as=exchange.traced_as,
         )
         if not await self._store.add_call(*exchange.attempt, record, parent):
             raise _ended()
         if exchange.hung_up.done():
             await self._store.withdraw_call(*exchange.attempt, ticket.sequence_id)
-            raise _hung_up()
+            raise hung_up_error()
         return ChatResponse(response_id(exchange.attempt[1], ticket.sequence_id), text, reply, len(prompt.ids))
 
     async def _prompt(self, request: ChatRequest, exchange: _Exchange) -> tuple[Prompt, int | None]:
@@ -152,7 +162,7 @@ class Recorder:
         finally:
             unfinished = work.cancel()
         if exchange.hung_up.done():
-            raise _hung_up()
+            raise hung_up_error()
         if unfinished:
             raise ChatError(504, "sampler_timeout", "The sampler had not answered when rollout.timeout_s ran out.")
         if error := work.exception():
@@ -169,7 +179,3 @@ def _forked(request: ChatRequest, ticket: CallTicket, parent: int | None) -> boo
 
 def _ended() -> ChatError:
     return ChatError(410, "attempt_ended", "Its attempt has ended: it finished, timed out or was replaced by a retry.")
-
-
-def _hung_up() -> ChatError:
-    return ChatError(499, "agent_hung_up", "The agent closed the connection first, so the call is not trained on.")

@@ -1,12 +1,31 @@
 """What the loop needs from whatever samples and trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from agl_ray.config import Config
+from agl_ray.llm_proxy.policy_endpoint import ProxySettings
+from agl_ray.loop.run_folder import RunFolder
+from agl_ray.rl.updates import Update
+from agl_ray.runner.crew import Crew
 from agl_ray.store import LightningStore
-from agl_ray.types import RolloutMode
-from agl_ray.types.training import Credit, Metrics
+from agl_ray.types import NamedResources, RolloutMode
+from agl_ray.types.training import Metrics
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a backend starts from."""
+
+    config: Config
+    run: RunFolder
+    crew: Crew | None
+    proxy: ProxySettings
+    store_host: str
+    resources: NamedResources  # published beside `main_llm`
+    max_context: int
 
 
 class Backend(Protocol):
@@ -15,8 +34,8 @@ class Backend(Protocol):
     async def run_batch(self, step: int, mode: RolloutMode, on_progress: Callable[[int, int], None]) -> None:
         """Returns when every rollout of a queued batch has finished. `on_progress` gets (finished, all)."""
 
-    async def learn(self, credits: Mapping[str, Credit]) -> Metrics:
-        """One update from the rollouts that `credits` names. The sampler may be paused until `publish`."""
+    async def learn(self, updates: Sequence[Update]) -> Metrics:
+        """One optimiser step for each update. The sampler may be paused until `publish`."""
 
     async def save(self, folder: Path) -> None:
         """Writes the learner's state. Called between `learn` and `publish`."""

@@ -1,34 +1,52 @@
 """Runs a step's rollouts, says what went wrong with them, and stops a run in which nothing works."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from agl_ray.config import Config
 from agl_ray.loop import scores
 from agl_ray.loop.backend import Backend
+from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.step import Step
 from agl_ray.loop.terminal import Terminal
 from agl_ray.types import Dataset, RolloutConfig, RolloutMode, RunError
-from agl_ray.types.training import Group, Metrics, Outcome
+from agl_ray.types.training import CallRecord, Group, Outcome
 
-LEASE_S = 60.0
+Demonstrate = Callable[[Any], list[CallRecord]]
 _MAX_DEAD_STEPS = 3
 _NO_CALLS = (
     "The agent earned a reward without calling the model, so there is nothing to train on. "
     "Give its client base_url=llm.endpoint."
 )
+_FOREIGN_CALLS = (
+    "The agent called only other models, and their calls come without token ids of the model being trained. "
+    "Give its client base_url=llm.endpoint and model=llm.model."
+)
+_EXCLUDED_CALLS = (
+    "None of the agent's calls is trained on: each was made inside a reward, or outside the agents that agent_match "
+    "names. Check the pattern against the `agent.name` of your spans."
+)
 
 
 class Batches:
-    def __init__(self, config: Config, backend: Backend, terminal: Terminal, earlier: Sequence[Metrics]) -> None:
+    def __init__(
+        self, config: Config, run: RunFolder, backend: Backend, terminal: Terminal, demonstrate: Demonstrate | None
+    ) -> None:
+        self._run_id, self._demonstrate = run.id, demonstrate
         self._config, self._backend, self._terminal = config, backend, terminal
         self._anything_worked = False
         self._dead_steps = 0
-        self._lowest_reward = scores.lowest_reward(earlier)
+        self._lowest_reward = scores.lowest_reward(run.steps)
 
     async def sample(self, step: Step, tasks: Sequence[Any]) -> list[Group]:
         with step.phase("sample"):
+            if self._demonstrate:
+                store, step.metrics["conversations/given"] = self._backend.store, len(tasks)
+                await store.add_given_batch(
+                    self._run_id, step.number, [(task, self._demonstrate(task)) for task in tasks]
+                )
+                return await store.get_groups(self._run_id, step.number, "train")
             groups = await self._run(step, "train", tasks, self._config.algorithm.group_size)
         step.metrics |= scores.train_metrics(groups, self._failure_reward(groups))
         return groups
@@ -49,18 +67,26 @@ class Batches:
         store, settings = self._backend.store, self._config.rollout
         retries = RolloutConfig(
             timeout_seconds=settings.timeout_s,
-            unresponsive_seconds=LEASE_S,
             max_attempts=settings.max_attempts,
             retry_condition=["failed", "timeout", "unresponsive"],
         )
-        await store.open_batch(step.number, mode, tasks, group_size, retries, self._config.run.seed)
+        await store.open_batch(
+            self._run_id,
+            step.number,
+            mode,
+            tasks,
+            group_size,
+            retries,
+            self._config.run.seed,
+            self._config.algorithm.agent_match,
+        )
         await self._backend.run_batch(
             step.number,
             mode,
             lambda done, total: self._terminal.activity(f"step {step.number}: {done}/{total} {mode} rollouts"),
         )
-        groups = await store.get_groups(step.number, mode)
-        for notice in await store.get_notices(step.number, mode):
+        groups = await store.get_groups(self._run_id, step.number, mode)
+        for notice in await store.get_notices(self._run_id, step.number, mode):
             key = f"notices/{notice.code}"
             step.metrics[key] = step.metrics.get(key, 0) + notice.count
             self._terminal.warn_once(key, f"{notice.message} (Counted as {key}.)")
@@ -78,9 +104,11 @@ class Batches:
         if self._anything_worked and self._dead_steps < min(_MAX_DEAD_STEPS, self._config.train.steps):
             return
         store = self._backend.store
-        if worked or await store.get_steps(step.number):  # a step that is replayed has been judged before
+        if worked or await store.get_steps(self._run_id, step.number):  # a step that is replayed has been judged before
             return
-        await store.discard_unfinished_steps()  # so that the same command tries again once the agent is mended
+        await store.discard_unfinished_steps(
+            self._run_id
+        )  # so that the same command tries again once the agent is mended
         problem, count = _commonest_problem(outcomes)
         raise RunError(
             f"None of the {len(outcomes)} {mode} rollouts of step {step.number} worked. "
@@ -101,11 +129,16 @@ class Batches:
                 f"{mode}/reward counts them as failed; {mode}/reward_succeeded does not.",
             )
         if any(outcome.rewards_emitted > 1 for outcome in outcomes):
-            self._terminal.warn_once("rewards", "A rollout gave several rewards. Only its last one is used.")
+            self._terminal.warn_once(
+                "rewards",
+                "A rollout gave several rewards. Only its last one is used (under Tinker, the last after each call).",
+            )
 
 
 def _problem(outcome: Outcome) -> str | None:
-    return outcome.error or (None if outcome.calls else _NO_CALLS)
+    if outcome.error or outcome.calls:
+        return outcome.error
+    return _EXCLUDED_CALLS if outcome.excluded_calls else _FOREIGN_CALLS if outcome.foreign_calls else _NO_CALLS
 
 
 def _gist(problem: str) -> str:

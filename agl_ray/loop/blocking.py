@@ -3,18 +3,23 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_coroutine(coroutine: Coroutine[Any, Any, T], stop: threading.Event | None = None) -> T:
     """Like `asyncio.run`, but on a thread of its own: it works in a notebook, and an interrupt arrives at once."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="agl-loop", daemon=True)
     thread.start()
     try:
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        work = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        while stop and not wait([work], 0.1).done:
+            if stop.is_set():
+                raise asyncio.CancelledError
+        return work.result()
     finally:
         asyncio.run_coroutine_threadsafe(_cancel_others(), loop).result()
         loop.call_soon_threadsafe(loop.stop)

@@ -32,6 +32,12 @@ class Checkpoints:
             raise InputError(f"{newest} has format {manifest['format']}; this release reads {FORMAT_VERSION}. Upgrade.")
         return manifest["step"]
 
+    def remote_weights(self) -> str | None:
+        """Where the newest weights are, if a Tinker service holds them."""
+        newest = self.newest()
+        file = newest and newest / "tinker.json"
+        return json.loads(file.read_text())["sampler_path"] if file and file.exists() else None
+
     def staging(self) -> Path:
         """An empty folder for the next checkpoint."""
         shutil.rmtree(self._staging, ignore_errors=True)

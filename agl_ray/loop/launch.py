@@ -1,48 +1,39 @@
 """Opens a run folder for training, new or resumed, and leaves its summary true however the run ends."""
 
+import asyncio
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 
 import yaml
 
 from agl_ray.config import Config
 from agl_ray.config.load import config_keys
+from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.run_folder import RunFolder, write_whole
-from agl_ray.store import attempts, steps
-from agl_ray.store.database import Database
-from agl_ray.types import InputError
+from agl_ray.store import LightningStore
+from agl_ray.types import InputError, RunError
+from agl_ray.types.training import Metrics
 
 # The stored steps would mean something else under other values of these.
-_FIXED_KEYS = ("model.name", "algorithm.name", "algorithm.group_size", "train.batch_size", "run.seed")
+_FIXED_KEYS = (
+    "model.name", "model.lora_rank", "model.lora_alpha", "algorithm.name", "algorithm.group_size", "train.batch_size",
+    "run.seed",
+)  # fmt: skip
 # Under other values of these, a replay would not arrive at the weights that the later rollouts came from.
 _REPLAYED_KEYS = (
-    "model",
-    "algorithm",
-    "train.lr",
-    "train.weight_decay",
-    "train.max_grad_norm",
-    "rollout.failure_reward",
-)
+    "model", "algorithm", "train.lr", "train.adam_beta2", "train.weight_decay", "train.max_grad_norm",
+    "train.mini_batches", "train.epochs", "rollout.failure_reward",
+)  # fmt: skip
 
 
 @contextmanager
 def launch(run: RunFolder, config: Config) -> Iterator[list[str]]:
     """Yields what the user should be told."""
-    notes = []
+    notes: list[str] = []
     with run.claim():
-        with closing(Database(run.store)) as db, db.transaction():
-            done = steps.get_steps(db)
-            if done:
-                saved = run.checkpoints.newest_step()  # refuses a damaged one before Ray starts
-                if (changed := _changes(run, config, _REPLAYED_KEYS)) and done[-1]["step"] > saved:
-                    notes.append(f"The steps after {saved} have no checkpoint, and are done afresh: {changed}.")
-                    steps.forget_steps_after(db, saved)
-                    done = [step for step in done if step["step"] <= saved]
-                _check_resume(run, config, int(done[-1]["step"]) if done else 0)
-                attempts.requeue_interrupted(db)
-            else:
-                steps.discard_unfinished_steps(db)  # no config is fixed yet, so they may not fit this one
+        with run.open_store(config.store.url) as store:
+            done = run_coroutine(_prepare(run, config, store, notes))
         write_whole(run.config, yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
         run.restore_steps(done)
         run.write_summary("running")
@@ -51,8 +42,41 @@ def launch(run: RunFolder, config: Config) -> Iterator[list[str]]:
         except BaseException as error:
             stopped = not isinstance(error, Exception)
             run.write_summary("interrupted" if stopped else "failed", None if stopped else str(error))
+            if config.store.url:  # its runners would go on calling a proxy that has gone
+                with run.open_store(config.store.url) as store, suppress(TimeoutError, ConnectionError):
+                    run_coroutine(asyncio.wait_for(store.discard_unfinished_steps(run.id), 3))
+            if isinstance(error, ConnectionError):
+                raise RunError(f"{error} The same command resumes the run.") from None
             raise
         run.write_summary("done")
+
+
+async def _prepare(run: RunFolder, config: Config, store: LightningStore, notes: list[str]) -> list[Metrics]:
+    """Returns the steps that are done."""
+    done = None
+    while done is None:
+        with suppress(ConnectionError):  # an outside store may start later; its client says that it is waiting
+            done = await store.get_steps(run.id)
+    resumed_at = run.checkpoints.newest_step()  # refuses a damaged one before Ray starts
+    if done or resumed_at:
+        steps_done = max(int(done[-1]["step"]) if done else 0, resumed_at)
+        changed = _changes(run, config, _REPLAYED_KEYS)
+        _check_resume(run, config, resumed_at if changed else steps_done)
+        if changed and steps_done > resumed_at:
+            notes.append(f"The steps after {resumed_at} have no checkpoint, and are done afresh: {changed}.")
+            await store.forget_steps_after(run.id, resumed_at)
+            done = await store.get_steps(run.id)
+    if resumed_at and (not done or done[-1]["step"] < resumed_at):  # another store, or one that was in memory
+        for metrics in run.logged_steps():
+            if (number := int(metrics.pop("step"))) <= resumed_at:
+                await store.commit_step(run.id, number, metrics, [])
+        done = await store.get_steps(run.id)
+    if done and not config.has_outside_runners:
+        await store.requeue_interrupted()
+    else:
+        # Either no config is fixed yet, so they may not fit this one, or a runner would take them at the wrong time.
+        await store.discard_unfinished_steps(run.id)
+    return done
 
 
 def _check_resume(run: RunFolder, config: Config, steps_done: int) -> None:

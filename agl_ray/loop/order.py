@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from agl_ray.types import Dataset
 
 
-def tasks_of_step(tasks: Dataset[Any], step: int, batch_size: int, seed: int) -> list[Any]:
-    """Steps count from 1. Each epoch takes every task once, in a new order; a batch may span two epochs."""
+def tasks_of_step(tasks: Dataset[Any], step: int, batch_size: int, seed: int | None) -> list[Any]:
+    """Steps count from 1. Each epoch takes every task once, in a new order; a batch may span two epochs.
+
+    Without a seed, the order is the given one.
+    """
     places = (divmod(place, len(tasks)) for place in range((step - 1) * batch_size, step * batch_size))
-    return [tasks[int(_shuffle(len(tasks), seed, epoch)[index])] for epoch, index in places]
+    return [tasks[index if seed is None else int(_shuffle(len(tasks), seed, epoch)[index])] for epoch, index in places]
 
 
 @functools.lru_cache(maxsize=2)

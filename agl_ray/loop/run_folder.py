@@ -3,15 +3,19 @@
 import fcntl
 import json
 import os
+import secrets
 import shutil
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from agl_ray.loop.checkpoints import Checkpoints
+from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
 
@@ -20,8 +24,9 @@ _ROLES = ("driver", "store", "proxy", "sampler", "worker", "learner")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, may_share: bool = False) -> None:
+        """`may_share` allows a new run in a folder that holds the user's own files."""
+        self.path, self._may_share = path, may_share
         self.config = path / "config.yaml"
         self.store = path / "store.db"
         self.metrics = path / "metrics.jsonl"
@@ -46,7 +51,7 @@ class RunFolder:
         """Creates the folder if need be, and keeps other processes from training in it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self._marker.exists() and any(self.path.iterdir()):
+            if not self._marker.exists() and any(map(self._is_in_the_way, self.path.iterdir())):
                 raise InputError(f"run.dir: {self.path} holds other files and is not a run folder. Name a new folder.")
             marker = self._marker.open("a")
         except OSError as error:
@@ -56,7 +61,9 @@ class RunFolder:
             if not any(_lock(marker, fcntl.LOCK_EX, wait_s) for wait_s in (0, 0.1, 0.2)):
                 raise InputError(f"run.dir: another process is training in {self.path}. Stop it, or name a new folder.")
             if marker.tell() == 0:
-                print(json.dumps({"format": FORMAT_VERSION}), file=marker, flush=True)
+                print(
+                    json.dumps({"format": FORMAT_VERSION, "id": f"run-{secrets.token_hex(6)}"}), file=marker, flush=True
+                )
             self._check_format()
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
@@ -67,6 +74,33 @@ class RunFolder:
                 yield
             finally:
                 shutil.rmtree(self.scratch, ignore_errors=True)
+
+    @property
+    def id(self) -> str:
+        """The run's name in a store that others may share. A folder from before there were ids has the second."""
+        return read_json(self._marker).get("id", "policy")
+
+    def store_url(self) -> str | None:
+        """Of the outside store, if the run has one."""
+        try:
+            return yaml.safe_load(self.config.read_text(encoding="utf-8"))["store"]["url"]
+        except (OSError, yaml.YAMLError, LookupError, TypeError):
+            return None
+
+    @contextmanager
+    def open_store(self, url: str | None) -> Iterator[LightningStore]:
+        if url:
+            yield LightningStoreClient(url)
+        else:
+            with closing(SqliteLightningStore(self.store)) as store:
+                yield store
+
+    def logged_steps(self) -> list[Metrics]:
+        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def _is_in_the_way(self, entry: Path) -> bool:
+        return not self._may_share or entry.name in {*self.file_names(), self.scratch.name, "checkpoints"}
 
     def file_names(self) -> set[str]:
         files = (self.config, self.store, self.metrics, self.summary, self._marker)

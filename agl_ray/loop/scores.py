@@ -31,6 +31,8 @@ def train_metrics(groups: Sequence[Group], failure_reward: float) -> Metrics:
         "groups/constant_reward": sum(len(set(of_group)) == 1 for of_group in rewards),
         "tokens/sampled": sum(outcome.sampled_tokens for outcome in outcomes),
         "calls/total": sum(outcome.calls for outcome in outcomes),
+        "calls/excluded": sum(outcome.excluded_calls for outcome in outcomes),
+        "calls/foreign": sum(outcome.foreign_calls for outcome in outcomes),
         "calls/truncated": sum(outcome.truncated_calls for outcome in outcomes),
         "calls/forked": sum(outcome.forked_calls for outcome in outcomes),
     }

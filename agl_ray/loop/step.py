@@ -29,8 +29,10 @@ class Step:
     async def commit(self, trained: Sequence[str]) -> None:
         if "time/learn_s" in self.metrics:
             self.metrics["time/step_s"] = sum(self.metrics[f"time/{name}_s"] for name in _TRAINING_PHASES)
-        await self._store.commit_step(self.number, self.metrics, trained)
-        (stored,) = (await self._store.get_steps(self.number))[:1]
+        if "conversations/given" in self.metrics:  # nothing was sampled or rewarded
+            self.metrics.pop("policy/logprob_gap", None)
+        await self._store.commit_step(self._run.id, self.number, self.metrics, trained)
+        (stored,) = (await self._store.get_steps(self._run.id, self.number))[:1]
         self._run.log_step(stored)
         self._terminal.step(stored)
         if self.metrics.get("train/nonfinite_gradient"):

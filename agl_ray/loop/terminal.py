@@ -1,13 +1,13 @@
 """What a run shows: a line for each step, each warning once, and in a terminal what it is doing now."""
 
 import shlex
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from agl_ray.loop.run_folder import RunFolder
 from agl_ray.types.training import Metrics
 
 _MAX_WARNINGS = 50
@@ -46,13 +46,16 @@ class Terminal:
     def step(self, metrics: Metrics) -> None:
         self.say(describe_step(metrics, self._steps))
 
-    def finish(self, summary: dict[str, Any], run: Path) -> None:
+    def finish(self, summary: dict[str, Any], run: RunFolder) -> None:
         first, last = summary["val_reward_first"], summary["val_reward_last"]
         scores = "" if first is None or last is None else f" Validation reward: {first:.3f} -> {last:.3f}."
         self.say(f"Done: {summary['updates']} updates in {summary['steps']} steps, {summary['wall_s']:.0f} s.{scores}")
         if not summary["updates"]:
-            self.warn_once("no_updates", "The model did not change. GRPO learns only from groups whose rewards differ.")
-        self.say(f"Get the model with: agl export {shlex.quote(str(run))} --model DIR")
+            self.warn_once("no_updates", "The model did not change. It learns only where rewards differ.")
+        if remote := run.checkpoints.remote_weights():
+            self.say(f"The weights are at {remote}")
+        else:
+            self.say(f"Get the model with: agl export {shlex.quote(str(run.path))} --model DIR")
 
 
 def describe_step(metrics: Metrics, steps: int) -> str:
@@ -62,6 +65,8 @@ def describe_step(metrics: Metrics, steps: int) -> str:
             parts.append(f"{label} {metrics[f'{prefix}/reward']:.3f}")
         if failed := metrics.get(f"{counts}/failed"):
             parts.append(f"({failed} {prefix} rollouts failed)")
+    if "conversations/given" in metrics and "train/loss" in metrics:
+        parts.append(f"loss {metrics['train/loss']:.3f}")
     if metrics.get("train/updated"):
         parts.append(f"computed {metrics['tokens/computed']} of {metrics['tokens/flat']} tokens")
     elif "train/updated" in metrics:

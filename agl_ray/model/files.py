@@ -26,7 +26,7 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
             raise InputError(f"model.name: {name} is no folder, and the hub did not supply it: {reason}") from None
     if not (folder / "config.json").is_file():
         raise InputError(f"model.name: {name} has no config.json. Name a model in Hugging Face's format.")
-    if weights and not _has_weights(folder):
+    if weights and not has_weights(folder):
         raise InputError(f"model.name: {name} lacks model.safetensors or a shard of it. Save it with save_pretrained.")
     return folder
 
@@ -37,7 +37,7 @@ def _cached(name: str, weights: bool) -> Path | None:
     except FileNotFoundError:
         return None
     described = all((folder / file).is_file() for file in ("config.json", "tokenizer_config.json"))
-    return folder if described and (not weights or _has_weights(folder)) else None
+    return folder if described and (not weights or has_weights(folder)) else None
 
 
 def _download(name: str, weights: bool) -> Path:
@@ -49,7 +49,7 @@ def _patterns(weights: bool) -> list[str]:
     return _SMALL_FILES + _WEIGHT_FILES * weights
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     shards = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
     return all((folder / shard).is_file() for shard in set(shards))

@@ -1,5 +1,6 @@
-"""Runs an agent on the store's queue, many rollouts at once."""
+"""Runs an agent on the store's queue."""
 
-from agl_ray.runner.runner import Runner
+from agl_ray.runner.base import Runner
+from agl_ray.runner.runner import LitAgentRunner
 
-__all__ = ["Runner"]
+__all__ = ["LitAgentRunner", "Runner"]

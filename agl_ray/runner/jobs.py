@@ -1,6 +1,8 @@
-"""Runs agent code away from the runner's own event loop, which must keep time whatever the agent does."""
+"""Runs agent code so that it can be given up."""
 
 import asyncio
+import contextvars
+import functools
 import sys
 import threading
 import traceback
@@ -9,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from agl_ray.types import AttemptedRollout, NamedResources
 
 _CANCEL_GRACE_S = 1.0
 _CALLERS = tuple(str(Path(__file__).parents[1] / package) for package in ("runner", "litagent"))
@@ -42,7 +46,11 @@ class Job:
 
 
 class Jobs:
-    """A sync agent gets a thread for each rollout. Async agents share one event loop, as their clients expect."""
+    """A sync agent gets a thread for each rollout.
+
+    Async agents share one event loop, as their clients expect. One at a time, that is the caller's. Many at once get
+    another, so that the runner keeps time even if one of them blocks.
+    """
 
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
@@ -56,18 +64,27 @@ class Jobs:
         self._abandoned = [job for job in self._abandoned if not job.ending.done()]
         return len(self._abandoned)
 
-    def start_sync(self, function: Callable[[], Any]) -> Job:
+    def start(
+        self, entry: Callable[..., Any], is_async: bool, rollout: AttemptedRollout, resources: NamedResources
+    ) -> Job:
+        """The job inherits the caller's context, and so its trace."""
+        function = functools.partial(entry, rollout.input, resources=resources, rollout=rollout)
+        return self._start_async(function) if is_async else self._start_sync(function)
+
+    def _start_sync(self, function: Callable[[], Any]) -> Job:
         def run() -> None:
             try:
                 job.ending.set_result(Ending(function()))
             except BaseException as error:
                 job.ending.set_result(Ending(error=error))
 
-        job = Job(Future(), threading.Thread(target=run, name="agent", daemon=True))
+        job = Job(
+            Future(), threading.Thread(target=contextvars.copy_context().run, args=(run,), name="agent", daemon=True)
+        )
         job.thread.start()
         return job
 
-    def start_async(self, function: Callable[[], Awaitable[Any]]) -> Job:
+    def _start_async(self, function: Callable[[], Awaitable[Any]]) -> Job:
         async def run() -> None:
             job.task = asyncio.current_task()
             try:
@@ -75,6 +92,10 @@ class Jobs:
             except BaseException as error:
                 job.ending.set_result(Ending(error=error))
 
+        if self._concurrency == 1:
+            job = Job(Future(), threading.current_thread())
+            job.task = asyncio.create_task(run())
+            return job
         if self._loop is None or not self._loop_thread.is_alive():
             self._loop = asyncio.new_event_loop()
             self._loop.set_default_executor(ThreadPoolExecutor(self._concurrency + 32))  # for asyncio.to_thread

@@ -6,6 +6,8 @@ import urllib.request
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from agl_ray.types import NamedResources, ProxyLLM
+
 _RESTART_S = 30  # far longer than the proxy takes to restart
 
 
@@ -18,13 +20,19 @@ def bypass_web_proxies() -> None:
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(hosts)
 
 
-async def wait_until_listening(url: str) -> None:
+async def wait_for_proxies(resources: NamedResources) -> None:
     """Tried again at once, a rollout would use up its attempts while the proxy restarts."""
-    parts = urlsplit(url)
     with suppress(TimeoutError):
         async with asyncio.timeout(_RESTART_S):
-            while parts.port:
-                with suppress(OSError):
-                    _, writer = await asyncio.open_connection(parts.hostname, parts.port)
-                    return writer.close()
-                await asyncio.sleep(0.25)
+            for url in [urlsplit(each.endpoint) for each in resources.values() if isinstance(each, ProxyLLM)]:
+                while url.port and not await _is_listening(url.hostname, url.port):
+                    await asyncio.sleep(0.25)
+
+
+async def _is_listening(host: str | None, port: int) -> bool:
+    try:
+        _, writer = await asyncio.open_connection(host, port)
+    except OSError:
+        return False
+    writer.close()
+    return True

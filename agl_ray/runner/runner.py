@@ -1,118 +1,233 @@
 """Takes rollouts from the store, runs the agent on each, and reports how it went."""
 
 import asyncio
+import logging
+import math
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.agent import entry_point
 from agl_ray.litagent.copies import copy_agent
+from agl_ray.runner.base import Runner, worker_name
 from agl_ray.runner.jobs import Job, Jobs
-from agl_ray.runner.network import wait_until_listening
-from agl_ray.runner.report import Report, report_on
+from agl_ray.runner.leases import Leases
+from agl_ray.runner.network import bypass_web_proxies, wait_for_proxies
+from agl_ray.runner.report import Report, report_on, report_on_error
 from agl_ray.store import LightningStore
-from agl_ray.tracer import Trace
-from agl_ray.types import AttemptedRollout, NamedResources, ProxyLLM, SpanCoreFields
+from agl_ray.tracer import Tracer
+from agl_ray.tracer.active import active_trace
+from agl_ray.types import AttemptedRollout, ExecutionEvent, Hook, NamedResources, ProxyLLM, Rollout, RolloutMode
 
-HEARTBEAT_S = 2.0
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+_POLL_S = (0.02, 0.5)  # an empty queue is asked again after the first, then less and less often
 
 
-class Runner:
-    def __init__(self, agent: LitAgent[Any], store: LightningStore, worker_id: str, concurrency: int) -> None:
-        self.jobs = Jobs(concurrency)
-        self._agent = agent
-        self._store = store
-        self._worker_id = worker_id
-        self._concurrency = concurrency
-        self._superseded: dict[str, asyncio.Future[None]] = {}  # by attempt id; done once the attempt counts no more
+class LitAgentRunner(Runner[T]):
+    """`concurrency` is the rollouts in flight; above 1, each gets a copy of the agent. Unset, it is 1, or
+    `rollout.concurrency` in a training run. Heartbeats always come from a thread, and carry no GPU figures.
+    """
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        max_rollouts: int | None = None,
+        poll_interval: float = 5.0,
+        heartbeat_interval: float = 10.0,
+        interval_jitter: float = 0.5,
+        heartbeat_launch_mode: str = "thread",
+        heartbeat_include_gpu: bool = False,
+        *,
+        concurrency: int | None = None,
+    ) -> None:
+        if concurrency is not None and concurrency < 1:
+            raise ValueError(f"concurrency must be 1 or more, not {concurrency}.")
+        self.tracer, self.max_rollouts, self.concurrency = tracer, max_rollouts, concurrency
+        self._poll_interval, self._heartbeat_interval = poll_interval, heartbeat_interval
+        self._agent: LitAgent[T] | None = None
+        self._store: LightningStore | None = None
+        self._hooks: Sequence[Hook] = ()
+
+    def init(self, agent: LitAgent[T], *, hooks: Sequence[Hook] | None = None, **kwargs: Any) -> None:
+        self._agent, self._hooks = agent, tuple(hooks or ())
+        agent.set_runner(self)
+        self.tracer.init()
+
+    def init_worker(self, worker_id: int | str, store: LightningStore, **kwargs: Any) -> None:
+        self.worker_id, self._store = worker_id, store
+        bypass_web_proxies()
+        self.jobs = Jobs(self.concurrency or 1)
+        self._leases = Leases(store, self.get_worker_id(), self._heartbeat_interval)
+        self.tracer.init_worker(worker_id, store)
+
+    def teardown_worker(self, worker_id: int | str) -> None:
+        self.worker_id = self._store = None
+        del self.jobs, self._leases
+        self.tracer.teardown_worker(worker_id)
+
+    def teardown(self) -> None:
+        self._agent, self._hooks = None, ()
+        self.tracer.teardown()
+
+    def get_agent(self) -> LitAgent[T]:
+        if self._agent is None:
+            raise ValueError("The runner has no agent yet. Use it inside run_context.")
+        return self._agent
+
+    def get_store(self) -> LightningStore:
+        if self._store is None:
+            raise ValueError("The runner has no store yet. Use it inside run_context.")
+        return self._store
+
+    def get_worker_id(self) -> str:
+        return worker_name(self.worker_id)
+
+    async def iter(self, *, event: ExecutionEvent | None = None) -> None:
+        """Takes rollouts until `event` is set or `max_rollouts` are done. It waits for a store that is down."""
+        await self._work(event, until_empty=False)
 
     async def run_queue(self) -> list[AttemptedRollout]:
         """Works until the queue is empty and nothing of its own is running. Returns the rollouts that it finished."""
-        running: dict[asyncio.Task[bool], AttemptedRollout] = {}
+        return await self._work(None, until_empty=True)
+
+    async def step(
+        self,
+        input: T,
+        *,
+        resources: NamedResources | None = None,
+        mode: RolloutMode | None = None,
+        event: ExecutionEvent | None = None,
+    ) -> Rollout:
+        """Runs one task without the queue, and raises what the agent raises."""
+        store = self.get_store()
+        resources_id = None if resources is None else (await store.add_resources(resources)).resources_id
+        rollout = await store.start_rollout(input, mode, resources_id, worker_id=self.get_worker_id())
+        with self._leases.beating():
+            report, _ = await self._attempt(rollout)
+        if report.error:
+            raise report.error
+        return await store.get_rollout_by_id(rollout.rollout_id) or rollout
+
+    async def _work(self, event: ExecutionEvent | None, until_empty: bool) -> list[AttemptedRollout]:
+        self.get_store()
+        running: dict[asyncio.Task[tuple[Report, bool]], AttemptedRollout] = {}
         finished: list[AttemptedRollout] = []
-        next_heartbeat = 0.0
-        while True:
-            if time.monotonic() >= next_heartbeat:
-                await self._heartbeat(list(running.values()))
-                next_heartbeat = time.monotonic() + HEARTBEAT_S
-            if room := self._concurrency - len(running):
-                taken = await self._store.dequeue_many_rollouts(limit=room, worker_id=self._worker_id)
-                running |= {asyncio.create_task(self._attempt(rollout)): rollout for rollout in taken}
-            if not running:
-                return finished
-            done, _ = await asyncio.wait(running, timeout=HEARTBEAT_S, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                rollout = running.pop(task)
-                if task.result():
-                    finished.append(rollout)
+        allowed = math.inf if until_empty or self.max_rollouts is None else self.max_rollouts
+        pause = _POLL_S[0]
+        with self._leases.beating():
+            try:
+                while True:
+                    allowed = 0 if event is not None and event.is_set() else allowed
+                    taken = await self._take(int(min((self.concurrency or 1) - len(running), allowed)))
+                    allowed -= len(taken)
+                    running |= {asyncio.create_task(self._attempt(rollout)): rollout for rollout in taken}
+                    pause = _POLL_S[0] if taken else min(2 * pause, _POLL_S[1], self._poll_interval)
+                    if running:
+                        await asyncio.wait(running, timeout=_POLL_S[1], return_when=asyncio.FIRST_COMPLETED)
+                    elif until_empty or not allowed:
+                        return finished
+                    else:
+                        await asyncio.sleep(pause)
+                    for task in [task for task in running if task.done()]:
+                        rollout = running.pop(task)
+                        if not until_empty and task.exception():
+                            logger.error(
+                                "%s could not report on %s: %r",
+                                self.get_worker_id(),
+                                rollout.rollout_id,
+                                task.exception(),
+                            )
+                        elif task.result()[1] and until_empty:
+                            finished.append(rollout)
+            finally:
+                for task in running:
+                    task.cancel()
+                await asyncio.gather(*running, return_exceptions=True)
 
-    async def _heartbeat(self, rollouts: list[AttemptedRollout]) -> None:
-        held = [(rollout.rollout_id, rollout.attempt.attempt_id) for rollout in rollouts]
-        for attempt_id in await self._store.renew_leases(self._worker_id, held):
-            if superseded := self._superseded.pop(attempt_id, None):
-                superseded.set_result(None)
+    async def _take(self, room: int) -> list[AttemptedRollout]:
+        if room <= 0:
+            return []
+        try:
+            return await self.get_store().dequeue_many_rollouts(limit=room, worker_id=self.get_worker_id(), leased=True)
+        except ConnectionError as error:
+            logger.warning("%s Still trying.", error)
+            return []
 
-    async def _attempt(self, rollout: AttemptedRollout) -> bool:
-        attempt, limit = rollout.attempt, rollout.config.timeout_seconds
-        self._superseded[attempt.attempt_id] = superseded = asyncio.get_running_loop().create_future()
-        resources = await self._resources(rollout)
-        job = self._start(rollout, resources)
-        ending = asyncio.wrap_future(job.ending)
-        timeout = None if limit is None else attempt.start_time + limit - time.time()
-        await asyncio.wait([ending, superseded], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        self._superseded.pop(attempt.attempt_id, None)
-        if ending.done():
-            report = report_on(ending.result())
-        else:
-            if limit is not None and time.time() > attempt.start_time + limit - 0.1:
+    async def _attempt(self, rollout: AttemptedRollout) -> tuple[Report, bool]:
+        """The report, and whether it finished the rollout."""
+        store, ids = self.get_store(), (rollout.rollout_id, rollout.attempt.attempt_id)
+        alone = (self.concurrency or 1) == 1 and not self.jobs.stuck
+        own, agent = rollout.model_copy(deep=True), self.get_agent()  # the agent may change what it is given
+        with self._leases.holding(rollout) as superseded:
+            try:
+                agent = agent if alone else copy_agent(agent)[0]
+                resources = await self._resources(rollout)
+                await self._tell_hooks("on_rollout_start", agent=agent, rollout=own)
+                async with self.tracer.trace_context(ids[0], rollout_id=ids[0], attempt_id=ids[1]):
+                    active_trace().owns_process = alone
+                    await self._tell_hooks("on_trace_start", agent=agent, rollout=own, tracer=self.tracer)
+                    job = self.jobs.start(entry_point(agent, own.mode), agent.is_async(), own, resources)
+                    report = await self._wait_for(job, rollout, asyncio.wrap_future(superseded))
+                    if (
+                        report.metadata.get("network_fault")
+                        and rollout.config.max_attempts > rollout.attempt.sequence_id
+                    ):
+                        await wait_for_proxies(resources)
+                    if job.ending.done() and not job.ending.result().error:
+                        await self._tell_hooks("on_trace_end", agent=agent, rollout=own, tracer=self.tracer)
+                if self._hooks and report.spans:  # so that the last hook sees them
+                    await store.append_spans(*ids, report.spans)
+                    report = Report("succeeded")
+            except asyncio.CancelledError:
+                stopped = {"error": "The runner was stopped.", "network_fault": True}
+                await asyncio.wait(
+                    [asyncio.ensure_future(store.finish_attempt(*ids, "unresponsive", metadata=stopped))], timeout=2
+                )
+                raise
+            except Exception as error:
+                report = report_on_error(error)
+            if self._hooks:
+                await self._tell_hooks(
+                    "on_rollout_end", agent=agent, rollout=own, spans=list(await store.query_spans(*ids))
+                )
+            if report.status != "succeeded":
+                logger.warning("An attempt at %s failed.\n%s", rollout.rollout_id, report.metadata["error"])
+            return report, await store.finish_attempt(
+                *ids, report.status, last_spans=report.spans, metadata=report.metadata, may_retry=report.may_retry
+            )
+
+    async def _wait_for(self, job: Job, rollout: AttemptedRollout, superseded: asyncio.Future[None]) -> Report:
+        limit = rollout.config.timeout_seconds
+        deadline = math.inf if limit is None else time.monotonic() + limit  # by our own clock, not the store's
+        ending: asyncio.Future[Any] = asyncio.wrap_future(job.ending)
+        try:
+            await asyncio.wait([ending, superseded], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            if ending.done():
+                return report_on(ending.result())
+            if time.monotonic() > deadline - 0.5:
                 error = f"The agent was waiting here:\n{job.whereabouts()}It ran past rollout.timeout_s ({limit:g} s)."
-                report = Report("timeout", metadata={"error": error})
-            else:
-                report = Report("failed", metadata={"error": "The attempt was cancelled or replaced while it ran."})
-            await self.jobs.abandon(job)
-        if report.metadata.get("network_fault"):
-            for resource in resources.values():
-                if isinstance(resource, ProxyLLM):
-                    await wait_until_listening(resource.endpoint)
-        return await self._store.finish_attempt(
-            rollout.rollout_id,
-            attempt.attempt_id,
-            report.status,
-            last_spans=report.spans,
-            metadata=report.metadata,
-            may_retry=report.may_retry,
-        )
+                return Report("timeout", metadata={"error": error})
+            return Report("failed", metadata={"error": "The attempt was cancelled or replaced while it ran."})
+        finally:
+            if not job.ending.done():
+                await self.jobs.abandon(job)
 
     async def _resources(self, rollout: AttemptedRollout) -> NamedResources:
         if rollout.resources_id is None:
-            update = await self._store.get_latest_resources()
-        else:
-            update = await self._store.get_resources_by_id(rollout.resources_id)
+            update = await self.get_store().get_latest_resources()
+        elif not (update := await self.get_store().get_resources_by_id(rollout.resources_id)):
+            raise ValueError(f"resources_id: the store has no resources {rollout.resources_id!r}.")
         resources = update.resources if update else {}
         for resource in resources.values():
             if isinstance(resource, ProxyLLM):  # so that calls to the bare `endpoint` are recorded too
                 resource.endpoint = resource.get_base_url(rollout.rollout_id, rollout.attempt.attempt_id)
         return resources
 
-    def _start(self, rollout: AttemptedRollout, resources: NamedResources) -> Job:
-        loop = asyncio.get_running_loop()
-        own = rollout.model_copy(deep=True)  # the agent may change what it is given
-
-        def record(span: SpanCoreFields) -> None:
-            # Waiting keeps the span in its place among the model calls.
-            write = self._store.append_spans(rollout.rollout_id, rollout.attempt.attempt_id, [span])
-            asyncio.run_coroutine_threadsafe(write, loop).result()
-
-        def call() -> Any:
-            agent, _ = copy_agent(self._agent)
-            return entry_point(agent, own.mode)(own.input, resources=resources, rollout=own)
-
-        def run_sync() -> Any:
-            with Trace(record).activate():
-                return call()
-
-        async def run_async() -> Any:
-            with Trace(record).activate():
-                return await call()
-
-        return self.jobs.start_async(run_async) if self._agent.is_async() else self.jobs.start_sync(run_sync)
+    async def _tell_hooks(self, moment: str, **details: Any) -> None:
+        for hook in self._hooks:
+            try:
+                await getattr(hook, moment)(runner=self, **details)
+            except Exception:
+                logger.exception("%s.%s failed.", type(hook).__name__, moment)

@@ -7,7 +7,8 @@ from typing import Any, Unpack
 from agl_ray.store import lifecycle, spans, workers
 from agl_ray.store.database import UNSET, Database, given
 from agl_ray.store.paging import Page, equals, query_table
-from agl_ray.types import Attempt, AttemptStatus, PaginatedResult, SpanCoreFields
+from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
+from agl_ray.types.spans import AnySpan
 
 
 def update_attempt(
@@ -21,9 +22,11 @@ def update_attempt(
 ) -> Attempt:
     """Replaces the fields that are given. `attempt_id` may be "latest".
 
-    An ending that comes after the attempt has ended changes no status: it is noted as `metadata["stale_report"]`.
+    An ending that comes after the attempt has ended changes nothing: it is only noted as `metadata["stale_report"]`.
     """
     attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
+    if status in lifecycle.ATTEMPT_ENDINGS and _is_over(db, attempt):
+        worker_id = last_heartbeat_time = metadata = UNSET
     changes = given(worker_id=worker_id, last_heartbeat_time=last_heartbeat_time, metadata=metadata)
     attempt = Attempt(**dict(attempt) | changes)
     lifecycle.change_attempt(db, attempt, **attempt.model_dump(include=set(changes)))
@@ -40,7 +43,7 @@ def finish_attempt(
     attempt_id: str,
     status: AttemptStatus,
     *,
-    last_spans: Sequence[SpanCoreFields] = (),
+    last_spans: Sequence[AnySpan] = (),
     metadata: dict[str, Any] | None = None,
     may_retry: bool = True,
 ) -> bool:
@@ -48,7 +51,8 @@ def finish_attempt(
 
     True if this report finished the rollout.
     """
-    spans.append_spans(db, rollout_id, attempt_id, last_spans)
+    if not _is_over(db, lifecycle.find_attempt(db, rollout_id, attempt_id)):
+        spans.append_spans(db, rollout_id, attempt_id, last_spans)
     attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
     attempt.metadata = (metadata or {}) | (attempt.metadata or {})
     lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
@@ -57,9 +61,12 @@ def finish_attempt(
     return counts and lifecycle.rollout_status(db, rollout_id) in lifecycle.FINISHED
 
 
+def _is_over(db: Database, attempt: Attempt) -> bool:
+    return attempt.status in lifecycle.ATTEMPT_ENDINGS and not lifecycle.is_current(db, attempt)
+
+
 def _report(db: Database, attempt: Attempt, status: AttemptStatus, may_retry: bool) -> None:
-    ended = attempt.status in lifecycle.ATTEMPT_ENDINGS and not lifecycle.is_current(db, attempt)
-    if ended and status in lifecycle.ATTEMPT_ENDINGS - {attempt.status}:
+    if _is_over(db, attempt) and status in lifecycle.ATTEMPT_ENDINGS - {attempt.status}:
         lifecycle.change_attempt(db, attempt, metadata=(attempt.metadata or {}) | {"stale_report": status})
     else:
         lifecycle.move_attempt(db, attempt, status, may_retry=may_retry)
@@ -76,24 +83,31 @@ def query_attempts(db: Database, rollout_id: str, **page: Unpack[Page]) -> Pagin
 
 
 def renew_leases(db: Database, worker_id: str, held: Sequence[tuple[str, str]]) -> list[str]:
-    """A heartbeat for a worker and each (rollout id, attempt id). Returns the attempts that no longer count."""
+    """Says that a worker still holds each (rollout id, attempt id). Returns the attempts that no longer count.
+
+    A lease shows that the runner lives. Only spans and calls show that the agent does.
+    """
     workers.update_worker(db, worker_id)
     attempts = [lifecycle.find_attempt(db, *ids) for ids in held]
     for attempt in attempts:
-        lifecycle.hear_from(db, attempt)
+        lifecycle.renew_lease(db, attempt)
     return [attempt.attempt_id for attempt in attempts if not lifecycle.is_current(db, attempt)]
 
 
 def expire_attempts(db: Database) -> None:
-    """The watchdog: ends the attempts that have run too long, or been silent too long."""
+    """The watchdog: ends the attempts that have run too long, been silent too long, or lost their runner."""
     now = time.time()
-    for attempt in _open_attempts(db):
-        config = lifecycle.rollout_config(db, attempt.rollout_id)
-        silence = now - (attempt.last_heartbeat_time or attempt.start_time)
-        if config.timeout_seconds is not None and now - attempt.start_time > config.timeout_seconds:
-            lifecycle.move_attempt(db, attempt, "timeout")
-        elif config.unresponsive_seconds is not None and silence > config.unresponsive_seconds:
-            lifecycle.move_attempt(db, attempt, "unresponsive")
+    columns = "rollout_id, attempt_id, attempts.start_time, last_heartbeat_time, lease_until, config"
+    source = "attempts INDEXED BY open_attempts JOIN rollouts USING (rollout_id) WHERE attempts.end_time IS NULL"
+    for row in db.all(f"SELECT {columns} FROM {source} ORDER BY attempts.start_time"):
+        timeout, patience = row["config"]["timeout_seconds"], row["config"]["unresponsive_seconds"]
+        # Nobody could be heard while the store was down.
+        silence = now - max(row["last_heartbeat_time"] or row["start_time"], db.opened_at)
+        lapsed = row["lease_until"] and now > max(row["lease_until"], db.opened_at + lifecycle.LEASE_S)
+        late = timeout is not None and now - row["start_time"] > timeout
+        if late or lapsed or (patience is not None and silence > patience):
+            attempt = lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"])
+            lifecycle.move_attempt(db, attempt, "timeout" if late else "unresponsive")
 
 
 def release_worker(db: Database, worker_id: str) -> None:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
-from agl_ray.store import attempts, calls, lifecycle, resources, rollouts, spans, steps, workers
+from agl_ray.store import attempts, calls, lifecycle, outcomes, resources, rollouts, spans, steps, workers
 from agl_ray.store.database import Database
 from agl_ray.types import Rollout, Span
+from agl_ray.types.errors import UnknownIdError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,7 +27,7 @@ def _operation(
     OPERATIONS[function.__name__] = function
 
     async def method(self: "LightningStore", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await self.perform(function.__name__, args, kwargs, uuid4().hex if once else None)
+        return await self.perform(function.__name__, args, kwargs, uuid4().hex if once and self.resends else None)
 
     return functools.update_wrapper(method, function)
 
@@ -43,6 +44,8 @@ def statistics(db: Database) -> dict[str, Any]:
 class LightningStore(ABC):
     """Every method is async. A request that is delivered twice takes effect once."""
 
+    resends = True  # whether a request may be delivered twice
+
     @abstractmethod
     async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
         """Runs one operation."""
@@ -51,22 +54,24 @@ class LightningStore(ABC):
     def capabilities(self) -> dict[str, bool]:
         return {"thread_safe": True, "async_safe": True, "zero_copy": False, "otlp_traces": False}
 
+    def otlp_traces_endpoint(self) -> str:
+        raise NotImplementedError("This store has no URL. Serve it with LightningStoreServer.")
+
     enqueue_rollout = _operation(rollouts.enqueue_rollout, once=True)
     enqueue_many_rollouts = _operation(rollouts.enqueue_many_rollouts, once=True)
     dequeue_rollout = _operation(rollouts.dequeue_rollout, once=True)
     dequeue_many_rollouts = _operation(rollouts.dequeue_many_rollouts, once=True)
     start_rollout = _operation(rollouts.start_rollout, once=True)
     start_attempt = _operation(rollouts.start_attempt, once=True)
-    update_rollout = _operation(rollouts.update_rollout)
+    update_rollout = _operation(rollouts.update_rollout, once=True)
     get_rollout_by_id = _operation(rollouts.get_rollout_by_id)
     query_rollouts = _operation(rollouts.query_rollouts)
 
-    update_attempt = _operation(attempts.update_attempt)
+    update_attempt = _operation(attempts.update_attempt, once=True)
     finish_attempt = _operation(attempts.finish_attempt, once=True)
     get_latest_attempt = _operation(attempts.get_latest_attempt)
     query_attempts = _operation(attempts.query_attempts)
     renew_leases = _operation(attempts.renew_leases)
-    expire_attempts = _operation(attempts.expire_attempts)
     release_worker = _operation(attempts.release_worker)
     requeue_interrupted = _operation(attempts.requeue_interrupted)
 
@@ -95,15 +100,18 @@ class LightningStore(ABC):
     add_notices = _operation(calls.add_notices)
     get_call_ids = _operation(calls.get_call_ids)
     get_calls = _operation(calls.get_calls)
-    get_trajectories = _operation(calls.get_trajectories)
+    get_trajectories = _operation(outcomes.get_trajectories)
 
     open_batch = _operation(steps.open_batch)
+    add_given_batch = _operation(steps.add_given_batch)
     count_batch = _operation(steps.count_batch)
     get_groups = _operation(steps.get_groups)
     get_notices = _operation(steps.get_notices)
     discard_unfinished_steps = _operation(steps.discard_unfinished_steps)
+    forget_steps_after = _operation(steps.forget_steps_after)
     commit_step = _operation(steps.commit_step)
     get_steps = _operation(steps.get_steps)
+    export_rollouts = _operation(steps.export_rollouts)
 
     statistics = _operation(statistics)
 
@@ -120,8 +128,11 @@ class LightningStore(ABC):
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         endings: Any = sorted(lifecycle.FINISHED)
         finished: dict[str, Rollout] = {}
+        if timeout is None:
+            known = {rollout.rollout_id for rollout in await self.query_rollouts(rollout_id_in=list(rollout_ids))}
+            if unknown := set(rollout_ids) - known:
+                raise UnknownIdError(f"rollout_ids: there is no rollout {min(unknown)!r}, so the wait would never end.")
         while True:
-            await self.expire_attempts()
             found = await self.query_rollouts(rollout_id_in=list(set(rollout_ids) - set(finished)), status_in=endings)
             finished |= {rollout.rollout_id: rollout for rollout in found}
             if len(finished) == len(set(rollout_ids)) or time.monotonic() >= deadline:

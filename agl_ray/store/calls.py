@@ -1,23 +1,20 @@
 """Model calls. Each is stored once, as what it adds to an earlier call, so space grows with tokens, not turns²."""
 
 import hashlib
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import takewhile
 
 import numpy as np
 
 from agl_ray.store import lifecycle
 from agl_ray.store.database import Database, Row
-from agl_ray.types import Span
-from agl_ray.types.spans import Attributes
+from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.training import (
     Call,
     CallRecord,
     CallTicket,
     Ids,
     Message,
-    Trajectory,
     Transcript,
     Weights,
     shared_length,
@@ -27,13 +24,14 @@ _OF_ATTEMPT = "FROM calls WHERE rollout_id = ? AND attempt_id = ?"
 _TRANSCRIPT = ("transcript_length", "transcript_digest", "transcript_messages")
 
 
-def publish_weights(db: Database, weights: Weights) -> None:
-    """Every call from now on is sampled from these weights."""
-    db.run("UPDATE weights SET version = ?, path = ?", weights.version, weights.path)
+def publish_weights(db: Database, run_id: str, weights: Weights) -> None:
+    """Every call of the run is from now on sampled from these weights."""
+    db.run("REPLACE INTO weights (run_id, version, path) VALUES (?, ?, ?)", run_id, weights.version, weights.path)
 
 
-def get_weights(db: Database) -> Weights:
-    return Weights(**db.all("SELECT * FROM weights")[0])
+def get_weights(db: Database, run_id: str) -> Weights:
+    row = db.one("SELECT version, path FROM weights WHERE run_id = ?", run_id)
+    return Weights(**row) if row else Weights(0, None)
 
 
 def next_sequence_id(db: Database, rollout_id: str) -> int:
@@ -41,7 +39,7 @@ def next_sequence_id(db: Database, rollout_id: str) -> int:
     return db.value(sql, rollout_id)
 
 
-def begin_call(db: Database, rollout_id: str, attempt_id: str) -> CallTicket | None:
+def begin_call(db: Database, run_id: str, rollout_id: str, attempt_id: str) -> CallTicket | None:
     """Reserves a call's place among the spans. None if the attempt no longer counts."""
     attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
     if attempt.attempt_id != attempt_id or not lifecycle.is_current(db, attempt):
@@ -57,7 +55,7 @@ def begin_call(db: Database, rollout_id: str, attempt_id: str) -> CallTicket | N
         group_id=rollout["group_id"],
         seed=derive_seed(rollout_id if rollout["seed"] is None else rollout["seed"], sequence_id),
         deadline=None if timeout is None else attempt.start_time + timeout,
-        weights=get_weights(db),
+        weights=get_weights(db, run_id),
         earlier={row["sequence_id"]: _transcript(row) for row in earlier},
     )
 
@@ -68,7 +66,14 @@ def derive_seed(*parts: object) -> int:
 
 def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord, parent: int | None = None) -> bool:
     """Records a call that continues the call `parent`, if any. False if the attempt no longer counts."""
-    attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
+    attempt, call = lifecycle.find_attempt(db, rollout_id, attempt_id), record.call
+    if not (len(call.prompt_ids) and 0 < len(call.output_ids) == len(call.logprobs)):
+        raise ValueError("record.call: it needs prompt ids, output ids, and one logprob for each of those.")
+    if parent is not None and not db.one(
+        f"SELECT 1 {_OF_ATTEMPT} AND sequence_id = ? AND sequence_id < ?",
+        *(rollout_id, attempt_id, parent, record.sequence_id),
+    ):
+        raise UnknownIdError(f"parent: the attempt has no earlier call {parent}.")
     if not lifecycle.is_current(db, attempt):
         return False
     lifecycle.hear_from(db, attempt)
@@ -76,7 +81,6 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         sql = f"SELECT max(sequence_id) {_OF_ATTEMPT} AND sequence_id < ?"
         parent = db.value(sql, rollout_id, attempt_id, record.sequence_id)
     ids, messages = _history(db, rollout_id, attempt_id, parent)
-    call = record.call
     shared_ids = shared_length(ids, call.prompt_ids)
     shared_messages = len(
         list(takewhile(lambda pair: pair[0] == pair[1], zip(messages, record.messages, strict=False)))
@@ -85,6 +89,7 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         "rollout_id": rollout_id,
         "attempt_id": attempt_id,
         "parent": parent,
+        "traced_as": record.traced_as,
         "shared_ids": shared_ids,
         "shared_messages": shared_messages,
         "new_ids": call.prompt_ids[shared_ids:].astype("<i4").tobytes(),
@@ -123,52 +128,6 @@ def get_calls(db: Database, rollout_id: str, attempt_id: str) -> list[CallRecord
     for row in rows:
         records[row["sequence_id"]] = _expand(row, records.get(row["parent"]))
     return [records[row["sequence_id"]] for row in rows if row["received"]]
-
-
-def get_trajectories(db: Database, rollout_ids: Sequence[str]) -> dict[str, Trajectory]:
-    """The calls of each rollout's latest attempt."""
-    trajectories = {}
-    for rollout_id in rollout_ids:
-        attempt = lifecycle.find_attempt(db, rollout_id, "latest")
-        records = get_calls(db, rollout_id, attempt.attempt_id)
-        trajectories[rollout_id] = Trajectory(rollout_id, [record.call for record in records])
-    return trajectories
-
-
-def as_span(rollout_id: str, attempt_id: str, record: CallRecord) -> Span:
-    call = record.call
-    digest = hashlib.sha256(f"{rollout_id}/{attempt_id}/{record.sequence_id}".encode()).hexdigest()
-    attributes: Attributes = {
-        f"gen_ai.prompt.{index}.{field}": value
-        for index, message in enumerate(record.messages)
-        for field, value in message.items()
-    }
-    attributes |= {
-        "gen_ai.completion.0.role": "assistant",
-        "gen_ai.completion.0.content": record.text,
-        "gen_ai.completion.0.finish_reason": call.finish_reason,
-        "gen_ai.request.temperature": call.temperature,
-        "gen_ai.response.id": response_id(attempt_id, record.sequence_id),
-        "prompt_token_ids": call.prompt_ids.tolist(),
-        "response_token_ids": call.output_ids.tolist(),
-        "logprobs.content": json.dumps([{"logprob": logprob} for logprob in call.logprobs.tolist()]),
-        "agl.weights.version": call.version,
-    }
-    return Span.from_attributes(
-        attributes=attributes,
-        rollout_id=rollout_id,
-        attempt_id=attempt_id,
-        sequence_id=record.sequence_id,
-        name="openai.chat.completion",
-        trace_id=digest[:32],
-        span_id=digest[32:48],
-        start_time=record.start_time,
-        end_time=record.end_time,
-    )
-
-
-def response_id(attempt_id: str, sequence_id: int) -> str:
-    return f"chatcmpl-{attempt_id}-{sequence_id}"
 
 
 def _history(db: Database, rollout_id: str, attempt_id: str, sequence_id: int | None) -> tuple[Ids, list[Message]]:
@@ -210,6 +169,7 @@ def _expand(row: Row, parent: CallRecord | None) -> CallRecord:
         forked=bool(row["forked"]),
         start_time=row["start_time"],
         end_time=row["end_time"],
+        traced_as=row["traced_as"],
     )
 
 

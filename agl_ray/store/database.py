@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, TABLES
+from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, MIGRATIONS
 from agl_ray.types import InputError
 
 Row = dict[str, Any]
@@ -47,15 +47,16 @@ class Database:
         def value(sql: str) -> int:
             return self._connection.execute(sql).fetchone()[0]
 
-        if value("SELECT count(*) FROM sqlite_master") == 0:
-            self._connection.executescript(
-                f"PRAGMA journal_mode = WAL; BEGIN; {TABLES} PRAGMA application_id = {APPLICATION_ID};"
-                f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
-            )
-        if value("PRAGMA application_id") != APPLICATION_ID:
+        if value("SELECT count(*) FROM sqlite_master") and value("PRAGMA application_id") != APPLICATION_ID:
             raise InputError(f"{path} is another program's database, not an agl-ray store.")
-        if (version := value("PRAGMA user_version")) != FORMAT_VERSION:
+        if (version := value("PRAGMA user_version")) > FORMAT_VERSION:
             raise InputError(f"{path} has store format {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+        if version < FORMAT_VERSION:
+            self._connection.executescript(
+                f"PRAGMA journal_mode = WAL; BEGIN; {''.join(MIGRATIONS[version:])}"
+                f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+            )
+        self._connection.execute("PRAGMA cache_size = -65536")  # KiB
         # A commit then survives the death of any process; only a power cut can take the last few.
         self._connection.execute("PRAGMA synchronous = NORMAL")
 

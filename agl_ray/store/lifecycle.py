@@ -2,11 +2,14 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 
 from agl_ray.store import workers
 from agl_ray.store.database import Database
 from agl_ray.types import Attempt, AttemptStatus, RolloutConfig, RolloutStatus
+from agl_ray.types.errors import UnknownIdError
 
+LEASE_S = 60.0
 WAITING = frozenset({"queuing", "requeuing"})
 OPEN = frozenset({"preparing", "running"})
 FINISHED = frozenset({"succeeded", "failed", "cancelled"})
@@ -31,6 +34,11 @@ LEGAL_CHANGES: dict[tuple[str, str], frozenset[str]] = {
 }
 
 
+def progress(counts: Mapping[str, int]) -> tuple[int, int]:
+    """From the count of each status: how many rollouts have finished, and how many there are."""
+    return sum(counts.get(status, 0) for status in FINISHED), sum(counts.values())
+
+
 def check_change(kind: str, old: str, new: str) -> None:
     if new != old and new not in LEGAL_CHANGES[kind, old]:
         raise ValueError(f"status: the {kind} is {old} and cannot become {new!r}.")
@@ -39,7 +47,7 @@ def check_change(kind: str, old: str, new: str) -> None:
 def rollout_status(db: Database, rollout_id: str) -> RolloutStatus:
     status = db.value("SELECT status FROM rollouts WHERE rollout_id = ?", rollout_id)
     if status is None:
-        raise ValueError(f"rollout_id: there is no rollout {rollout_id!r}.")
+        raise UnknownIdError(f"rollout_id: there is no rollout {rollout_id!r}.")
     return status
 
 
@@ -57,7 +65,8 @@ def find_attempt(db: Database, rollout_id: str, attempt_id: str) -> Attempt:
         return attempt
     if row := db.one("SELECT * FROM attempts WHERE rollout_id = ? AND attempt_id = ?", rollout_id, attempt_id):
         return Attempt(**row)
-    raise ValueError(f"attempt_id: there is no attempt {attempt_id!r} of a rollout {rollout_id!r}.")
+    rollout_status(db, rollout_id)  # raises if that is what is unknown
+    raise UnknownIdError(f"attempt_id: the rollout {rollout_id!r} has no attempt {attempt_id!r}.")
 
 
 def is_current(db: Database, attempt: Attempt) -> bool:
@@ -118,8 +127,12 @@ def begin_attempt(db: Database, rollout_id: str, worker_id: str | None) -> None:
     workers.follow_attempt(db, attempt, "preparing")
 
 
+def renew_lease(db: Database, attempt: Attempt) -> None:
+    change_attempt(db, attempt, lease_until=time.time() + LEASE_S)
+
+
 def hear_from(db: Database, attempt: Attempt) -> None:
-    """A sign of life: renews the lease, and shows that the attempt is running."""
+    """A span or a call shows that the attempt is running."""
     change_attempt(db, attempt, last_heartbeat_time=time.time())
     if attempt.status in ("preparing", "unresponsive") and is_current(db, attempt):
         move_attempt(db, attempt, "running")

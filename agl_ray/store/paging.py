@@ -47,8 +47,8 @@ def read_page(page: Page, fields: Collection[str]) -> tuple[str | None, bool, in
         raise ValueError(f"sort_by must be one of {', '.join(fields)}, not {sort_by!r}.")
     if order not in ("asc", "desc"):
         raise ValueError(f"sort_order must be 'asc' or 'desc', not {order!r}.")
-    if limit < -1 or offset < 0:
-        raise ValueError(f"limit must be -1 or more, and offset 0 or more; got {limit} and {offset}.")
+    if not (-1 <= limit < 2**62 and 0 <= offset < 2**62):
+        raise ValueError(f"limit must be -1 or more, offset 0 or more, and both below 2**62; got {limit} and {offset}.")
     return sort_by, order == "desc", limit, offset
 
 

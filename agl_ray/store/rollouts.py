@@ -19,6 +19,7 @@ from agl_ray.types import (
     RolloutMode,
     RolloutStatus,
 )
+from agl_ray.types.rollouts import AnyRollout
 from agl_ray.types.tasks import encode_task
 
 
@@ -55,13 +56,19 @@ def dequeue_rollout(db: Database, worker_id: str | None = None) -> AttemptedRoll
     return next(iter(dequeue_many_rollouts(db, limit=1, worker_id=worker_id)), None)
 
 
-def dequeue_many_rollouts(db: Database, *, limit: int = 1, worker_id: str | None = None) -> list[AttemptedRollout]:
+def dequeue_many_rollouts(
+    db: Database, *, limit: int = 1, worker_id: str | None = None, leased: bool = False
+) -> list[AttemptedRollout]:
+    """`leased` attempts end as unresponsive unless `renew_leases` is called for them."""
     if worker_id is not None:
         workers.change_worker(db, worker_id, last_dequeue_time=time.time())
     waiting = db.all("SELECT rollout_id FROM queue ORDER BY place LIMIT ?", max(limit, 0))
     if waiting and worker_id is not None:
         waiting = _keep_suspects_apart(db, waiting, worker_id)
-    return [start_attempt(db, row["rollout_id"], worker_id) for row in waiting]
+    started = [start_attempt(db, row["rollout_id"], worker_id) for row in waiting]
+    for rollout in started if leased else ():
+        lifecycle.renew_lease(db, rollout.attempt)
+    return started
 
 
 def _keep_suspects_apart(db: Database, waiting: list[Row], worker_id: str) -> list[Row]:
@@ -108,7 +115,7 @@ def update_rollout(
     status: RolloutStatus = UNSET,
     config: RolloutConfig = UNSET,
     metadata: dict[str, Any] | None = UNSET,
-) -> Rollout:
+) -> AnyRollout:
     """Replaces the fields that are given. `status="cancelled"` cancels."""
     lifecycle.move_rollout(db, rollout_id, lifecycle.rollout_status(db, rollout_id) if status is UNSET else status)
     if input is not UNSET:
@@ -121,7 +128,7 @@ def update_rollout(
     return rollout
 
 
-def get_rollout_by_id(db: Database, rollout_id: str) -> Rollout | None:
+def get_rollout_by_id(db: Database, rollout_id: str) -> AnyRollout | None:
     row = db.one("SELECT * FROM rollouts WHERE rollout_id = ?", rollout_id)
     return _with_attempt(db, row) if row else None
 
@@ -136,7 +143,7 @@ def query_rollouts(
     status: Sequence[RolloutStatus] | None = None,
     rollout_ids: Sequence[str] | None = None,
     **page: Unpack[Page],
-) -> PaginatedResult[Rollout]:
+) -> PaginatedResult[AnyRollout]:
     """`status` and `rollout_ids` are older names of the first two filters."""
     filters = [
         one_of("status", status if status_in is None else status_in),

@@ -1,6 +1,5 @@
-"""The tables of store format 1. A change here needs a new format version and a migration."""
+"""The tables of the store. To change them, add a format: the earlier ones never change."""
 
-FORMAT_VERSION = 1
 APPLICATION_ID = 0x41474C52  # "AGLR"
 
 # Columns that hold JSON text, in any table.
@@ -8,7 +7,7 @@ JSON_COLUMNS = frozenset(
     {"input", "config", "metadata", "resources", "heartbeat_stats", "span", "messages", "text", "message", "metrics"}
 )
 
-TABLES = """
+_FORMAT_1 = """
 CREATE TABLE rollouts (
     rollout_id TEXT NOT NULL UNIQUE,
     input TEXT NOT NULL,
@@ -130,3 +129,27 @@ CREATE TABLE notices (
 CREATE TABLE answers (request_id TEXT PRIMARY KEY, time REAL NOT NULL, answer TEXT NOT NULL);
 CREATE INDEX answers_by_time ON answers (time);
 """
+
+# Several runs may share a store. The one run of a format 1 store has the id 'policy'.
+_FORMAT_2 = """
+ALTER TABLE groups ADD COLUMN run_id TEXT NOT NULL DEFAULT 'policy';
+ALTER TABLE groups ADD COLUMN agent_match TEXT;
+DROP INDEX groups_by_step;
+CREATE INDEX groups_by_step ON groups (run_id, step, mode);
+
+ALTER TABLE steps RENAME TO old_steps;
+CREATE TABLE steps (run_id TEXT NOT NULL, step INTEGER NOT NULL, metrics TEXT NOT NULL, PRIMARY KEY (run_id, step));
+INSERT INTO steps SELECT 'policy', step, metrics FROM old_steps;
+DROP TABLE old_steps;
+
+ALTER TABLE weights ADD COLUMN run_id TEXT NOT NULL DEFAULT 'policy';  -- now one row a run
+CREATE UNIQUE INDEX weights_by_run ON weights (run_id);
+
+ALTER TABLE attempts ADD COLUMN lease_until REAL;  -- NULL unless a runner has promised to renew it
+ALTER TABLE calls ADD COLUMN traced_as TEXT;
+CREATE INDEX rollouts_by_status ON rollouts (status);
+"""
+
+# A new store goes through all of these, and an older one through those that it lacks.
+MIGRATIONS = (_FORMAT_1, _FORMAT_2)
+FORMAT_VERSION = len(MIGRATIONS)

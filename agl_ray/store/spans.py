@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from agl_ray.emitter import get_reward_value
-from agl_ray.store import calls, lifecycle
+from agl_ray.store import call_spans, calls, lifecycle
 from agl_ray.store.database import Database
 from agl_ray.store.paging import FilterLogic, Page, check_logic, read_page
-from agl_ray.types import PaginatedResult, Span, SpanCoreFields
+from agl_ray.types import PaginatedResult, Span
+from agl_ray.types.spans import AnySpan
 
 _SORT_FIELDS = [
     "sequence_id", "start_time", "end_time", "name", "rollout_id", "attempt_id", "trace_id", "span_id", "parent_id"
@@ -35,13 +36,16 @@ def add_many_spans(db: Database, spans: Sequence[Span]) -> list[Span]:
     return [stored for span in spans if (stored := add_span(db, span))]
 
 
-def append_spans(db: Database, rollout_id: str, attempt_id: str, spans: Sequence[SpanCoreFields]) -> None:
-    """Stores spans after all that the attempt has, whatever ids they carry."""
+def append_spans(db: Database, rollout_id: str, attempt_id: str, spans: Sequence[AnySpan]) -> list[int]:
+    """Stores spans after all that the attempt has, whatever ids they carry. Returns their sequence ids."""
+    sequence_ids = []
     for span in spans:
         whole = span if isinstance(span, Span) else Span.from_core_fields(span)
         sequence_id = get_next_span_sequence_id(db, rollout_id, attempt_id)
         place = {"rollout_id": rollout_id, "attempt_id": attempt_id, "sequence_id": sequence_id}
         add_span(db, whole.model_copy(update=place))
+        sequence_ids.append(sequence_id)
+    return sequence_ids
 
 
 def get_next_span_sequence_id(db: Database, rollout_id: str, attempt_id: str) -> int:
@@ -96,7 +100,14 @@ def _read_spans(db: Database, rollout_id: str, attempt_id: str | None) -> list[S
         attempt_ids = attempt_ids[-1:] if attempt_id == "latest" else [attempt_id]
     spans: list[Span] = []
     for each in attempt_ids:
-        rows = db.all("SELECT span FROM spans WHERE rollout_id = ? AND attempt_id = ? ORDER BY rowid", rollout_id, each)
-        spans += [Span(**row["span"]) for row in rows]
-        spans += [calls.as_span(rollout_id, each, record) for record in calls.get_calls(db, rollout_id, each)]
+        spans += stored_spans(db, rollout_id, each)
+        spans += [call_spans.as_span(rollout_id, each, record) for record in calls.get_calls(db, rollout_id, each)]
     return spans
+
+
+def stored_spans(db: Database, rollout_id: str, attempt_id: str) -> list[Span]:
+    """An attempt's spans, without its calls."""
+    rows = db.all(
+        "SELECT span FROM spans WHERE rollout_id = ? AND attempt_id = ? ORDER BY rowid", rollout_id, attempt_id
+    )
+    return [Span(**row["span"]) for row in rows]

@@ -1,46 +1,82 @@
-"""The store in this process, over one SQLite file."""
+"""The store in this process, over SQLite."""
 
-import functools
 import json
+import os
 import threading
 import time
-import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
+from agl_ray.store import attempts, wire
 from agl_ray.store.base import OPERATIONS, LightningStore
 from agl_ray.store.database import Database
 
 _REMEMBER_ANSWERS_S = 600  # far longer than any caller retries
+_WATCHDOG_S = 0.1
+_WATCHDOG_SHARE = 0.05  # of the store's time, however many attempts are open
 
 
 class SqliteLightningStore(LightningStore):
     """What a method has returned is on disk. The file must be on a local disk: WAL does not work over NFS."""
 
-    def __init__(self, path: Path) -> None:
-        self._db = Database(path)
+    resends = False
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._db = Database(Path(path))
         self._lock = threading.Lock()
+        self._next_watch = 0.0
 
     def close(self) -> None:
-        self._db.close()
+        with self._lock:
+            self._db.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("This store lives in one process. Serve it with LightningStoreServer, and send a client.")
 
     async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
         db = self._db
-        with self._lock, db.transaction():
-            if request_id is None:
-                return OPERATIONS[name](db, *args, **kwargs)
-            if (answer := db.value("SELECT answer FROM answers WHERE request_id = ?", request_id)) is not None:
-                return _answer_type(name).validate_python(json.loads(answer))
-            result = OPERATIONS[name](db, *args, **kwargs)
-            answer = json.dumps(_answer_type(name).dump_python(result))
-            db.run("DELETE FROM answers WHERE time < ?", time.time() - _REMEMBER_ANSWERS_S)
-            db.insert("answers", {"request_id": request_id, "time": time.time(), "answer": answer})
-            return result
+        with self._lock:
+            self._watch()
+            with db.transaction():
+                if request_id is None:
+                    return OPERATIONS[name](db, *args, **kwargs)
+                key = f"{name}/{request_id}"
+                if (answer := db.value("SELECT answer FROM answers WHERE request_id = ?", key)) is not None:
+                    return wire.read_result(name, json.loads(answer))
+                result = OPERATIONS[name](db, *args, **kwargs)
+                db.insert("answers", {"request_id": key, "time": time.time(), "answer": wire.dumps(result)})
+                return result
+
+    def _watch(self) -> None:
+        """The watchdog runs ahead of a request, so whoever looks sees its verdicts, and it needs no thread."""
+        if (began := time.monotonic()) < self._next_watch:
+            return
+        with self._db.transaction():
+            attempts.expire_attempts(self._db)
+            self._db.run("DELETE FROM answers WHERE time < ?", time.time() - _REMEMBER_ANSWERS_S)
+        self._next_watch = began + max(_WATCHDOG_S, (time.monotonic() - began) / _WATCHDOG_SHARE)
 
 
-@functools.cache
-def _answer_type(name: str) -> TypeAdapter[Any]:
-    return TypeAdapter(typing.get_type_hints(OPERATIONS[name])["return"])
+class InMemoryLightningStore(SqliteLightningStore):
+    """The same store without a file. It is always thread-safe and evicts nothing, so the arguments have no effect."""
+
+    def __init__(
+        self,
+        *,
+        thread_safe: bool = False,
+        eviction_memory_threshold: float | None = None,
+        safe_memory_threshold: float | None = None,
+        scan_debounce_seconds: float = 10.0,
+    ) -> None:
+        super().__init__(":memory:")
+
+
+class LightningStoreThreaded(LightningStore):
+    """Every store is thread-safe, so this only passes requests on."""
+
+    def __init__(self, store: LightningStore) -> None:
+        self.store, self.resends = store, store.resends
+
+    async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
+        return await self.store.perform(name, args, kwargs, request_id)

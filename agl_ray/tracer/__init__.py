@@ -1,5 +1,5 @@
-"""Which rollout the running code belongs to."""
+"""Tracers collect the spans of each attempt."""
 
-from agl_ray.tracer.active import Trace, active_trace
+from agl_ray.tracer.tracers import AgentOpsTracer, DummyTracer, OtelTracer, Tracer, WeaveTracer, get_active_tracer
 
-__all__ = ["Trace", "active_trace"]
+__all__ = ["AgentOpsTracer", "DummyTracer", "OtelTracer", "Tracer", "WeaveTracer", "get_active_tracer"]

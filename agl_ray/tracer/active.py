@@ -1,13 +1,18 @@
-"""Finds the attempt that an emitted span belongs to, while many run in one process."""
+"""Finds the attempt that a span belongs to, while many run in one process."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any
 
-from agl_ray.types import SpanCoreFields
+from agl_ray.tracer.background import in_background
+from agl_ray.types import Span
 
-_current: ContextVar["Trace"] = ContextVar("agl_trace")
+if TYPE_CHECKING:
+    from agl_ray.store import LightningStore
+
+_current: ContextVar["Trace | None"] = ContextVar("agl_trace")
 _open: set["Trace"] = set()
 _lock = threading.Lock()
 
@@ -15,10 +20,22 @@ _lock = threading.Lock()
 class Trace:
     """The destination of one attempt's spans."""
 
-    def __init__(self, record: Callable[[SpanCoreFields], None]) -> None:
-        self.record = record
+    def __init__(self, tracer: Any, store: "LightningStore | None", rollout_id: str, attempt_id: str) -> None:
+        self.tracer, self.rollout_id, self.attempt_id = tracer, rollout_id, attempt_id
+        self.spans: list[Span] = []
+        self.owns_process = True  # no code of another rollout runs beside it, unless that has a trace open
+        self._store = store
         self._older_threads: set[threading.Thread] = set()
         self._always_alone = False
+        self._opener = threading.current_thread()
+
+    def record(self, finished: Any, *, store: bool = True) -> None:
+        """Takes a span of the OpenTelemetry SDK. Waiting for the store keeps it in its place among the calls."""
+        span = Span.from_opentelemetry(finished, self.rollout_id, self.attempt_id, len(self.spans) + 1)
+        if store and self._store:
+            write = self._store.append_spans(self.rollout_id, self.attempt_id, [span])
+            (span.sequence_id,) = in_background(write).result()
+        self.spans.append(span)
 
     @contextmanager
     def activate(self) -> Iterator[None]:
@@ -38,19 +55,47 @@ class Trace:
                 _open.remove(self)
 
     def must_own(self, thread: threading.Thread) -> bool:
-        """True when no other rollout can have started `thread`: none has been open since before it began."""
+        """True when `thread` can be working for no other rollout. The runner's own also runs other tasks."""
+        if self.owns_process and len(_open) == 1:
+            return thread is not self._opener
         return self._always_alone and thread not in self._older_threads
 
 
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For a server or an algorithm that shares a process with agents."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_trace() -> Trace | None:
+    """The trace that the running code is sure to belong to."""
+    try:
+        return _current.get()
+    except LookupError:  # a thread that the agent starts does not inherit the context
+        with _lock:
+            return next((trace for trace in _open if trace.must_own(threading.current_thread())), None)
+
+
+def is_lost() -> bool:
+    """Whether the running thread may be working for a rollout, but nothing says which."""
+    with _lock:
+        elsewhere = all(trace._opener is not threading.current_thread() for trace in _open)
+        return bool(_open) and elsewhere and _current not in copy_context()
+
+
 def active_trace() -> Trace:
-    if trace := _current.get(None):
+    """The trace for an emitter, which only an agent calls."""
+    if trace := current_trace():
         return trace
-    # A thread that the agent starts does not inherit the context.
     with _lock:
         traces = list(_open)
     if not traces:
         raise RuntimeError("No rollout is running. Emit from inside an agent, or pass propagate=False.")
-    if traces[0].must_own(threading.current_thread()):
+    if len(traces) == 1 and traces[0].owns_process:
         return traces[0]
     raise RuntimeError(
         "This thread could belong to more than one rollout. Start it with the rollout's context, as in "

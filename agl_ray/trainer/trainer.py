@@ -1,20 +1,178 @@
 """The way in from Python."""
 
+import asyncio
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from agl_ray.algorithm.policy_gradient import PolicyGradient
-from agl_ray.types import Dataset, InputError
+from agl_ray.adapter import Adapter, LlmProxyTraceToTriplet, TracerTraceToTriplet
+from agl_ray.algorithm.base import Algorithm, FastAlgorithm
+from agl_ray.algorithm.baseline import Baseline
+from agl_ray.algorithm.hosting import Hosting, agent_match_of
+from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.execution import ClientServerExecutionStrategy, ExecutionStrategy, SharedMemoryExecutionStrategy
+from agl_ray.litagent.imports import AgentName, resolve_agent, stop_importing_script
+from agl_ray.llm_proxy import LLMProxy
+from agl_ray.loop.blocking import run_coroutine
+from agl_ray.runner import LitAgentRunner, Runner
+from agl_ray.runner.crew import Crew, Supervisor
+from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
+from agl_ray.tracer import AgentOpsTracer, Tracer
+from agl_ray.tracer.active import untraced
+from agl_ray.trainer.components import build
+from agl_ray.types import Dataset, Hook, InputError, NamedResources
+
+_STRATEGIES: dict[str, type] = {"cs": ClientServerExecutionStrategy, "shm": SharedMemoryExecutionStrategy}
 
 
 class Trainer:
-    def __init__(self, *, algorithm: PolicyGradient) -> None:
-        if not isinstance(algorithm, PolicyGradient):
-            raise InputError(f"algorithm: expected one such as agl.GRPO(config), not {algorithm!r:.80}.")
-        self.algorithm = algorithm
+    """Runs an algorithm in this process, and an agent in runners. docs/api.md explains each argument."""
 
-    def fit(self, agent: Any, train_dataset: Dataset[Any], *, val_dataset: Dataset[Any] | None = None) -> None:
-        """Trains the model behind `agent`, and blocks until the run ends. The results are in `run.dir`.
+    def __init__(
+        self,
+        *,
+        algorithm: Any = None,
+        n_runners: int | None = None,
+        max_rollouts: int | None = None,
+        initial_resources: NamedResources | None = None,
+        tracer: Any = None,
+        adapter: Any = None,
+        store: Any = None,
+        runner: Any = None,
+        strategy: Any = None,
+        port: int | None = None,
+        llm_proxy: Any = None,
+        hooks: Hook | Sequence[Hook] | None = None,
+        daemon: bool = True,
+        n_workers: int | None = None,
+        max_tasks: int | None = None,
+        triplet_exporter: Any = None,
+        dev: bool = False,
+    ) -> None:
+        n_runners = n_workers if n_runners is None else n_runners
+        if n_runners is not None and (not isinstance(n_runners, int) or n_runners < 0):
+            raise InputError(f"n_runners: {n_runners!r} is not a count of processes.")
+        self.max_rollouts = self.max_tasks = max_tasks if max_rollouts is None else max_rollouts
+        self.initial_resources, self.port, self.daemon = initial_resources, port, daemon
+        self.hooks = (hooks,) if isinstance(hooks, Hook) else tuple(hooks or ())
+        self.algorithm = None if algorithm is None else build("algorithm", algorithm, Algorithm)
+        self.tracer = build("tracer", tracer, Tracer, AgentOpsTracer)
+        self.adapter = self.triplet_exporter = build(
+            "adapter", adapter or triplet_exporter, Adapter, TracerTraceToTriplet
+        )
+        self.store = build("store", store, LightningStore, InMemoryLightningStore)
+        self.runner = build(
+            "runner", runner, Runner, LitAgentRunner, tracer=self.tracer, max_rollouts=self.max_rollouts
+        )
+        self.llm_proxy = (
+            None if llm_proxy is None else build("llm_proxy", llm_proxy, LLMProxy, LLMProxy, store=self.store)
+        )
+        self.strategy = build(
+            "strategy",
+            strategy,
+            ExecutionStrategy,
+            ClientServerExecutionStrategy,
+            _STRATEGIES,
+            n_runners=n_runners,
+        )
+        if port is not None and isinstance(self.strategy, ClientServerExecutionStrategy):
+            self.strategy.chosen_port = port
+        self.n_runners = self.n_workers = self.strategy.n_runners
+        self._store_given = store is not None
+        self._runners_given = n_runners is not None or self.n_runners != 1
 
-        Raises InputError before anything is trained if an input cannot be used, and RunError if the run fails.
-        """
-        self.algorithm.fit(agent, train_dataset, val_dataset)
+    def fit(
+        self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
+    ) -> None:
+        """Blocks until the algorithm ends; without one, until interrupted. With outside runners, `agent` is None."""
+        self._run(self.algorithm, agent, train_dataset, val_dataset)
+
+    def dev(
+        self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
+    ) -> None:
+        """A dry run, by default of `Baseline`."""
+        algorithm = self.algorithm or Baseline()
+        if not isinstance(algorithm, FastAlgorithm):
+            raise TypeError(f"dev runs only a FastAlgorithm, which {type(algorithm).__name__} is not. Use fit.")
+        self._run(algorithm, agent, train_dataset, val_dataset)
+
+    def _run(self, algorithm: Algorithm | None, agent: Any, train: Any, val: Any) -> None:
+        stop_importing_script()
+        crew = None
+        if agent is not None:
+            resolved = resolve_agent(agent)
+            resolved.set_trainer(self)
+            crew = Crew(agent if isinstance(agent, AgentName) else resolved, self.runner, self.hooks)
+        if self.strategy.role == "runner":
+            algorithm = None
+        if isinstance(algorithm, WeightTraining):
+            self._train_weights(algorithm, crew, train, val)
+            return
+        with self.strategy.running(crew, self.store) as (store, runners):
+            if algorithm is None:
+                with suppress(KeyboardInterrupt):
+                    while not (runners.failed.wait(0.1) or (crew and runners.finished.is_set())):
+                        pass
+                return
+            self._bind(algorithm, store)
+            with untraced():
+                if inspect.isawaitable(work := algorithm.run(train_dataset=train, val_dataset=val)):
+                    _finish(work, runners)
+
+    def _bind(self, algorithm: Algorithm, store: LightningStore) -> None:
+        algorithm.set_trainer(self)
+        algorithm.set_store(store)
+        algorithm.set_adapter(self.adapter)
+        if self.initial_resources is not None:
+            algorithm.set_initial_resources(self.initial_resources)
+        if self.llm_proxy is not None:
+            self.llm_proxy.set_store(store)
+            trains_on_ids = isinstance(self.adapter, LlmProxyTraceToTriplet) and not isinstance(
+                algorithm, FastAlgorithm
+            )
+            self.llm_proxy.wants_token_ids = trains_on_ids
+            algorithm.set_llm_proxy(self.llm_proxy)
+
+    def _train_weights(self, algorithm: WeightTraining, crew: Crew | None, train: Any, val: Any) -> None:
+        """Such an algorithm places the store, the proxy and the runners itself."""
+        strategy = self.strategy
+        if not isinstance(strategy, ClientServerExecutionStrategy) or self.max_rollouts is not None:
+            raise InputError(f"{type(algorithm).__name__} needs the strategy 'cs', and runners without max_rollouts.")
+        self._bind(algorithm, self.store)
+        alone = strategy.role == "algorithm"
+        hosting = Hosting(
+            crew=None if alone else crew,
+            workers=self.n_runners if self._runners_given else None,
+            store=self.store if self._store_given else None,
+            store_host=strategy.server_host,
+            store_port=strategy.server_port if alone else strategy.chosen_port,
+            proxy=self.llm_proxy,
+            agent_match=agent_match_of(self.adapter) or getattr(crew and crew.agent, "trained_agents", None),
+            resources=self.initial_resources or {},
+        )
+        run = algorithm.train_weights(hosting, train, val)
+        if not self._store_given:
+            url = run.store_url()
+            self.store = LightningStoreClient(url) if url else SqliteLightningStore(run.store)
+            algorithm.set_store(self.store)
+
+
+def _finish(work: Any, runners: Supervisor) -> None:
+    """Runs the algorithm's coroutine, until a runner fails for good."""
+
+    async def until_runners_fail() -> None:
+        with untraced():
+            task = asyncio.ensure_future(work)
+        while not (task.done() or runners.failed.is_set()):
+            await asyncio.wait([task], timeout=0.2)
+        if task.done():
+            task.result()
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook's loop has this thread
+        return run_coroutine(until_runners_fail())
+    asyncio.run(until_runners_fail())

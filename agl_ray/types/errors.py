@@ -1,4 +1,4 @@
-"""The two ways a run ends badly. Their messages are written to be shown without a traceback."""
+"""Errors whose messages are written to be shown without a traceback."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and cannot go on. `agl` exits with 1."""
+
+
+class UnknownIdError(ValueError):
+    """An id that the store does not have."""

@@ -10,7 +10,11 @@ from agl_ray.types.rollouts import AttemptedRollout
 _ENDPOINT = re.compile(r"(?P<root>.*?)(/rollout/[^/]+/attempt/[^/]+)?(?P<v1>/v1)?/?", re.DOTALL)
 
 
-class LLM(BaseModel):
+class Resource(BaseModel):
+    """What an algorithm hands to agents."""
+
+
+class LLM(Resource):
     """An OpenAI-style endpoint. `sampling_parameters` are advice to the agent."""
 
     resource_type: Literal["llm"] = "llm"
@@ -41,7 +45,7 @@ class ProxyLLM(LLM):
         return LLM(endpoint=endpoint, **self.model_dump(exclude={"endpoint", "resource_type"}))
 
 
-class PromptTemplate(BaseModel):
+class PromptTemplate(Resource):
     resource_type: Literal["prompt_template"] = "prompt_template"
     template: str
     engine: Literal["f-string", "jinja", "poml"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +12,7 @@ RolloutMode = Literal["train", "val", "test"]
 RolloutStatus = Literal["queuing", "preparing", "running", "requeuing", "succeeded", "failed", "cancelled"]
 AttemptStatus = Literal["preparing", "running", "succeeded", "failed", "timeout", "unresponsive"]
 WorkerStatus = Literal["idle", "busy", "unknown"]
+RolloutRawResult = float | Sequence[Any] | None  # what an agent returns: a reward, spans, or nothing
 
 
 class Dataset(Protocol[T_co]):
@@ -67,6 +68,9 @@ class AttemptedRollout(Rollout):
     attempt: Attempt
 
 
+AnyRollout = Annotated[AttemptedRollout | Rollout, Field(union_mode="left_to_right")]
+
+
 class Worker(BaseModel):
     worker_id: str
     status: WorkerStatus = "unknown"
@@ -93,3 +97,6 @@ class PaginatedResult(Sequence[T_co], Generic[T_co]):
 
     def __getitem__(self, index: Any) -> Any:
         return self.items[index]
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if isinstance(other, PaginatedResult) else list(self.items) == other

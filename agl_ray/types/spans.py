@@ -2,17 +2,39 @@
 
 import secrets
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Scalar = str | bool | int | float
-Attributes = dict[str, Scalar | list[Scalar]]
+from agl_ray.types.attributes import Attributes, sanitize_attributes
 
 
 class TraceStatus(BaseModel):
     status_code: Literal["UNSET", "OK", "ERROR"] = "OK"
     description: str | None = None
+
+
+class SpanContext(BaseModel):
+    trace_id: str
+    span_id: str
+    is_remote: bool = False
+    trace_state: dict[str, str] = Field(default_factory=dict)
+
+
+class Event(BaseModel):
+    name: str
+    attributes: Attributes = Field(default_factory=dict)
+    timestamp: float | None = None
+
+
+class Link(BaseModel):
+    context: SpanContext
+    attributes: Attributes | None = None
+
+
+class OtelResource(BaseModel):
+    attributes: Attributes = Field(default_factory=dict)
+    schema_url: str = ""
 
 
 class SpanCoreFields(BaseModel):
@@ -34,11 +56,11 @@ class Span(SpanCoreFields):
     trace_id: str
     span_id: str
     parent_id: str | None = None
-    events: list[dict[str, Any]] = Field(default_factory=list)
-    links: list[dict[str, Any]] = Field(default_factory=list)
-    context: dict[str, Any] | None = None
-    parent: dict[str, Any] | None = None
-    resource: dict[str, Any] = Field(default_factory=dict)
+    events: list[Event] = Field(default_factory=list)
+    links: list[Link] = Field(default_factory=list)
+    context: SpanContext | None = None
+    parent: SpanContext | None = None
+    resource: OtelResource = Field(default_factory=OtelResource)
 
     @classmethod
     def from_attributes(
@@ -54,7 +76,7 @@ class Span(SpanCoreFields):
         parent_id: str | None = None,
         start_time: float | None = None,
         end_time: float | None = None,
-        resource: dict[str, Any] | None = None,
+        resource: OtelResource | None = None,
         status: TraceStatus | None = None,
     ) -> "Span":
         now = time.time()
@@ -69,7 +91,7 @@ class Span(SpanCoreFields):
             parent_id=parent_id,
             start_time=now if start_time is None else start_time,
             end_time=now if end_time is None else end_time,
-            resource=resource or {},
+            resource=resource or OtelResource(),
             status=status or TraceStatus(),
         )
 
@@ -88,39 +110,53 @@ class Span(SpanCoreFields):
     @classmethod
     def from_opentelemetry(cls, src: Any, rollout_id: str, attempt_id: str, sequence_id: int) -> "Span":
         """Converts a `ReadableSpan` of the OpenTelemetry SDK."""
-        context, parent = _context(src.context), _context(src.parent)
-        assert context, "a span that the SDK recorded has a context"
+        context, parent = _context(src.context), src.parent and _context(src.parent)
         return cls(
             rollout_id=rollout_id,
             attempt_id=attempt_id,
             sequence_id=sequence_id,
-            trace_id=context["trace_id"],
-            span_id=context["span_id"],
-            parent_id=parent["span_id"] if parent else None,
+            trace_id=context.trace_id,
+            span_id=context.span_id,
+            parent_id=parent.span_id if parent else None,
             name=src.name,
             status=TraceStatus(status_code=src.status.status_code.name, description=src.status.description),
-            attributes=dict(src.attributes or {}),
+            attributes=sanitize_attributes(src.attributes),
             events=[
-                {"name": event.name, "attributes": dict(event.attributes or {}), "timestamp": event.timestamp / 1e9}
+                Event(
+                    name=event.name, attributes=sanitize_attributes(event.attributes), timestamp=event.timestamp / 1e9
+                )
                 for event in src.events
             ],
             links=[
-                {"context": _context(link.context), "attributes": dict(link.attributes or {})} for link in src.links
+                Link(context=_context(link.context), attributes=sanitize_attributes(link.attributes))
+                for link in src.links
             ],
             start_time=src.start_time and src.start_time / 1e9,
             end_time=src.end_time and src.end_time / 1e9,
             context=context,
             parent=parent,
-            resource={"attributes": dict(src.resource.attributes), "schema_url": src.resource.schema_url},
+            resource=OtelResource(
+                attributes=sanitize_attributes(src.resource.attributes), schema_url=src.resource.schema_url
+            ),
         )
 
 
-def _context(context: Any) -> dict[str, Any] | None:
-    if context is None:
-        return None
-    return {
-        "trace_id": f"{context.trace_id:032x}",
-        "span_id": f"{context.span_id:016x}",
-        "is_remote": context.is_remote,
-        "trace_state": dict(context.trace_state or {}),
-    }
+AnySpan = Annotated[Span | SpanCoreFields, Field(union_mode="left_to_right")]
+
+
+class Triplet(BaseModel):
+    """One model call, with the reward that followed it."""
+
+    prompt: Any
+    response: Any
+    reward: float | None = None
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+def _context(context: Any) -> SpanContext:
+    return SpanContext(
+        trace_id=f"{context.trace_id:032x}",
+        span_id=f"{context.span_id:016x}",
+        is_remote=context.is_remote,
+        trace_state=dict(context.trace_state or {}),
+    )

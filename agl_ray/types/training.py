@@ -1,14 +1,26 @@
 """The records that pass between sampler, proxy, store, loop and learner."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import GetPydanticSchema
+from pydantic_core import core_schema
 
 from agl_ray.types.rollouts import RolloutStatus
 
-Ids = NDArray[np.int32]
+
+def _from_list(item: core_schema.CoreSchema, dtype: type) -> GetPydanticSchema:
+    """Over HTTP an array is a list."""
+    schema = core_schema.no_info_after_validator_function(
+        lambda values: np.array(values, dtype), core_schema.list_schema(item)
+    )
+    return GetPydanticSchema(lambda *_: schema)
+
+
+Ids = Annotated[NDArray[np.int32], _from_list(core_schema.int_schema(ge=0, lt=2**31), np.int32)]
+Logprobs = Annotated[NDArray[np.float32], _from_list(core_schema.float_schema(), np.float32)]
 Message = dict[str, str]
 FinishReason = Literal["stop", "length"]
 Metrics = dict[str, float]
@@ -43,7 +55,7 @@ class Call:
 
     prompt_ids: Ids
     output_ids: Ids
-    logprobs: NDArray[np.float32]
+    logprobs: Logprobs
     temperature: float
     version: int
     finish_reason: FinishReason
@@ -70,6 +82,7 @@ class CallRecord:
     forked: bool  # its history held a reply whose sampled ids could not be reused
     start_time: float
     end_time: float
+    traced_as: str | None = None  # "trace id-span id-parent id", if the agent's tracer saw the call too
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,7 @@ class CallTicket:
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """The calls of the attempt that counted."""
+    """The calls to train on, of the attempt that counted."""
 
     rollout_id: str
     calls: list[Call]
@@ -104,7 +117,10 @@ class Outcome:
     attempts: int
     second_chance: bool  # an earlier attempt failed, by the agent's own doing, after a reply from the model
     rewards_emitted: int
-    calls: int
+    summed_reward: float  # over its calls, of the last reward that followed each
+    calls: int  # to train on, as are the counts of tokens
+    excluded_calls: int  # of another agent, or of a judge
+    foreign_calls: int  # to another model, so that there are no token ids
     truncated_calls: int
     forked_calls: int
     prompt_tokens: int

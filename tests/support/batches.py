@@ -74,7 +74,8 @@ def plain_gradient(folder, trajectories, credits, kl_coef=0.0, entropy_coef=0.0,
 
 
 def gradient_of(learner):
-    return {name: parameter.grad.full_tensor().cpu() for name, parameter in learner.policy.model.named_parameters()}
+    trained = {name: each for name, each in learner.policy.model.named_parameters() if each.requires_grad}
+    return {name: parameter.grad.full_tensor().cpu() for name, parameter in trained.items()}
 
 
 def relative_error(actual, expected):

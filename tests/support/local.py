@@ -3,19 +3,18 @@
 import asyncio
 import socket
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import uvicorn
 
-from agl_ray.chat import ChatCodec
 from agl_ray.engines import EngineSettings, Replica, start_engine
 from agl_ray.learner.learner import Learner
 from agl_ray.learner.sharding import Rank
 from agl_ray.litagent.imports import resolve_agent
-from agl_ray.llm_proxy import Recorder, proxy_app
-from agl_ray.runner import Runner
+from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_resource
+from agl_ray.rl.updates import combine_metrics
+from agl_ray.runner import LitAgentRunner
 from agl_ray.store import lifecycle
-from agl_ray.types import ProxyLLM
+from agl_ray.tracer import AgentOpsTracer
 from agl_ray.types.training import Weights
 
 
@@ -45,29 +44,32 @@ class LocalBackend:
         self.store = store
         self.replica = local_replica(config.model.name)
         self.learner = Learner(config, Rank(), run.checkpoints.newest())
-        self._scratch = run.scratch
-        self._runner = Runner(resolve_agent(agent), store, "worker", config.rollout.concurrency)
+        self._scratch, self._run_id = run.scratch, run.id
+        self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)
+        self._runner.init(resolve_agent(agent))
+        self._runner.init_worker(0, store)
 
     async def run_batch(self, step, mode, on_progress):
-        if (await self.store.count_batch(step, mode)).keys() & lifecycle.WAITING:
+        if (await self.store.count_batch(self._run_id, step, mode)).keys() & lifecycle.WAITING:
             await self._runner.run_queue()
 
-    async def learn(self, credits):
-        return self.learner.step(await self.store.get_trajectories(list(credits)), credits)
+    async def learn(self, updates):
+        return combine_metrics(
+            [self.learner.step(await self.store.get_trajectories(list(each)), each) for each in updates]
+        )
 
     async def save(self, folder):
         self.learner.save(folder)
 
     async def publish(self, version):
         self.learner.export(folder := self._scratch / f"weights-{version}")
-        await self.store.publish_weights(Weights(version, str(folder)))
+        await self.store.publish_weights(self._run_id, Weights(version, str(folder)))
 
 
 @asynccontextmanager
 async def local_backend(config, run, store, agent):
     backend = LocalBackend(config, run, store, agent)
-    codec = ChatCodec(Path(config.model.name), config.sampler.max_context)
-    async with serving(proxy_app(Recorder(store, codec, generate_with(backend.replica), config.sampler))) as url:
-        await store.update_resources("policy", {"main_llm": ProxyLLM(endpoint=f"{url}/v1", model="tiny")})
+    async with serving(policy_app(config, ProxySettings(), store, run.id, generate_with(backend.replica))) as url:
+        await store.update_resources(run.id, {"main_llm": policy_resource(config, url)})
         await backend.publish(run.checkpoints.newest_step())
         yield backend

@@ -34,5 +34,8 @@ if __name__ == "__main__":
     learner.step(trajectories, {})  # skipped by both, or this hangs
     learner.step(trajectories, credits)
     learner.save(output / "checkpoint")
+    learner = Learner(learner_config(model, "model.lora_rank=4", "train.lr=1e-2"), rank)
+    learner.step(trajectories, credits)
+    learner.export(output / "lora")
     if index == 0:
         torch.save(gradients, output / "gradients.pt")

@@ -1,0 +1,7 @@
+"""Programs written for Tinker."""
+
+from agl_ray.algorithm.tinker.algo import Tinker
+from agl_ray.algorithm.tinker.config import AGLDatasetBuilder, Config
+from agl_ray.algorithm.tinker.train import main, main_training_loop
+
+__all__ = ["AGLDatasetBuilder", "Config", "Tinker", "main", "main_training_loop"]

@@ -1,0 +1,92 @@
+"""Runs a Tinker program: on a Tinker service if there is one, and otherwise on our own learner."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from agl_ray.algorithm.hosting import Hosting
+from agl_ray.algorithm.tinker.config import Config, choose_tasks, to_native
+from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.config.schema import WorkersConfig
+from agl_ray.llm_proxy import LLMProxy
+from agl_ray.loop.backend import Backend, Plan
+from agl_ray.loop.run_folder import RunFolder
+from agl_ray.loop.terminal import Terminal
+from agl_ray.rl.advantages import Advantages, grpo_advantages
+from agl_ray.types import InputError
+from agl_ray.types.training import Group
+
+_SERVICE_VARIABLES = ("TINKER_API_KEY", "TINKER_CREDENTIAL_CMD", "TINKER_BASE_URL")
+_WITHOUT_EFFECT = ("compute_post_kl", "enable_trace", "wandb_project", "wandb_name")
+
+
+class Tinker(WeightTraining):
+    shares_folder = True
+
+    def __init__(self, config: Config) -> None:
+        if not isinstance(config, Config):
+            raise InputError(f"Tinker takes an agl_ray.algorithm.tinker.Config, not {type(config).__name__}.")
+        self.tinker_config = config
+        self.config = to_native(config, config.dataset_builder.batch_size, WorkersConfig().workers)  # checks it at once
+
+    def advantages(self, groups: Sequence[Group]) -> Advantages:
+        """A rollout's reward is here the sum over its calls."""
+        summed = [
+            Group(
+                group.group_id,
+                [each if each.reward is None else replace(each, reward=each.summed_reward) for each in group.outcomes],
+            )
+            for group in groups
+        ]
+        return grpo_advantages(summed, None, divide_by_std=False)
+
+    def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
+        given = self.tinker_config
+        tasks, val_tasks = choose_tasks(given.dataset_builder, tasks, val_tasks)
+        self.config = to_native(given, len(tasks), hosting.workers or WorkersConfig().workers)
+        self._on_service = bool(given.base_url or any(map(os.environ.get, _SERVICE_VARIABLES)))
+        self.notes = [
+            "A Tinker service samples and trains."
+            if self._on_service
+            else "There is no TINKER_API_KEY and no base_url, so this trains on the local Ray learner.",
+            f"The model's chat template stands in for the renderer {given.renderer_name!r}.",
+            *(f"Ignored: {key}." for key in _WITHOUT_EFFECT if getattr(given, key)),
+        ]
+        proxy = hosting.proxy or LLMProxy(given.llm_proxy_port, num_retries=given.llm_proxy_retry_attempts)
+        return super().train_weights(replace(hosting, proxy=proxy), tasks, val_tasks)
+
+    def _check_backend(self, plan: Plan) -> None:
+        checkpoint = plan.run.checkpoints.newest()
+        if checkpoint and (checkpoint / "tinker.json").exists() != self._on_service:
+            began = "locally" if self._on_service else "on a Tinker service"
+            raise InputError(
+                f"log_path: the run in {plan.run.path} was trained {began}. Resume it there, or name a new folder."
+            )
+        if self._on_service:
+            return
+        if self.tinker_config.load_checkpoint_path:
+            raise InputError(
+                "load_checkpoint_path: only a Tinker service can load it. Set TINKER_API_KEY, "
+                "or give an exported model's folder as model_name."
+            )
+        super()._check_backend(plan)
+
+    def _backend(self, plan: Plan, terminal: Terminal) -> AbstractContextManager[Backend]:
+        if not self._on_service:
+            return super()._backend(plan, terminal)
+        from agl_ray.algorithm.tinker.service_backend import service_backend
+        from agl_ray.learner.tinker_learner import TinkerSettings
+
+        given = self.tinker_config
+        settings = TinkerSettings(
+            model_name=given.model_name,
+            lora_rank=given.lora_rank,
+            learning_rate=given.learning_rate,
+            loss_fn=given.loss_fn,
+            kl_penalty_coef=given.kl_penalty_coef,
+            seed=plan.config.run.seed,
+            load_checkpoint_path=given.load_checkpoint_path,
+        )
+        return service_backend(plan, given.base_url, settings, terminal)

@@ -1,0 +1,101 @@
+"""The backend on which a Tinker service samples and trains. Store, proxy and runners stay here, without Ray."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from agl_ray.engines import Replica
+from agl_ray.engines.tinker_engine import TinkerEngine
+from agl_ray.execution import ClientServerExecutionStrategy
+from agl_ray.learner.tinker_learner import TinkerLearner, TinkerSettings, connect, disconnect
+from agl_ray.llm_proxy.policy_endpoint import policy_app, policy_resource
+from agl_ray.loop.backend import Plan
+from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.terminal import Terminal
+from agl_ray.rl.updates import Update, combine_metrics
+from agl_ray.runner.crew import Supervisor
+from agl_ray.serving import HttpServer
+from agl_ray.store import LightningStore, LightningStoreServer, lifecycle
+from agl_ray.types import RolloutMode, RunError
+from agl_ray.types.training import Metrics, Weights
+
+_POLL_S = 0.1
+
+
+@contextmanager
+def service_backend(
+    plan: Plan, base_url: str | None, settings: TinkerSettings, terminal: Terminal
+) -> Iterator["ServiceBackend"]:
+    config, run = plan.config, plan.run
+    with ExitStack() as stack:
+        # The runners are forked first, before the SDK has threads.
+        strategy = ClientServerExecutionStrategy(
+            "both", plan.store_host, config.store.port or 0, config.rollout.workers, managed_store=True
+        )
+        opened = stack.enter_context(run.open_store(config.store.url))
+        run_coroutine(opened.discard_unfinished_steps(run.id))  # they would be taken at once, on a replay's weights
+        store, runners = stack.enter_context(strategy.running(plan.crew, opened))
+        if isinstance(store, LightningStoreServer):
+            run.register("store", 0, store.endpoint)
+        terminal.activity("connecting to Tinker")
+        service = connect(base_url)
+        stack.push(lambda kind, *_: disconnect(service, "errored" if kind else "success"))
+        backend = ServiceBackend(plan, store, runners, service, settings, terminal)
+        proxy = HttpServer(
+            policy_app(config, plan.proxy, store, run.id, backend.generate), plan.proxy.host, plan.proxy.port, "proxy"
+        )
+        stack.callback(proxy.stop)
+        run.register("proxy", 0, proxy.url)
+        run_coroutine(store.update_resources(run.id, {"main_llm": policy_resource(config, proxy.url)} | plan.resources))
+        run_coroutine(backend.publish(run.checkpoints.newest_step()))
+        yield backend
+
+
+class ServiceBackend:
+    def __init__(
+        self,
+        plan: Plan,
+        store: LightningStore,
+        runners: Supervisor,
+        service: Any,
+        settings: TinkerSettings,
+        terminal: Terminal,
+    ) -> None:
+        self.store = store
+        self._run, self._runners, self._terminal = plan.run, runners, terminal
+        self._learner = TinkerLearner(service, settings, plan.run.checkpoints.newest())
+        self._engine = TinkerEngine(service, settings.model_name)
+        self._path = self._learner.export("start")  # not the base model, after a resume or from a checkpoint
+        self._updated = False
+        run_coroutine(self._engine.load(self._path))
+        self._replica = Replica(self._engine, self._path)
+
+    async def generate(self, prompt: Any, sampling: Any, at_least: Weights, group: str | None) -> Any:
+        return await self._replica.generate(prompt, sampling, at_least)
+
+    async def run_batch(self, step: int, mode: RolloutMode, on_progress: Callable[[int, int], None]) -> None:
+        while not self._runners.failed.is_set():
+            finished, total = lifecycle.progress(await self.store.count_batch(self._run.id, step, mode))
+            on_progress(finished, total)
+            if finished == total:
+                return
+            await asyncio.sleep(_POLL_S)
+        raise RunError("A runner failed.")
+
+    async def learn(self, updates: Sequence[Update]) -> Metrics:
+        trajectories = await self.store.get_trajectories(list({key for update in updates for key in update}))
+        metrics = combine_metrics([await asyncio.to_thread(self._learner.step, trajectories, each) for each in updates])
+        self._updated = bool(metrics["train/updated"])
+        for notice in (*self._learner.notices, *self._engine.notices):
+            self._terminal.warn_once(notice, notice)
+        return metrics
+
+    async def save(self, folder: Path) -> None:
+        await asyncio.to_thread(self._learner.save, folder)
+
+    async def publish(self, version: int) -> None:
+        if self._updated:
+            self._path = await asyncio.to_thread(self._learner.export, f"step-{version}")
+        await self.store.publish_weights(self._run.id, Weights(version, self._path))

@@ -1,0 +1,5 @@
+"""Programs and configs written for verl."""
+
+from agl_ray.algorithm.verl.interface import VERL
+
+__all__ = ["VERL"]

@@ -1,0 +1,148 @@
+"""Turns a verl-shaped tree into our config."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from agl_ray.algorithm.verl.keys import (
+    ACTOR,
+    AGGREGATIONS,
+    DECIDING,
+    DERIVED,
+    FIXED,
+    MACHINERY,
+    MODEL,
+    OUR_SECTIONS,
+    RENAMED,
+    ROLLOUT,
+)
+from agl_ray.types import InputError
+
+_FLAGS = {"true": True, "false": False}  # `${oc.env:...}` gives text
+
+
+@dataclass(frozen=True)
+class Translation:
+    tree: dict[str, Any]
+    ignored: list[str]
+    epochs: int | None  # if they decide the number of steps
+    may_resume: bool
+
+
+def is_verl_shaped(tree: Mapping[str, Any]) -> bool:
+    return "actor_rollout_ref" in tree
+
+
+def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
+    everything = _flatten({name: value for name, value in tree.items() if name != "variables"})
+    own = {key: value for key, value in everything.items() if key.partition(".")[0] in OUR_SECTIONS}
+    given = {key: value for key, value in everything.items() if key not in own and value is not None}
+    ignored = _check_keys({"algorithm.adv_estimator": "gae"} | given)
+    clip = given.get(f"{ACTOR}.clip_ratio", 0.2)
+    given = {f"{ACTOR}.clip_ratio_low": clip, f"{ACTOR}.clip_ratio_high": clip} | given
+    ours = {name: given.get(key, default) for key, (name, default) in RENAMED.items()}
+    if not (ours["model.name"] or "model.name" in own):
+        raise InputError(f"{MODEL}.path: missing. Name the model.")
+    _derive(given, ours, gpus_exist)
+    if (resume := given.get("trainer.resume_mode", "auto")) not in ("auto", "disable"):
+        raise InputError(
+            f"trainer.resume_mode: {resume!r} cannot be honoured. The same default_local_dir resumes a run."
+        )
+    native: dict[str, Any] = {}
+    for key, value in (ours | own).items():
+        section, dot, name = key.partition(".")
+        if value is not None and dot:
+            native.setdefault(section, {})[name] = value
+        elif value is not None and section != "agent":
+            raise InputError(f"{section}: it must be a section with keys, not {value!r}.")
+        elif value is not None:
+            native[section] = value
+    by_epochs = "steps" not in native["train"]
+    return Translation(
+        native, ignored, _count(given, "trainer.total_epochs", 30) if by_epochs else None, resume == "auto"
+    )
+
+
+def in_verl_terms(message: str) -> str:
+    """An error about our keys, with verl's names for them."""
+    names = {name: key for key, (name, _) in RENAMED.items()}
+    lines = (line.partition(":") for line in message.splitlines())
+    return "\n".join(
+        f"{names[key]} (here {key}):{rest}" if key in names else key + colon + rest for key, colon, rest in lines
+    )
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = prefix + str(name).lstrip("+")  # Hydra's mark of a new key
+        flat |= (
+            _flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: _FLAGS.get(str(value).lower(), value)}
+        )
+    return flat
+
+
+def _check_keys(given: Mapping[str, Any]) -> list[str]:
+    """Returns those that are ignored."""
+    ignored, problems = [], []
+    for key, value in given.items():
+        unused = key == f"{ACTOR}.kl_loss_type" and not given.get(f"{ACTOR}.use_kl_loss")
+        if key in FIXED and not unused:
+            if value not in FIXED[key]:
+                problems.append(f"{key}: {value!r} cannot be honoured. Set it to {' or '.join(map(repr, FIXED[key]))}.")
+        elif key in RENAMED or key in DERIVED:
+            continue
+        elif key.startswith(DECIDING) and not unused and not any(fnmatchcase(key, each) for each in MACHINERY):
+            problems.append(
+                f"{key}: it may change the result, and agl-ray has nothing for it. Check it, or leave it out."
+            )
+        else:
+            ignored.append(key)
+    if problems:
+        raise InputError("\n".join(problems))
+    return ignored
+
+
+def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) -> None:
+    if (mode := ours["algorithm.aggregation"]) not in list(AGGREGATIONS):
+        raise InputError(f"{ACTOR}.loss_agg_mode: {mode!r} cannot be honoured. Use one of {', '.join(AGGREGATIONS)}.")
+    ours["algorithm.aggregation"] = AGGREGATIONS[mode]
+    if not given.get(f"{ACTOR}.use_kl_loss"):
+        ours["algorithm.kl_coef"] = 0.0
+    if given.get(f"{ROLLOUT}.val_kwargs.do_sample") is False:
+        ours["sampler.val_temperature"] = 0.0
+    betas = given.get(f"{ACTOR}.optim.betas", [0.9, 0.999])
+    if not isinstance(betas, list) or len(betas) != 2 or betas[0] != 0.9:
+        raise InputError(f"{ACTOR}.optim.betas: {betas!r} cannot be honoured. The first of the two must be 0.9.")
+    ours["train.adam_beta2"] = betas[1]
+    batch = _count(given, "data.train_batch_size", 1024)
+    ours["train.mini_batches"] = math.ceil(batch / _count(given, f"{ACTOR}.ppo_mini_batch_size", 256))
+    if "data.max_prompt_length" in given:
+        reply = _count(given, "data.max_response_length", 512)
+        ours["sampler.max_context"] = _count(given, "data.max_prompt_length", 512) + reply
+    for key in ("train.val_every", "train.save_every"):
+        ours[key] = 0 if ours[key] == -1 else ours[key]
+    for key, name in (("data.train_files", "data.train"), ("data.val_files", "data.val")):
+        files = given.get(key)
+        if isinstance(files, list) and len(files) > 1:
+            raise InputError(f"{key}: only one file can be given. Join them, or pass the tasks to fit.")
+        ours[name] = (files[0] if files else None) if isinstance(files, list) else files
+    if ours["data.train"] is None:
+        ours["data.val"] = None
+    project, experiment = (
+        given.get("trainer.project_name", "verl_examples"),
+        given.get("trainer.experiment_name", "gsm8k"),
+    )
+    ours["run.dir"] = ours["run.dir"] or f"checkpoints/{project}/{experiment}"
+    gpus = _count(given, "trainer.n_gpus_per_node", 1) * _count(given, "trainer.nnodes", 1) if gpus_exist else 1
+    ours |= {"learner.ranks": gpus, "sampler.replicas": gpus, "sampler.share_gpus": True, "rollout.timeout_s": 1200}
+
+
+def _count(given: Mapping[str, Any], key: str, default: int) -> int:
+    """`${oc.env:...}` gives text."""
+    value = given.get(key, default)
+    if not str(value).isdecimal() or int(value) < 1:
+        raise InputError(f"{key}: {value!r} is not a whole number of 1 or more.")
+    return int(value)

@@ -1,0 +1,142 @@
+"""What the algorithms that train weights share: check the inputs, start the backend, run the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from agl_ray.algorithm.base import Algorithm
+from agl_ray.algorithm.hosting import Hosting, agent_match_of
+from agl_ray.cluster.jobs import lasting_folder
+from agl_ray.config import Config
+from agl_ray.config.tasks import check_tasks
+from agl_ray.execution.strategies import serving
+from agl_ray.litagent.copies import copy_agent
+from agl_ray.litagent.imports import resolve_agent
+from agl_ray.loop.backend import Backend, Plan
+from agl_ray.loop.batches import Demonstrate
+from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.launch import launch
+from agl_ray.loop.loop import train
+from agl_ray.loop.run_folder import RunFolder, read_json
+from agl_ray.loop.terminal import Terminal
+from agl_ray.rl.advantages import Advantages
+from agl_ray.rl.updates import Update, plan_updates
+from agl_ray.store import LightningStoreClient, LightningStoreServer
+from agl_ray.types import Dataset, InputError
+from agl_ray.types.training import Group
+
+if TYPE_CHECKING:
+    from agl_ray.chat import ChatCodec
+
+
+class WeightTraining(Algorithm, ABC):
+    config: Config
+    notes: Sequence[str] = ()  # shown as the run starts
+    shares_folder = False  # whether `run.dir` may hold the user's own files
+
+    @abstractmethod
+    def advantages(self, groups: Sequence[Group]) -> Advantages:
+        """The rollouts to train on."""
+
+    def assign_credit(self, groups: Sequence[Group]) -> list[Update]:
+        settings = self.config.train
+        return plan_updates(
+            self.advantages(groups), self.config.algorithm.aggregation, settings.mini_batches, settings.epochs
+        )
+
+    def run(self, train_dataset: Dataset[Any] | None = None, val_dataset: Dataset[Any] | None = None) -> None:
+        """Trains without a Trainer, and so with outside runners."""
+        match = agent_match_of(self._adapter)
+        hosting = Hosting(store=self._store, proxy=self._llm_proxy, agent_match=match)
+        self.train_weights(hosting, train_dataset, val_dataset)
+
+    def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
+        # The checks go from cheap to costly, and so do the imports.
+        check_tasks("data.train", tasks)
+        if val_tasks is not None:
+            check_tasks("data.val", val_tasks)
+        with _reachable(hosting) as store_url:
+            config = hosting.applied_to(self.config, store_url)
+            if self._needs_rollouts(tasks, val_tasks):
+                _check_runners(hosting, self.config, config)
+            run = RunFolder(lasting_folder(config.run.dir), self.shares_folder)
+            config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run.path)})})
+            proxy = hosting.proxy_settings(config)
+            crew = hosting.crew and hosting.crew.with_concurrency(config.rollout.concurrency)
+            codec = read_model(config.model.name, config.sampler.max_context)
+            demonstrate = self._demonstrator(codec, tasks)
+            others = {name: each for name, each in hosting.resources.items() if name != "main_llm"}
+            plan = Plan(config, run, crew, proxy, hosting.store_host, others, codec.max_context)
+            self._check_backend(plan)
+
+            with Terminal(config.train.steps) as terminal:
+                with launch(run, config) as notes:
+                    self._introduce(plan, terminal, notes)
+                    if not run.is_finished(config.train.steps, val_tasks is not None):
+                        with self._backend(plan, terminal) as backend:
+                            if config.rollout.workers == 0 and self._needs_rollouts(tasks, val_tasks):
+                                url = config.store.url or run.url_of("store")
+                                terminal.say(f"Rollouts wait for outside runners: agl runner AGENT --store {url}")
+                            work = train(
+                                config, self.assign_credit, tasks, val_tasks, backend, run, terminal, demonstrate
+                            )
+                            run_coroutine(work, hosting.stop)
+                terminal.finish(read_json(run.summary), run)
+        return run
+
+    def _needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
+        return True
+
+    def _demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
+        """What gives the calls of a training task, if no agent does."""
+        return None
+
+    def _check_backend(self, plan: Plan) -> None:
+        from agl_ray.cluster.preflight import check_before_ray
+
+        check_before_ray(plan)
+
+    def _backend(self, plan: Plan, terminal: Terminal) -> AbstractContextManager[Backend]:
+        from agl_ray.cluster.backend import ray_backend
+
+        return ray_backend(plan, terminal)
+
+    def _introduce(self, plan: Plan, terminal: Terminal, notes: list[str]) -> None:
+        terminal.say("\n".join([f"Run folder: {plan.run.path}", *self.notes, *notes]))
+        if plan.crew and (shared := copy_agent(resolve_agent(plan.crew.agent))[1]):
+            terminal.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
+        if resumed_at := plan.run.checkpoints.newest_step():
+            terminal.say(f"It has a checkpoint of step {resumed_at} of {plan.config.train.steps}.")
+
+
+@contextmanager
+def _reachable(hosting: Hosting) -> Iterator[str | None]:
+    """The URL of the store that the program gave, which is served for the run if it is in this process."""
+    store = hosting.store
+    if store is None or isinstance(store, LightningStoreClient):
+        yield store.server_address if store else None
+        return
+    if not isinstance(store, LightningStoreServer):
+        store = LightningStoreServer(store, hosting.store_host, hosting.store_port or 0)
+    with serving(store):
+        yield store.endpoint
+
+
+def _check_runners(hosting: Hosting, written: Config, config: Config) -> None:
+    if hosting.crew is None and written.rollout.workers and not (config.store.url or config.store.port):
+        raise InputError(
+            "agent: missing. Name the agent as module:attribute, such as my_agent:solve. "
+            "For outside runners, set store.url or store.port instead."
+        )
+
+
+def read_model(name: str, max_context: int | None) -> "ChatCodec":
+    """Fetches all of the model but its weights."""
+    from agl_ray.model.files import model_folder
+
+    folder = model_folder(name, weights=False)
+
+    from agl_ray.chat import ChatCodec
+
+    return ChatCodec(folder, max_context)

@@ -1,0 +1,85 @@
+"""Spans that mark an instant: annotations, messages, objects and exceptions."""
+
+import base64
+import json
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from agl_ray.tracer.active import active_trace
+from agl_ray.types import Attributes, SpanCoreFields
+from agl_ray.types.attributes import as_attributes
+
+ANNOTATION = "agentlightning.annotation"
+_MESSAGE, _OBJECT = "agentlightning.message", "agentlightning.object"
+_LITERALS: dict[str, Callable[[str], Any]] = {
+    "str": str,
+    "int": int,
+    "float": float,
+    "bool": "True".__eq__,
+    "bytes": base64.b64decode,
+}
+
+
+def emit(name: str, attributes: Attributes, propagate: bool) -> SpanCoreFields:
+    now = time.time_ns()
+    fields = SpanCoreFields(name=name, attributes=attributes, start_time=now / 1e9, end_time=now / 1e9)
+    if propagate:
+        from agl_ray.tracer.sdk import record_instant
+
+        record_instant(active_trace(), name, attributes, now)
+    return fields
+
+
+def emit_annotation(annotation: Mapping[str, Any], propagate: bool = True) -> SpanCoreFields:
+    """Stores a dict, flattened. With `propagate=False` every emitter only builds its span."""
+    return emit(ANNOTATION, as_attributes(annotation), propagate)
+
+
+def emit_message(message: str, attributes: Mapping[str, Any] | None = None, propagate: bool = True) -> None:
+    if not isinstance(message, str):
+        raise TypeError(f"A message must be a string, not {type(message).__name__}. Use emit_object for others.")
+    emit(_MESSAGE, {f"{_MESSAGE}.body": message} | as_attributes(attributes), propagate)
+
+
+def get_message_value(span: SpanCoreFields) -> str | None:
+    body = (span.attributes or {}).get(f"{_MESSAGE}.body")
+    return None if body is None else str(body)
+
+
+def emit_object(object: Any, attributes: Mapping[str, Any] | None = None, propagate: bool = True) -> SpanCoreFields:
+    """Stores a scalar, bytes, or anything that JSON can hold."""
+    if kind := next((kind for kind in (bool, int, float, str, bytes) if isinstance(object, kind)), None):
+        literal = base64.b64encode(object).decode() if kind is bytes else str(kind(object))
+        fields = {"type": kind.__name__, "literal": literal}
+    else:
+        name = f"{type(object).__module__}.{type(object).__qualname__}".removeprefix("builtins.")
+        try:
+            fields = {"type": name, "json": json.dumps(object)}
+        except (TypeError, ValueError) as error:
+            raise RuntimeError(f"emit_object cannot write a {name} as JSON: {error}.") from None
+    return emit(_OBJECT, as_attributes({_OBJECT: fields}) | as_attributes(attributes), propagate)
+
+
+def get_object_value(span: SpanCoreFields) -> Any:
+    fields: Mapping[str, Any] = span.attributes or {}
+    if f"{_OBJECT}.json" in fields:
+        return json.loads(fields[f"{_OBJECT}.json"])
+    literal = fields.get(f"{_OBJECT}.literal")
+    return None if literal is None else _LITERALS[fields.get(f"{_OBJECT}.type", "str")](literal)
+
+
+def emit_exception(
+    exception: BaseException, attributes: Mapping[str, Any] | None = None, propagate: bool = True
+) -> None:
+    """Notes an exception. The attempt goes on."""
+    if not isinstance(exception, BaseException):
+        raise TypeError(f"emit_exception takes an exception, not {type(exception).__name__}.")
+    fields = {
+        "type": type(exception).__name__,
+        "message": str(exception),
+        "escaped": True,
+        "stacktrace": "".join(traceback.format_exception(exception)),
+    }
+    emit("agentlightning.exception", as_attributes({"exception": fields}) | as_attributes(attributes), propagate)

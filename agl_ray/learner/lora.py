@@ -1,0 +1,74 @@
+"""LoRA with peft: adding adapters to a model, and writing them alone or merged."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from agl_ray.config.schema import ModelConfig
+from agl_ray.model.files import model_folder
+from agl_ray.model.loading import load_model
+from agl_ray.types import InputError
+
+_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."  # peft's files name a weight by its place in a PeftModel
+
+
+class Lora:
+    """Adapters on every linear layer but the head. They are all that stays trainable."""
+
+    def __init__(self, model: Any, config: ModelConfig, seed: int, saved: Path | None) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        layers = {
+            name.rpartition(".")[2]
+            for name, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings()
+        }
+        if not layers:
+            raise InputError(f"model.lora_rank: {type(model).__name__} has no linear layers to adapt. Set it to 0.")
+        self._scale = config.lora_alpha / config.lora_rank
+        self._config = LoraConfig(
+            r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=sorted(layers), task_type="CAUSAL_LM"
+        )
+        torch.manual_seed(seed)  # every rank must start from the same adapters
+        inject_adapter_in_model(self._config, model).eval()
+        self._config.base_model_name_or_path = config.name
+        stored = load_file(saved / _FILE) if saved else None
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float() if stored is None else stored[_file_name(name)]
+
+    def write(self, adapters: dict[str, Tensor], folder: Path) -> None:
+        """A folder that `peft.PeftModel.from_pretrained` reads."""
+        self._config.save_pretrained(str(folder))
+        save_file({_file_name(name): tensor for name, tensor in adapters.items()}, folder / _FILE)
+
+    def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The state of a plain model that computes the same."""
+        plain = {}
+        for name, tensor in state.items():
+            layer, wrapped, kind = name.partition(".base_layer.")
+            if kind == "weight":
+                down, up = (state[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
+                tensor = torch.addmm(tensor.float(), up, down, alpha=self._scale).to(tensor.dtype)
+            if ".lora_" not in name:
+                plain[f"{layer}.{kind}" if wrapped else name] = tensor
+        return plain
+
+
+def write_merged(adapter: Path, folder: Path) -> None:
+    """A plain Hugging Face folder in fp32, from an adapter and the model that it names."""
+    from peft import PeftConfig, PeftModel
+
+    base = model_folder(str(PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path))
+    adapted: Any = PeftModel.from_pretrained(load_model(base, torch.float32), adapter, torch_device="cpu")
+    adapted.merge_and_unload().save_pretrained(folder)
+    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+
+
+def _file_name(name: str) -> str:
+    return _PREFIX + name.replace(".default.", ".")

@@ -1,0 +1,182 @@
+"""The store over HTTP."""
+
+import asyncio
+import http.client
+import json
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from agl_ray.store import wire
+from agl_ray.store.base import LightningStore
+from agl_ray.types import InputError
+from agl_ray.types.errors import UnknownIdError
+
+logger = logging.getLogger(__name__)
+PATIENT = (0.25, 0.75, *[1.0] * 59)  # a minute, so that the store may start late or restart
+_IDLE_S = 5.0
+_BATCH_BYTES = 2**20
+_BATCH_REQUESTS = 256
+
+
+@dataclass(frozen=True)
+class _Request:
+    body: bytes
+    answer: Future[dict[str, Any]] = field(default_factory=Future)
+
+
+class LightningStoreClient(LightningStore):
+    """Connects on first use. It may be pickled, forked, and used from any thread or event loop.
+
+    A request that cannot be delivered is sent again after each of `retry_delays`, then raises ConnectionError.
+    """
+
+    def __init__(
+        self,
+        server_address: str,
+        *,
+        retry_delays: Sequence[float] = PATIENT,
+        health_retry_delays: Sequence[float] = (),
+        request_timeout: float = 30.0,
+        connection_timeout: float = 5.0,
+    ) -> None:
+        self.server_address = check_url(server_address)
+        self._settings = (self.server_address, tuple(retry_delays), request_timeout, connection_timeout)
+        self._couriers: dict[int, _Courier] = {}  # by process id
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_couriers": {}}
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        return super().capabilities | {"zero_copy": True, "otlp_traces": True}
+
+    def otlp_traces_endpoint(self) -> str:
+        return f"{self.server_address}/v1/traces"
+
+    async def close(self) -> None:
+        """Hangs up. A later request connects again."""
+        if courier := self._couriers.pop(os.getpid(), None):
+            courier.retire()
+
+    async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
+        pid, request = os.getpid(), _Request(wire.write_request(name, args, kwargs, request_id))
+        (self._couriers.get(pid) or self._couriers.setdefault(pid, _Courier(*self._settings))).send(request)
+        answer = await asyncio.wrap_future(request.answer)
+        if "result" in answer:
+            return wire.read_result(name, answer["result"])
+        raise {400: ValueError, 404: UnknownIdError}.get(answer["status"], RuntimeError)(answer["detail"])
+
+
+def check_url(url: str) -> str:
+    with suppress(ValueError, AttributeError):
+        parts = urlsplit(url)
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and parts.port != 0
+            and url.isascii()
+            and " " not in url
+        ):
+            return url.rstrip("/").removesuffix(wire.PREFIX)
+    raise InputError(f"{url!r} is not the URL of a store. Give one such as http://127.0.0.1:4747.")
+
+
+class _Courier:
+    """One thread and one connection. What is asked while a request is on its way goes out together in the next."""
+
+    def __init__(self, url: str, delays: Sequence[float], request_timeout: float, connection_timeout: float) -> None:
+        self._url, self._delays, self._request_timeout = url, delays, request_timeout
+        parts = urlsplit(url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = kind(parts.hostname or "", parts.port, timeout=connection_timeout)
+        self._path = f"{parts.path}{wire.PREFIX}/operations"
+        self._waiting: deque[_Request] = deque()
+        self._changed = threading.Condition()
+        self._running = False
+        self._idle_s = _IDLE_S
+
+    def send(self, request: _Request) -> None:
+        with self._changed:
+            self._waiting.append(request)
+            self._changed.notify()
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="agl-store-client", daemon=True).start()
+
+    def retire(self) -> None:
+        with self._changed:
+            self._idle_s = 0
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while batch := self._next_batch():
+            try:
+                self._deliver(batch)
+            except Exception as error:
+                with self._changed:  # those behind have waited as long
+                    batch += self._waiting
+                    self._waiting.clear()
+                for request in batch:
+                    with suppress(InvalidStateError):
+                        request.answer.set_exception(error)
+
+    def _next_batch(self) -> list[_Request]:
+        with self._changed:
+            if not self._waiting:
+                self._changed.wait(self._idle_s)
+            batch: list[_Request] = []
+            size = 0
+            while self._waiting and len(batch) < _BATCH_REQUESTS:
+                size += len(self._waiting[0].body)
+                if batch and size > _BATCH_BYTES:
+                    break
+                batch.append(self._waiting.popleft())
+            if not batch:
+                self._running = False
+                self._connection.close()
+            return batch
+
+    def _deliver(self, batch: list[_Request]) -> None:
+        # A connection that was kept open may have gone stale, which is no reason to wait.
+        waits = [0.0, *[0.0] * bool(self._connection.sock), *self._delays]
+        for tries, wait in enumerate(waits):
+            if wait:
+                time.sleep(wait)
+            if not (wanted := [request for request in batch if not request.answer.cancelled()]):
+                return
+            try:
+                answers = self._post(b"[%s]" % b",".join(request.body for request in wanted))
+            except (OSError, http.client.HTTPException) as error:
+                self._connection.close()
+                failure = error
+                if tries == 2 < len(waits) - 1:
+                    logger.warning("Waiting for the store at %s (%s).", self._url, error)
+                continue
+            for request, answer in zip(wanted, answers, strict=True):
+                with suppress(InvalidStateError):
+                    request.answer.set_result(answer)
+            return
+        raise ConnectionError(f"The store at {self._url} does not answer ({failure}). Start it with `agl store`.")
+
+    def _post(self, body: bytes) -> list[dict[str, Any]]:
+        connection = self._connection
+        if connection.sock is None:
+            connection.connect()
+            connection.sock.settimeout(self._request_timeout)  # type: ignore[attr-defined]
+        connection.request("POST", self._path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        data = response.read()
+        if response.status in (502, 503, 504):  # from a gateway in front of a store that is down
+            raise ConnectionError(f"status {response.status}")
+        if response.status != 200 or not data.startswith(b"["):
+            raise InputError(f"{self._url} is not an agl-ray store: it answered {response.status}, {data[:200]!r}.")
+        return json.loads(data)

@@ -1,0 +1,104 @@
+"""How a rollout ended, and which of its calls are trained on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from agl_ray.adapter.tree import SpanTree, rewards_in_sequence
+from agl_ray.emitter import find_final_reward, find_reward_spans
+from agl_ray.store import call_spans, calls, lifecycle, spans
+from agl_ray.store.database import Database, Row
+from agl_ray.tracer.chat_spans import is_call
+from agl_ray.types import Span
+from agl_ray.types.training import Outcome, Trajectory
+
+_SILENT_ENDINGS = {
+    "timeout": "The attempt ran past rollout.timeout_s.",
+    "unresponsive": "The worker that ran the attempt died or stopped responding.",
+}
+
+
+def get_trajectories(db: Database, rollout_ids: Sequence[str]) -> dict[str, Trajectory]:
+    """The calls to train on, of each rollout's latest attempt."""
+    trajectories = {}
+    for rollout_id in rollout_ids:
+        attempt = rollout_id, lifecycle.find_attempt(db, rollout_id, "latest").attempt_id
+        trained = trained_sequence_ids(db, *attempt)
+        kept = [record.call for record in calls.get_calls(db, *attempt) if record.sequence_id in trained]
+        trajectories[rollout_id] = Trajectory(rollout_id, kept)
+    return trajectories
+
+
+def trained_sequence_ids(db: Database, rollout_id: str, attempt_id: str) -> set[int]:
+    stored, rows = spans.stored_spans(db, rollout_id, attempt_id), _call_rows(db, rollout_id, attempt_id)
+    return {span.sequence_id for span in _trained_calls(db, rollout_id, attempt_id, stored, rows)[0]}
+
+
+def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
+    attempts = db.all(
+        "SELECT attempt_id, status, metadata, EXISTS (SELECT 1 FROM calls WHERE calls.rollout_id = attempts.rollout_id "
+        "AND calls.attempt_id = attempts.attempt_id AND received) AS answered "
+        "FROM attempts WHERE rollout_id = ? ORDER BY sequence_id",
+        rollout_id,
+    )
+    latest = rollout_id, attempts[-1]["attempt_id"] if attempts else ""
+    stored = sorted(spans.stored_spans(db, *latest), key=lambda span: span.sequence_id)
+    rows = _call_rows(db, *latest)
+    trained, others = _trained_calls(db, *latest, stored, rows)
+    reward = find_final_reward(stored) if status == "succeeded" else None
+
+    def total(column: str) -> int:
+        return sum(rows[span.sequence_id][column] for span in trained)
+
+    return Outcome(
+        rollout_id=rollout_id,
+        status=status,
+        reward=reward,
+        error=None if reward is not None else _why_no_reward(status, attempts),
+        attempts=len(attempts),
+        second_chance=any(attempt["answered"] and _own_fault(attempt) for attempt in attempts[:-1]),
+        rewards_emitted=len(find_reward_spans(stored)),
+        summed_reward=sum(filter(None, rewards_in_sequence(trained, stored, others))),
+        calls=len(trained),
+        excluded_calls=len(rows) - len(trained),
+        foreign_calls=sum(map(is_call, stored)),
+        **{name: total(name) for name in ("truncated_calls", "forked_calls", "prompt_tokens", "sampled_tokens")},
+    )
+
+
+def _call_rows(db: Database, rollout_id: str, attempt_id: str) -> dict[int, Row]:
+    rows = db.all(
+        "SELECT sequence_id, start_time, end_time, traced_as, finish_reason = 'length' AS truncated_calls, "
+        "forked AS forked_calls, shared_ids + length(new_ids) / 4 AS prompt_tokens, "
+        "length(output_ids) / 4 AS sampled_tokens FROM calls WHERE rollout_id = ? AND attempt_id = ? AND received",
+        rollout_id,
+        attempt_id,
+    )
+    return {row["sequence_id"]: row for row in rows}
+
+
+def _trained_calls(
+    db: Database, rollout_id: str, attempt_id: str, stored: list[Span], rows: dict[int, Row]
+) -> tuple[list[Span], list[Span]]:
+    """Those of the agents that the group's `agent_match` names, and those of the others. A judge's are in neither."""
+    pattern = db.value("SELECT agent_match FROM rollouts JOIN groups USING (group_id) WHERE rollout_id = ?", rollout_id)
+    recorded = [
+        call_spans.bare_span(rollout_id, attempt_id, number, row["start_time"], row["end_time"], row["traced_as"])
+        for number, row in sorted(rows.items())
+    ]
+    tree = SpanTree([*stored, *recorded])
+    trained = [span for span in recorded if tree.matching_agent(span, pattern) and not tree.is_judge(span)]
+    return trained, tree.of_other_agents(recorded, pattern)
+
+
+def _own_fault(attempt: Row) -> bool:
+    return attempt["status"] in ("failed", "timeout") and not (attempt["metadata"] or {}).get("network_fault")
+
+
+def _why_no_reward(status: str, attempts: list[Row]) -> str:
+    if status == "succeeded":
+        return "The agent gave no reward. Return a number, or call agl.emit_reward."
+    if status == "failed" and attempts:
+        last = attempts[-1]
+        error = (last["metadata"] or {}).get("error")
+        return str(error or _SILENT_ENDINGS.get(last["status"], "The attempt failed."))
+    return f"The rollout is {status}."

@@ -1,0 +1,161 @@
+"""The store's HTTP routes: REST for people and other languages, batches for our client, and OTLP."""
+
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from agl_ray.serving import BodyError, read_body
+from agl_ray.store import otlp, wire
+from agl_ray.store.base import OPERATIONS, LightningStore
+from agl_ray.types.errors import UnknownIdError
+
+logger = logging.getLogger(__name__)
+Handler = Callable[[Request, bytes], Awaitable[Response]]
+
+# A route's arguments are its path parameters, with its query (GET) or the fields of its body (POST).
+REST = (
+    ("GET", "/statistics", "statistics"),
+    ("POST", "/queues/rollouts/enqueue", "enqueue_many_rollouts"),
+    ("POST", "/queues/rollouts/dequeue", "dequeue_many_rollouts"),
+    ("GET", "/rollouts", "query_rollouts"),
+    ("POST", "/rollouts", "start_rollout"),
+    ("POST", "/rollouts/search", "query_rollouts"),
+    ("GET", "/rollouts/{rollout_id}", "get_rollout_by_id"),
+    ("POST", "/rollouts/{rollout_id}", "update_rollout"),
+    ("GET", "/rollouts/{rollout_id}/attempts", "query_attempts"),
+    ("POST", "/rollouts/{rollout_id}/attempts", "start_attempt"),
+    ("POST", "/rollouts/{rollout_id}/attempts/search", "query_attempts"),
+    ("GET", "/rollouts/{rollout_id}/attempts/latest", "get_latest_attempt"),
+    ("POST", "/rollouts/{rollout_id}/attempts/{attempt_id}", "update_attempt"),
+    ("GET", "/spans", "query_spans"),
+    ("POST", "/spans", "add_span"),
+    ("POST", "/spans/search", "query_spans"),
+    ("POST", "/spans/next", "get_next_span_sequence_id"),
+    ("GET", "/resources", "query_resources"),
+    ("POST", "/resources", "add_resources"),
+    ("GET", "/resources/latest", "get_latest_resources"),
+    ("GET", "/resources/{resources_id}", "get_resources_by_id"),
+    ("POST", "/resources/{resources_id}", "update_resources"),
+    ("GET", "/workers", "query_workers"),
+    ("POST", "/workers/search", "query_workers"),
+    ("GET", "/workers/{worker_id}", "get_worker_by_id"),
+    ("POST", "/workers/{worker_id}", "update_worker"),
+)
+_WHOLE_BODY = {"add_span": "span", "add_resources": "resources", "update_resources": "resources"}
+_CREATING = {"enqueue_many_rollouts", "start_rollout", "start_attempt", "add_span", "add_resources"}
+_LONGEST_WAIT_S = 60.0
+
+
+class _Operation(BaseModel):
+    name: str
+    arguments: dict[str, Any] = {}
+    id: str | None = None
+
+
+class _Wait(BaseModel):
+    rollout_ids: list[str]
+    timeout: float | None = None
+
+
+def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Starlette:
+    async def perform(name: str, arguments: Any, request_id: str | None) -> Any:
+        if name not in OPERATIONS:
+            raise ValueError(f"name: there is no operation {name!r}.")
+        return await store.perform(name, (), wire.read_arguments(name, arguments), request_id)
+
+    def rest(name: str) -> Handler:
+        async def handle(request: Request, body: bytes) -> Response:
+            arguments = _rest_arguments(name, request, body)
+            result = await perform(name, arguments, request.headers.get("idempotency-key"))
+            if request.method == "GET" and "rollout_id" in arguments and not result:
+                if await store.get_rollout_by_id(arguments["rollout_id"]) is None:
+                    raise UnknownIdError(f"rollout_id: there is no rollout {arguments['rollout_id']!r}.")
+            elif result is None and name.endswith("_by_id"):
+                raise UnknownIdError("{}: there is no {!r}.".format(*arguments.popitem()))
+            if name == "get_next_span_sequence_id":
+                result = {"sequence_id": result}
+            return _json(result, 201 if name in _CREATING else 200)
+
+        return handle
+
+    async def operations(request: Request, body: bytes) -> Response:
+        if not isinstance(batch := wire.loads(body), list):
+            raise ValueError("body: it must be a list of {name, arguments, id}.")
+        answers: list[dict[str, Any]] = []
+        for each in [_Operation.model_validate(item) for item in batch]:
+            try:
+                answers.append({"result": await perform(each.name, each.arguments, each.id)})
+            except Exception as error:
+                answers.append(_refusal(error))
+        return _json(answers)
+
+    async def wait(request: Request, body: bytes) -> Response:
+        asked = _Wait.model_validate(wire.loads(body))
+        timeout = _LONGEST_WAIT_S if asked.timeout is None else asked.timeout
+        if not timeout <= _LONGEST_WAIT_S:
+            raise ValueError(f"timeout: one request waits at most {_LONGEST_WAIT_S:g} s.")
+        return _json(await store.wait_for_rollouts(rollout_ids=asked.rollout_ids, timeout=timeout))
+
+    async def traces(request: Request, body: bytes) -> Response:
+        return Response(await otlp.ingest(store, body, request.headers), media_type=otlp.PROTOBUF)
+
+    async def health(request: Request, body: bytes) -> Response:
+        return _json({"status": "ok"})
+
+    def route(method: str, path: str, handler: Handler) -> Route:
+        async def endpoint(request: Request) -> Response:
+            # A browser sends some requests of a foreign page without asking first.
+            if (origin := request.headers.get("origin")) and not {origin, "*"} & set(allowed_origins):
+                return _json({"detail": "Origin: it is not among the store's allowed origins."}, 403)
+            try:
+                return await handler(request, await read_body(request, wire.MAX_BODY_BYTES))
+            except Exception as error:
+                refusal = _refusal(error)
+                return _json({"detail": refusal["detail"]}, refusal["status"])
+
+        return Route(path, endpoint, methods=[method])
+
+    routes = [
+        route("POST", f"{wire.PREFIX}/operations", operations),
+        route("POST", "/v1/traces", traces),
+        route("POST", f"{wire.PREFIX}/waits/rollouts", wait),
+        route("GET", f"{wire.PREFIX}/health", health),
+        *(route(method, wire.PREFIX + path, rest(name)) for method, path, name in REST),
+    ]
+    cors = Middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    return Starlette(routes=routes, middleware=[cors] if allowed_origins else [])
+
+
+def _rest_arguments(name: str, request: Request, body: bytes) -> dict[str, Any]:
+    if request.method != "POST":
+        query = request.query_params
+        fields: Any = {key: query.getlist(key) if key.endswith("_in") else query[key] for key in query}
+    else:
+        fields = wire.loads(body) if body else {}
+        if not isinstance(fields, dict):
+            raise ValueError("body: it must be a JSON object.")
+    return ({_WHOLE_BODY[name]: fields} if name in _WHOLE_BODY else fields) | request.path_params
+
+
+def _refusal(error: Exception) -> dict[str, Any]:
+    if isinstance(error, BodyError):
+        return {"status": error.status, "detail": str(error)}
+    if isinstance(error, ValidationError):
+        return {"status": 400, "detail": wire.name_the_field(error)}
+    if isinstance(error, ValueError | TypeError | OverflowError | sqlite3.IntegrityError):
+        return {"status": 404 if isinstance(error, UnknownIdError) else 400, "detail": str(error)}
+    logger.error("The store could not answer a request.", exc_info=error)
+    return {"status": 500, "detail": f"The store failed: {error!r}"}
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(wire.dumps(value), status, media_type="application/json")

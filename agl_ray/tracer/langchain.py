@@ -1,0 +1,35 @@
+"""A span for each LangChain chain, which names the agent of the model calls inside it."""
+
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from opentelemetry import trace as otel
+
+from agl_ray.tracer.active import current_trace
+from agl_ray.tracer.sdk import start_span
+
+
+class ChainSpans(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._trace = current_trace()
+        self._open: dict[UUID, Any] = {}
+
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **details: Any) -> None:
+        # What a graph node runs inside itself is still that node.
+        name = (details.get("metadata") or {}).get("langgraph_node") or details.get("name") or "chain"
+        parent = self._open.get(details.get("parent_run_id") or run_id)
+        context = otel.set_span_in_context(parent) if parent else None
+        self._open[run_id] = start_span(f"chain.{name}", {"langchain.chain.type": name}, context=context)
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
+        if (span := self._open.pop(run_id, None)) and (trace := current_trace() or self._trace):
+            span.end()
+            trace.record(span)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
+        if span := self._open.get(run_id):
+            span.set_status(otel.StatusCode.ERROR, repr(error))
+        self.on_chain_end(None, run_id=run_id)

@@ -1,0 +1,1 @@
+"""Import paths that Agent Lightning programs use."""

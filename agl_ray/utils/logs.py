@@ -1,0 +1,77 @@
+"""Shows the package's log records."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = "agl_ray"
+_FORMAT = "%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s"
+
+
+def setup_logging(
+    level: int | str = "INFO",
+    *,
+    console: bool = True,
+    color: bool | Mapping[str, Any] = True,
+    propagate: bool = False,
+    disable_existing_loggers: bool = False,
+    capture_warnings: bool = False,
+    submodule_levels: Mapping[str, int | str] | None = None,
+    extra_handlers: Sequence[logging.Handler] | None = None,
+    formatter: logging.Formatter | None = None,
+    apply_to: Sequence[str] | None = None,
+    files: str | Mapping[str, str] | None = None,
+) -> None:
+    """`apply_to` names your own loggers, to be set up alike. `files` is a path, or one for each logger's name."""
+    if disable_existing_loggers:
+        for name in list(logging.root.manager.loggerDict):
+            logging.getLogger(name).disabled = not name.startswith((_PACKAGE, *(apply_to or ())))
+    handlers = [*([_console_handler(color, formatter)] if console else []), *(extra_handlers or ())]
+    if files and not isinstance(files, Mapping):
+        handlers.append(_file_handler(files, formatter))
+    for name in (_PACKAGE, *(apply_to or ())):
+        _configure(name, level, handlers, propagate)
+    for name, own_level in (submodule_levels or {}).items():
+        logging.getLogger(name).setLevel(_level(own_level))
+    for name, path in files.items() if isinstance(files, Mapping) else ():
+        logger, handler = logging.getLogger(name), _file_handler(path, formatter)
+        if all(getattr(old, "baseFilename", None) != handler.baseFilename for old in logger.handlers):
+            logger.addHandler(handler)
+    if capture_warnings:
+        logging.captureWarnings(True)
+
+
+def configure_logger(level: int | str = logging.INFO, name: str = _PACKAGE) -> logging.Logger:
+    return _configure(name, level, [_console_handler(True, None)], propagate=False)
+
+
+def _configure(name: str, level: int | str, handlers: list[logging.Handler], propagate: bool) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.setLevel(_level(level))
+    logger.handlers, logger.propagate = list(handlers), propagate
+    return logger
+
+
+def _level(level: int | str) -> int | str:
+    return level.upper() if isinstance(level, str) else level
+
+
+def _console_handler(color: bool | Mapping[str, Any], formatter: logging.Formatter | None) -> logging.Handler:
+    from rich.console import Console
+    from rich.logging import RichHandler
+
+    if color is not False and Console().is_terminal:
+        handler: logging.Handler = RichHandler(**(color if isinstance(color, Mapping) else {}))
+        handler.setFormatter(formatter)
+    else:
+        handler = logging.StreamHandler()
+        handler.setFormatter(formatter or logging.Formatter(_FORMAT, "%H:%M:%S"))
+    return handler
+
+
+def _file_handler(path: str, formatter: logging.Formatter | None) -> logging.FileHandler:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.setFormatter(formatter or logging.Formatter(_FORMAT))
+    return handler
