@@ -34,7 +34,7 @@ def enqueue_rollout(
     """Queues a task. Without `resources_id`, it is pinned to the resources that are the latest now."""
     _check_input(input)
     rollout = Rollout(
-        rollout_id=f"ro-{secrets.token_hex(6)}",
+        rollout_id=_new_id(db),
         input=input,
         start_time=time.time(),
         mode=mode,
@@ -45,6 +45,14 @@ def enqueue_rollout(
     db.insert("rollouts", rollout.model_dump())
     db.insert("queue", {"rollout_id": rollout.rollout_id})
     return rollout
+
+
+def _new_id(db: Database) -> str:
+    """It begins with the time, so that new rows are neighbours in every index, however large the store is."""
+    while True:
+        rollout_id = f"ro-{int(time.time()):08x}{secrets.token_hex(2)}"
+        if not db.one("SELECT 1 FROM rollouts WHERE rollout_id = ?", rollout_id):
+            return rollout_id
 
 
 def enqueue_many_rollouts(db: Database, rollouts: Sequence[EnqueueRolloutRequest]) -> list[Rollout]:
