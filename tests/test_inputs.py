@@ -64,6 +64,7 @@ def test_a_path_is_looked_for_beside_the_config_and_then_in_the_working_folder(t
         ("a.JSONL", ("\ufeff\n" + LINES.replace("\n", "\r\n\r\n").rstrip()).encode()),
         ("a.json", json.dumps(ROWS, indent=2).encode("utf-16")),
         ("a.csv", CSV.encode("utf-8-sig")),
+        ("a.csv", CSV.replace("id,", "id, ").replace("7,", "7, ").replace("2,", "2, ").encode()),
         ("a.csv", ("sep=;\n" + CSV.replace("id,", "id;").replace("7,", "7;").replace("2,", "2;")).encode()),
         ("a.csv", (" id ;text;\n" + CSV[8:].replace("7,", "7;").replace("2,", "2;") + ";;\n").encode()),
         ("a.tsv", CSV.replace("id,", "id\t").replace("7,", "7\t").replace("2,", "2\t").encode("utf-16")),

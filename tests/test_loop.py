@@ -318,6 +318,14 @@ async def test_a_later_format_is_refused(fit, tmp_path, file):
         await fit(agents.letters, "train.steps=2")
 
 
+async def test_export_replaces_an_earlier_export_but_no_other_file(fit, exported, tmp_path):
+    await fit(agents.letters)
+    assert exported() == exported()
+    (tasks := tmp_path / "tasks.jsonl").write_text('"a"\n')
+    with pytest.raises(agl.InputError, match="no earlier export"):
+        export_run(tmp_path / "run", None, tasks)
+
+
 async def test_export_overwrites_neither_a_model_nor_the_runs_own_files(fit, tmp_path):
     await fit(agents.letters)
     run = tmp_path / "run"

@@ -161,6 +161,7 @@ async def test_a_rollouts_life_over_rest(server):
     [
         ("/rollouts/none", None, 404, "rollout_id"),
         ("/rollouts/none/attempts", None, 404, "rollout_id"),
+        ("/waits/rollouts", {"rollout_ids": ["none"]}, 404, "rollout_id"),
         ("/workers/none", None, 404, "worker_id"),
         ("/rollouts/ID/attempts/none", {"status": "failed"}, 404, "attempt_id"),
         ("/rollouts/ID", {"status": "failed", "mode": "val"}, 400, "status"),

@@ -67,6 +67,8 @@ def test_errors_of_the_algorithm_and_of_a_runners_start_reach_the_caller():
         agl.Trainer(algorithm=agl.algo(lambda store: 1 / 0), port=0).fit(lambda task, llm: 0)
     with pytest.raises(agl.RunError, match="no tracer today"):
         agl.Trainer(algorithm=Collects(), tracer=Broken, port=0).fit(lambda task, llm: 0, [1])
+    with pytest.raises(agl.InputError, match="not a string"):
+        agl.Trainer().dev(lambda task, llm: 0, "tasks.jsonl")
     with pytest.raises(TypeError, match="FastAlgorithm"):
         agl.Trainer(algorithm=Collects()).dev(lambda task, llm: 0)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(agl.InputError, match="is in use"):

@@ -74,6 +74,8 @@ def test_a_verl_config_becomes_ours_and_lists_what_it_ignores():
         "actor_rollout_ref.model.path=null",
         "data.train_batch_size=0",
         "reward_model.enable=true",
+        "trainer.total_epoch=1",
+        "actor_rollout.rollout.n=8",
     ],
 )
 def test_a_verl_key_that_cannot_be_honoured_is_named(override):

@@ -15,6 +15,7 @@ from agl_ray.store import LightningStore
 from agl_ray.types import InputError
 
 _STORE_WAIT_S = 5
+_EXPORT_START = b'{"rollout_id"'
 
 
 def export_run(path: Path, model: Path | None, rollouts: Path | None, adapter: Path | None = None) -> None:
@@ -23,6 +24,10 @@ def export_run(path: Path, model: Path | None, rollouts: Path | None, adapter: P
         raise InputError("Say what to export: --model DIR, --adapter DIR or --rollouts FILE.")
     if rollouts and rollouts.resolve().parent == run.path.resolve() and rollouts.name in run.file_names():
         raise InputError(f"--rollouts: {rollouts} is one of the run's own files. Name another.")
+    if rollouts and rollouts.is_file():
+        with rollouts.open("rb") as file:
+            if not _EXPORT_START.startswith(file.read(len(_EXPORT_START))):
+                raise InputError(f"--rollouts: {rollouts} is already there, and is no earlier export. Name another.")
     if model:
         _export_weights(run, "model", model)
     if adapter:

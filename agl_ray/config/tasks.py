@@ -77,7 +77,7 @@ def _parse_json(text: str, path: Path, first_line: int, cure: str) -> Any:
 
 def _read_json_lines(path: Path) -> list[Any]:
     lines = io.StringIO(_text(path), newline=None)
-    cure = "Write one JSON value a line, with text in double quotes."
+    cure = "Write one JSON value a line, with text in double quotes. A file of one list must end in .json."
     return [_parse_json(line.strip(), path, number, cure) for number, line in enumerate(lines, 1) if line.strip()]
 
 
@@ -102,7 +102,9 @@ def _read_table(path: Path) -> list[dict[str, str]]:
 
 def _parse_table(path: Path, text: str, delimiter: str) -> list[dict[str, str]]:
     csv.field_size_limit(MAX_TASK_BYTES)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    first_row = text.lstrip().partition("\n")[0]
+    padded = 0 < first_row.count(delimiter) == first_row.count(f"{delimiter} ")  # typed as `a, b, c`
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=padded)
     try:
         rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
     except csv.Error as error:
@@ -146,7 +148,7 @@ def _read_parquet(path: Path) -> Dataset[Any]:
 
 
 def _read_hub(name: str, subset: str | None, split: str | None, usual_splits: list[str]) -> Dataset[Any]:
-    cure = "The form is owner/name[:subset][@split]."
+    cure = "If a file was meant, there is none of that name. A hub name is owner/name[:subset][@split]."
     try:
         loaded = _datasets().load_dataset(name, subset, split=split)
     except Exception as error:

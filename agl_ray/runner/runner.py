@@ -1,6 +1,7 @@
 """Takes rollouts from the store, runs the agent on each, and reports how it went."""
 
 import asyncio
+import inspect
 import logging
 import math
 import time
@@ -228,6 +229,7 @@ class LitAgentRunner(Runner[T]):
     async def _tell_hooks(self, moment: str, **details: Any) -> None:
         for hook in self._hooks:
             try:
-                await getattr(hook, moment)(runner=self, **details)
+                if inspect.isawaitable(result := getattr(hook, moment)(runner=self, **details)):
+                    await result
             except Exception:
                 logger.exception("%s.%s failed.", type(hook).__name__, moment)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
@@ -11,7 +12,6 @@ from uuid import uuid4
 from agl_ray.store import attempts, calls, lifecycle, outcomes, resources, rollouts, spans, steps, workers
 from agl_ray.store.database import Database
 from agl_ray.types import Rollout, Span
-from agl_ray.types.errors import UnknownIdError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,6 +65,7 @@ class LightningStore(ABC):
     start_attempt = _operation(rollouts.start_attempt, once=True)
     update_rollout = _operation(rollouts.update_rollout, once=True)
     get_rollout_by_id = _operation(rollouts.get_rollout_by_id)
+    check_rollouts_exist = _operation(rollouts.check_rollouts_exist)
     query_rollouts = _operation(rollouts.query_rollouts)
 
     update_attempt = _operation(attempts.update_attempt, once=True)
@@ -128,13 +129,12 @@ class LightningStore(ABC):
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         endings: Any = sorted(lifecycle.FINISHED)
         finished: dict[str, Rollout] = {}
-        if timeout is None:
-            known = {rollout.rollout_id for rollout in await self.query_rollouts(rollout_id_in=list(rollout_ids))}
-            if unknown := set(rollout_ids) - known:
-                raise UnknownIdError(f"rollout_ids: there is no rollout {min(unknown)!r}, so the wait would never end.")
-        while True:
+        for poll in itertools.count():
+            if timeout is None and poll % 100 == 0:  # now and then, since the store may be replaced by another
+                await self.check_rollouts_exist(rollout_ids)
             found = await self.query_rollouts(rollout_id_in=list(set(rollout_ids) - set(finished)), status_in=endings)
             finished |= {rollout.rollout_id: rollout for rollout in found}
             if len(finished) == len(set(rollout_ids)) or time.monotonic() >= deadline:
-                return [finished[rollout_id] for rollout_id in rollout_ids if rollout_id in finished]
+                break
             await asyncio.sleep(_WAIT_POLL_S)
+        return [finished[rollout_id] for rollout_id in rollout_ids if rollout_id in finished]

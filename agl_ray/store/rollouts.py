@@ -141,6 +141,11 @@ def get_rollout_by_id(db: Database, rollout_id: str) -> AnyRollout | None:
     return _with_attempt(db, row) if row else None
 
 
+def check_rollouts_exist(db: Database, rollout_ids: Sequence[str]) -> None:
+    for rollout_id in rollout_ids:
+        lifecycle.rollout_status(db, rollout_id)
+
+
 def query_rollouts(
     db: Database,
     *,

@@ -103,6 +103,7 @@ def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Sta
         timeout = _LONGEST_WAIT_S if asked.timeout is None else asked.timeout
         if not timeout <= _LONGEST_WAIT_S:
             raise ValueError(f"timeout: one request waits at most {_LONGEST_WAIT_S:g} s.")
+        await store.check_rollouts_exist(asked.rollout_ids)
         return _json(await store.wait_for_rollouts(rollout_ids=asked.rollout_ids, timeout=timeout))
 
     async def traces(request: Request, body: bytes) -> Response:

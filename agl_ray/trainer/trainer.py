@@ -53,6 +53,8 @@ class Trainer:
         n_runners = n_workers if n_runners is None else n_runners
         if n_runners is not None and (not isinstance(n_runners, int) or n_runners < 0):
             raise InputError(f"n_runners: {n_runners!r} is not a count of processes.")
+        if isinstance(store, str) and "://" in store:
+            raise InputError(f"store: for a URL, pass agl.LightningStoreClient({store!r}).")
         self.max_rollouts = self.max_tasks = max_tasks if max_rollouts is None else max_rollouts
         self.initial_resources, self.port, self.daemon = initial_resources, port, daemon
         self.hooks = (hooks,) if isinstance(hooks, Hook) else tuple(hooks or ())
@@ -99,6 +101,8 @@ class Trainer:
 
     def _run(self, algorithm: Algorithm | None, agent: Any, train: Any, val: Any) -> None:
         stop_importing_script()
+        if isinstance(train, str) or isinstance(val, str):
+            raise InputError("A data set is a list of tasks, not a string. Read the file, and pass its rows.")
         crew = None
         if agent is not None:
             resolved = resolve_agent(agent)

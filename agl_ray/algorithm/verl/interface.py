@@ -41,7 +41,7 @@ class VERL(GRPO):
         except InputError as error:
             raise InputError(in_verl_terms(str(error))) from None
         if ignored := self._translation.ignored:
-            self.notes = [f"Ignored, since they tune only verl's own machinery: {', '.join(ignored)}."]
+            self.notes = [f"Ignored, as keys of verl's own machinery or of your program: {', '.join(ignored)}."]
 
     def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
         config, changes = self.config, []

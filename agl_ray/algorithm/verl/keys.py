@@ -107,7 +107,7 @@ MACHINERY = (
     f"{ROLLOUT}.multi_turn.*", f"{ROLLOUT}.agent.*", f"{ROLLOUT}.engine_kwargs.*", f"{ROLLOUT}.trace.*",
     f"{ROLLOUT}.enforce_eager", f"{ROLLOUT}.enable_*", f"{ROLLOUT}.disable_*", f"{ROLLOUT}.free_cache_engine",
     f"{ROLLOUT}.max_num_*", f"{ROLLOUT}.max_model_len", f"{ROLLOUT}.load_format", f"{ROLLOUT}.layered_summon",
-    f"{ROLLOUT}.calculate_log_probs",
+    f"{ROLLOUT}.calculate_log_probs", "trainer.max_critic_ckpt_to_keep", "trainer.default_hdfs_dir",
 )  # fmt: skip
 
 # verl has no sections of these names, so a verl config may set our own keys under them.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -89,15 +90,18 @@ def _check_keys(given: Mapping[str, Any]) -> list[str]:
     ignored, problems = [], []
     for key, value in given.items():
         unused = key == f"{ACTOR}.kl_loss_type" and not given.get(f"{ACTOR}.use_kl_loss")
+        machinery = any(fnmatchcase(key, each) for each in MACHINERY)
         if key in FIXED and not unused:
             if value not in FIXED[key]:
                 problems.append(f"{key}: {value!r} cannot be honoured. Set it to {' or '.join(map(repr, FIXED[key]))}.")
         elif key in RENAMED or key in DERIVED:
             continue
-        elif key.startswith(DECIDING) and not unused and not any(fnmatchcase(key, each) for each in MACHINERY):
+        elif key.startswith(DECIDING) and not unused and not machinery:
             problems.append(
                 f"{key}: it may change the result, and agl-ray has nothing for it. Check it, or leave it out."
             )
+        elif not unused and not machinery and (meant := get_close_matches(key, [*RENAMED, *DERIVED, *FIXED], 1, 0.9)):
+            problems.append(f"{key}: unknown key. Did you mean {meant[0]}?")
         else:
             ignored.append(key)
     if problems:
