@@ -25,7 +25,7 @@ from tests.support.local import LocalBackend, local_backend
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import read_lines
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

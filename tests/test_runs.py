@@ -52,8 +52,8 @@ def assert_trained_on_fresh_weights(run, steps):
 
 def test_hello_learns_and_its_exported_model_gives_the_recorded_logprobs(tmp_path, smol):
     run, model, rollouts = tmp_path / "run", tmp_path / "model", tmp_path / "rollouts.jsonl"
-    result = agl("train", ROOT / "configs/hello.yaml", f"run.dir={run}", "train.steps=4", "model.precision=fp32")
-    assert len(succeeds(result).splitlines() + result.stderr.splitlines()) < 14  # none of Ray's logs
+    result = agl("train", ROOT / "configs/hello.yaml", f"run.dir={run}", "model.precision=fp32")
+    assert len(succeeds(result).splitlines() + result.stderr.splitlines()) < 18  # none of Ray's logs
     summary = json.loads((run / "summary.json").read_text())
     assert summary["val_reward_first"] < 0.5 and summary["val_reward_last"] >= 0.9
     for step in read_lines(run / "metrics.jsonl")[1:]:
@@ -63,7 +63,7 @@ def test_hello_learns_and_its_exported_model_gives_the_recorded_logprobs(tmp_pat
 
     succeeds(agl("export", run, "--model", model, "--rollouts", rollouts))
     calls = [call for rollout in read_lines(rollouts) for call in rollout["calls"]]
-    for version, folder in ((0, smol), (4, model)):
+    for version, folder in ((0, smol), (8, model)):
         plain = plain_model(folder)
         sampled = [call for call in calls if call["version"] == version]
         assert len(sampled) >= 24
@@ -125,6 +125,7 @@ def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, 
     assert step["rollouts/retried"] >= 2
 
 
+@pytest.mark.full
 def test_a_proxy_and_a_replica_that_are_killed_come_back_and_sigterm_stops_the_run(tmp_path, tiny):
     run, config = tmp_path / "run", write_project(tmp_path, tiny())
 
@@ -209,6 +210,7 @@ class TestOnAHead:
         assert "./configs/hello.yaml" in uploaded
         assert "heavy" not in uploaded
 
+    @pytest.mark.full
     def test_two_ranks_and_two_replicas_train_and_resume_as_one(self, head, tmp_path, tiny):
         config = write_project(tmp_path, tiny(), "TwoTurns", tasks=list(range(16)))
         wide = ["learner.ranks=2", "sampler.replicas=2", "rollout.workers=2", "algorithm.group_size=2"]

@@ -21,7 +21,7 @@ from tests.test_learner import EXACT, start
 from tests.test_loop import exported, fit  # noqa: F401
 from tests.test_maths import outcome
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from tests.support.models import VOCABULARY, plain_logprobs, plain_model
 from tests.support.tinker_server import tinker_server
 
 # The SDK warns with FutureWarning of calls that it is about to remove.
-pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
+pytestmark = [pytest.mark.filterwarnings("error::FutureWarning"), pytest.mark.slow]
 SETTINGS = TinkerSettings("any/model", 4, 1e-3, "importance_sampling", 0.0, 0, None)
 EXACT = 1e-3
 sampling = partial(Sampling, max_tokens=6, temperature=1.0, seed=0, stop_ids=())

@@ -142,6 +142,7 @@ def test_the_tinker_sdk_trains_under_a_trainer_and_resumes_against_an_outside_st
     assert_trained_on_fresh_weights(tmp_path / "run", 3)
 
 
+@pytest.mark.full
 def test_given_conversations_train_without_an_agent(tmp_path, tiny):
     chat = {"messages": [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "there"}]}
     config = write_project(tmp_path, tiny(), tasks=[chat])
