@@ -73,7 +73,7 @@ from .tracer import (
     WeaveTracer as WeaveTracer,
     get_active_tracer as get_active_tracer,
 )
-from .trainer import Trainer as Trainer
+from .trainer import BackgroundRun as BackgroundRun, Trainer as Trainer
 from .types import (
     LLM as LLM,
     Attempt as Attempt,

@@ -12,6 +12,7 @@ import agl_ray as agl
 from agl_ray.cli.export import export_run
 from agl_ray.cli.status import read_status
 from agl_ray.config import load_config
+from agl_ray.loop.batches import Batches
 from agl_ray.loop.checkpoints import Checkpoints
 from agl_ray.loop.run_folder import RunFolder
 from tests.support import agents
@@ -180,7 +181,7 @@ async def test_rewards_before_the_last_are_said_to_be_unused(fit, capsys):
     ("owner", "method", "survived_calls"),
     [
         (LocalBackend, "learn", 3),
-        (LocalBackend, "run_batch", 3),
+        (Batches, "_judge", 3),
         (LocalBackend, "save", 1),
         (Checkpoints, "promote", 1),
     ],
@@ -229,15 +230,15 @@ async def test_crashing_instead_of_earning_a_negative_reward_gains_nothing(fit):
 
 
 async def cut_off_at(step, fit, monkeypatch, *overrides, **options):
-    real = LocalBackend.run_batch
+    real = Batches._roll_out
 
-    async def run_batch(backend, number, *arguments):
-        if number == step:
+    async def roll_out(batches, progress):
+        if progress.startswith(f"step {step}:"):
             raise OSError("injected")
-        await real(backend, number, *arguments)
+        await real(batches, progress)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="injected"):
-        patch.setattr(LocalBackend, "run_batch", run_batch)
+        patch.setattr(Batches, "_roll_out", roll_out)
         await fit(agents.letters, *overrides, **options)
 
 

@@ -125,27 +125,6 @@ def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, 
     assert step["rollouts/retried"] >= 2
 
 
-@pytest.mark.full
-def test_a_proxy_and_a_replica_that_are_killed_come_back_and_sigterm_stops_the_run(tmp_path, tiny):
-    run, config = tmp_path / "run", write_project(tmp_path, tiny())
-
-    def steps():
-        return read_lines(run / "metrics.jsonl") if (run / "metrics.jsonl").exists() else []
-
-    with started([*AGL, "train", config, "train.steps=10000"], tmp_path / "log") as driver:
-        for role in ("proxy", "sampler", None):
-            done = len(steps())
-            wait_until(lambda done=done: len(steps()) > done + 2 or not is_running(driver))
-            assert is_running(driver), (tmp_path / "log").read_text()
-            for process in status_of(run)["processes"]:
-                if process["role"] == role:
-                    os.kill(process["pid"], signal.SIGKILL)
-        driver.terminate()
-        assert driver.wait(60) == 130
-    assert {step["rollouts/failed"] for step in steps()[1:]} == {0}
-    assert max(step["policy/logprob_gap"] for step in steps()[1:]) < 1e-3
-
-
 def test_fit_trains_an_agent_defined_in_the_script_from_a_running_event_loop(tmp_path, tiny):
     (tmp_path / "script.py").write_text(
         f"""

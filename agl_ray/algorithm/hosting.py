@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 from agl_ray.adapter import LlmProxyTraceToTriplet, TracerTraceToTriplet
 from agl_ray.config import Config
@@ -29,6 +29,9 @@ class Hosting:
     agent_match: str | None = None
     resources: NamedResources = field(default_factory=dict)  # published beside `main_llm`
     stop: threading.Event = field(default_factory=threading.Event)  # ends the run as Ctrl-C does
+    finish: threading.Event = field(default_factory=threading.Event)  # ends it as SIGTERM does, with a checkpoint
+    began: threading.Event = field(default_factory=threading.Event)  # the run sets it once every part is up
+    output: TextIO | None = None
     desk: Desk | None = None  # swarm clients then bring the training tasks
 
     def applied_to(self, config: Config, store_url: str | None) -> Config:

@@ -1,5 +1,7 @@
 """What the algorithms that train weights share: check the inputs, start the backend, run the loop."""
 
+import copy
+import signal
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +12,11 @@ from agl_ray.algorithm.base import Algorithm
 from agl_ray.algorithm.hosting import Hosting, agent_match_of
 from agl_ray.algorithm.plugins import check_plugins, own_advantages
 from agl_ray.cluster.jobs import lasting_folder
-from agl_ray.config import Config
+from agl_ray.config import Config, load_config
 from agl_ray.config.tasks import check_tasks
 from agl_ray.execution.strategies import serving
 from agl_ray.litagent.copies import copy_agent
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.imports import resolve_in_driver
 from agl_ray.loop.backend import Backend, Plan
 from agl_ray.loop.batches import Batches, Demonstrate
 from agl_ray.loop.blocking import run_coroutine
@@ -51,6 +53,11 @@ class WeightTraining(Algorithm, ABC):
         shape = config.train.mini_batches, config.train.epochs, config.sampler.max_tokens
         return plan_updates(advantages, config.algorithm.aggregation, *shape)
 
+    def with_steps(self, steps: int) -> "WeightTraining":
+        other = copy.copy(self)
+        other.config = load_config(self.config, [f"train.steps={steps!r}"])
+        return other
+
     def run(self, train_dataset: Dataset[Any] | None = None, val_dataset: Dataset[Any] | None = None) -> None:
         """Trains without a Trainer, and so with outside runners."""
         match = agent_match_of(self._adapter)
@@ -64,6 +71,8 @@ class WeightTraining(Algorithm, ABC):
             raise InputError(
                 "algorithm.name: EMPO2 tells each task its mode, so it cannot train on a swarm's episodes."
             )
+        if self.config.train.max_staleness and not own_tasks:
+            raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
         check_plugins(self.config)
         self._check_tasks(hosting, tasks, val_tasks)
         with _reachable(hosting) as store_url:
@@ -83,17 +92,17 @@ class WeightTraining(Algorithm, ABC):
             @contextmanager
             def batches_from(backend: Backend, terminal: Terminal) -> Iterator[Batches]:
                 if hosting.desk:
-                    with closing(Episodes(config, run, backend, terminal, val_tasks, hosting.desk)) as episodes:
+                    given = val_tasks, hosting.desk, hosting.finish
+                    with closing(Episodes(config, run, backend, terminal, *given)) as episodes:
                         yield episodes
-                        run_coroutine(episodes.report_evaluations())  # those that ended during the last step
                     return
                 if needs_runners and config.rollout.workers == 0:
                     url = config.store.url or run.url_of("store")
                     terminal.say(f"Rollouts wait for outside runners: agl runner AGENT --store {url}")
                 kind = Explorations if config.algorithm.name == "empo2" else Batches
-                yield kind(config, run, backend, terminal, tasks, val_tasks, demonstrate)
+                yield kind(config, run, backend, terminal, tasks, val_tasks, demonstrate, hosting.finish)
 
-            self._launch(plan, batches_from, val_tasks is not None, hosting.stop)
+            self._launch(plan, batches_from, val_tasks is not None, hosting)
         return run
 
     def _check_tasks(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> None:
@@ -104,19 +113,34 @@ class WeightTraining(Algorithm, ABC):
             check_tasks(key, each)
         if not hosting.desk and not self._needs_rollouts(tasks, None):
             del given["data.train"]
-        if checker := hosting.crew and getattr(resolve_agent(hosting.crew.agent), "task_checker", None):
+        if checker := hosting.crew and getattr(resolve_in_driver(hosting.crew.agent), "task_checker", None):
             with checker() as check:
                 for key, each in given.items():
                     check_tasks(key, each, check)
 
-    def _launch(self, plan: Plan, batches_from: _BatchesFrom, validates: bool, stop: threading.Event) -> None:
+    def _launch(self, plan: Plan, batches_from: _BatchesFrom, validates: bool, hosting: Hosting) -> None:
         config, run = plan.config, plan.run
-        with Terminal(config.train.steps) as terminal:
+
+        async def training() -> None:
+            with batches_from(backend, terminal) as batches:
+                hosting.began.set()
+                await train(config, self.assign_credit, batches, backend, run, terminal)
+                if isinstance(batches, Episodes):
+                    await batches.report_evaluations()  # those that ended during the last step
+
+        def stop_at_once() -> bool:
+            return hosting.stop.is_set() or (hosting.finish.is_set() and not hosting.began.is_set())
+
+        with Terminal(config.train.steps, hosting.output) as terminal:
             with launch(run, config) as notes:
                 self._introduce(plan, terminal, notes)
                 if not run.is_finished(config.train.steps, validates):
-                    with self._backend(plan, terminal) as backend, batches_from(backend, terminal) as batches:
-                        run_coroutine(train(config, self.assign_credit, batches, backend, run, terminal), stop)
+                    with self._backend(plan, terminal) as backend, _sigterm_sets(hosting.finish):
+                        run_coroutine(backend.supervise(training), stop_at_once)
+                if hosting.finish.is_set() and not run.is_finished(config.train.steps, validates):
+                    if saved := run.checkpoints.newest_step():
+                        terminal.say(f"Stopped, with a checkpoint of step {saved}.")
+                    raise KeyboardInterrupt
             terminal.finish(read_json(run.summary), run)
 
     def _needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
@@ -142,10 +166,22 @@ class WeightTraining(Algorithm, ABC):
             terminal.say(
                 f"{algorithm.name.upper()} ignores step rewards, except in a rollout's total. PPO and GiGPO use them."
             )
-        if plan.crew and (shared := copy_agent(resolve_agent(plan.crew.agent))[1]):
+        if plan.crew and (agent := resolve_in_driver(plan.crew.agent)) and (shared := copy_agent(agent)[1]):
             terminal.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
         if resumed_at := plan.run.checkpoints.newest_step():
             terminal.say(f"It has a checkpoint of step {resumed_at} of {plan.config.train.steps}.")
+
+
+@contextmanager
+def _sigterm_sets(event: threading.Event) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: event.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from agl_ray.algorithm.by_name import algorithm_of
 from agl_ray.algorithm.hosting import Hosting
 from agl_ray.cli.train import agent_of
 from agl_ray.config.tasks import load_tasks
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.imports import resolve_in_driver
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.crew import Crew
 from agl_ray.serving import HttpServer
@@ -27,7 +27,7 @@ def serve_swarm(file: Path | None, overrides: Sequence[str], host: str, port: in
     config, crew, val_tasks = settings.written, None, None
     if config.agent and config.data and config.data.val:
         val_tasks = load_tasks("data.val", config.data.val)
-        resolve_agent(agent := agent_of(config, settings.folders))
+        resolve_in_driver(agent := agent_of(config, settings.folders))
         crew = Crew(agent, LitAgentRunner(AgentOpsTracer()))
     routes = SwarmRoutes(engine)
     server = HttpServer(routes.app(), host, port, "swarm server")

@@ -41,7 +41,9 @@ def agent_of(config: Config, folders: Sequence[Path]) -> Any:
             raise InputError(
                 "command: its keys apply only if `agent` is a list of arguments. Write it as one, or leave them out."
             )
-        return config.agent and AgentName(config.agent, tuple(folders), config.agent_config)
+        return config.agent and AgentName(
+            config.agent, tuple(folders), config.agent_config, bool(config.rollout.runtime_env)
+        )
     if command.verifier is None:
         raise InputError(
             "command.verifier: missing. Name the command that prints the reward, such as [python, check.py]."

@@ -4,9 +4,20 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError, RuntimeEnvSetupError
 
 from agl_ray.types import RunError
+
+
+def plain_text(error: BaseException) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+
+
+def is_death(error: BaseException) -> bool:
+    """Whether a process was lost. Anything else is a fault that another process would repeat."""
+    if isinstance(error, ActorDiedError) and error.actor_init_failed:
+        return False
+    return isinstance(error, RayError) and not isinstance(error, RayTaskError | RuntimeEnvSetupError)
 
 
 @contextmanager
@@ -14,7 +25,6 @@ def as_run_error(part: str) -> Iterator[None]:
     try:
         yield
     except RayError as error:
-        detail = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
         raise RunError(
-            f"{part} failed: {detail}\n\nThe run's logs/ folder has more. The same command resumes the run."
+            f"{part} failed: {plain_text(error)}\n\nThe run's logs/ folder has more. The same command resumes the run."
         ) from None

@@ -1,58 +1,103 @@
 """A learner rank as an actor."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+import itertools
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.exceptions import RayError
 
-from agl_ray.cluster.process import enter_run, return_free_memory, take_cores
+from agl_ray.cluster.process import return_free_memory, take_cores
+from agl_ray.cluster.pulse import Pulse
+from agl_ray.cluster.site import Site
 from agl_ray.config import Config
-from agl_ray.loop.run_folder import RunFolder
 from agl_ray.rl.updates import Update
 from agl_ray.store import LightningStore
 from agl_ray.types.training import Metrics, Trajectory
 
+_BATCH_WAIT_S = 5  # longer means that its node has gone
+
 
 class LearnerActor:
-    def __init__(self, run: RunFolder, config: Config, index: int, one_node: bool, store: LightningStore) -> None:
-        enter_run(run, "learner", index)
+    def __init__(self, site: Site, config: Config, index: int, store: LightningStore) -> None:
+        self._pulse = Pulse(site, "learner", index)
+        self._site, self._config, self._index, self._store = site, config, index, store
+        self._listener: int | None = None
+        self._calls = itertools.count()
+
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def listen(self) -> tuple[str, int]:
+        """Where ranks on several nodes meet."""
+        address = ray.util.get_node_ip_address()
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port, self._listener = listener.getsockname()[1], listener.detach()
+        return address, port
+
+    def load(self, meeting: str | tuple[str, int], checkpoint: Path | None, sharers: int) -> list[str]:
+        """`meeting` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
+        take_cores(sharers)
         from agl_ray.learner.learner import Learner
         from agl_ray.learner.sharding import Rank
 
-        take_cores(config.learner.ranks)
-        self._store = store
-        rank = Rank(index, config.learner.ranks, run.scratch / "rendezvous", one_node)
-        self._learner = Learner(config, rank, run.checkpoints.newest())
-
-    def ready(self) -> list[str]:
+        site, rank = self._site, Rank(self._index, self._config.learner.ranks)
+        if isinstance(meeting, str):
+            rank = replace(rank, rendezvous=site.scratch / meeting)
+        else:
+            rank = replace(rank, rendezvous=meeting, listener=self._listener, interface=_cluster_interface())
+        with self._working():
+            site.adopt_model()
+            self._learner = Learner(self._config, rank, checkpoint and site.fetch(checkpoint))
         return self._learner.notices
 
     def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update], version: int) -> Metrics:
         """Trains on the workers' batches. What they lack, or the object store has lost, is read from the store."""
-        trajectories: dict[str, Trajectory] = {}
-        for batch in batches:
-            with suppress(RayError):
-                trajectories |= ray.get(batch)
-        if missing := sorted({rollout_id for update in updates for rollout_id in update} - trajectories.keys()):
-            trajectories |= asyncio.run(self._store.get_trajectories(missing))
-        self._learner.version = version
-        metrics = self._learner.learn(trajectories, updates)
-        return_free_memory()
+        with self._working():
+            trajectories: dict[str, Trajectory] = {}
+            for batch in ray.wait(batches, num_returns=len(batches), timeout=_BATCH_WAIT_S)[0] if batches else ():
+                with suppress(RayError):
+                    trajectories |= ray.get(batch, timeout=_BATCH_WAIT_S)
+            if missing := sorted({rollout_id for update in updates for rollout_id in update} - trajectories.keys()):
+                trajectories |= asyncio.run(self._store.get_trajectories(missing))
+            self._learner.version = version
+            metrics = self._learner.learn(trajectories, updates)
         return metrics | {"rollouts/reloaded": len(missing)}
 
     def export(self, folder: Path) -> None:
-        self._learner.export(folder)
-        return_free_memory()
+        with self._working(), self._site.writing(folder) as place:
+            self._learner.export(place)
 
     def save(self, folder: Path) -> None:
-        self._learner.save(folder)
+        with self._working(), self._site.writing(folder) as place:
+            self._learner.save(place)
 
     def offload(self) -> None:
-        self._learner.offload()
+        with self._working():
+            self._learner.offload()
 
     def onload(self) -> None:
-        self._learner.onload()
+        with self._working():
+            self._learner.onload()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        call = next(self._calls)
+        self._pulse.progress = lambda: f"{call}/{self._learner.packs_done if call else 0}"
+        try:
+            yield
+        finally:
+            self._pulse.progress = lambda: None
+            return_free_memory()
+
+
+def _cluster_interface() -> str:
+    """Left alone, gloo takes whatever the host name resolves to, which is often loopback."""
+    ours = ray.util.get_node_ip_address()
+    return next(name for name, each in psutil.net_if_addrs().items() if ours in {one.address for one in each})

@@ -4,9 +4,11 @@ import importlib.util
 import io
 import os
 import pickle
+import site
 import sys
+import sysconfig
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 from ray import cloudpickle
 
 from agl_ray.litagent import LitAgent
-from agl_ray.litagent.imports import SCRIPT_MODULE, ScriptReachedFit
+from agl_ray.litagent.imports import SCRIPT_MODULE, AgentName, ScriptReachedFit
 from agl_ray.runner.crew import Crew
 from agl_ray.types import Hook, InputError
 
@@ -25,9 +27,10 @@ class PackedCrew:
 
     pickled: bytes
     script: str | None  # the file to take the definitions of `__main__` from
-    import_path: list[str]
+    import_path: list[Path]
     working_folder: Path
     arguments: list[str]
+    sent_folder: Path | None = None  # the one that `rollout.runtime_env` sends as its working_dir
 
     @classmethod
     def of(cls, crew: Crew) -> "PackedCrew":
@@ -40,7 +43,7 @@ class PackedCrew:
             except Exception as error:
                 failure = error
                 continue
-            paths = [str(Path(entry).absolute()) for entry in sys.path]
+            paths = [path for entry in sys.path if not _is_installed(path := Path(entry).absolute())]
             return cls(
                 data.getvalue(), str(Path(script).resolve()) if script and kinds else None, paths, Path.cwd(), sys.argv
             )
@@ -50,10 +53,31 @@ class PackedCrew:
         )
 
     def unpack(self) -> Crew:
-        os.chdir(self.working_folder)
-        sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
+        """A path in the folder that Ray has sent is looked for in its copy, where the worker starts."""
+        start = Path.cwd()
+        sent = self.sent_folder or (None if self.working_folder.is_dir() else self.working_folder)
+
+        def here(path: Path) -> Path:
+            return start / path.relative_to(sent) if sent and path.is_relative_to(sent) else path
+
+        if here(self.working_folder).is_dir():
+            os.chdir(here(self.working_folder))
+        own = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if "runtime_resources" in entry]
+        sys.path[:] = dict.fromkeys([*own, *(str(here(path)) for path in self.import_path), *sys.path])
         sys.argv = self.arguments
-        return _Unpickler(io.BytesIO(self.pickled), _import_script(self.script) if self.script else None).load()
+        script = _import_script(str(here(Path(self.script)))) if self.script else None
+        crew = _Unpickler(io.BytesIO(self.pickled), script).load()
+        if not isinstance(agent := crew.agent, AgentName):
+            return crew
+        file, _, attribute = agent.name.rpartition(":")
+        name = f"{here(Path(file))}:{attribute}" if file.endswith(".py") else agent.name
+        return replace(crew, agent=replace(agent, name=name, folders=tuple(map(here, agent.folders))))
+
+
+def _is_installed(path: Path) -> bool:
+    """Such folders stay behind: a worker may have other packages, and another Python."""
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return any(path.is_relative_to(library) for library in libraries)
 
 
 class _Pickler(cloudpickle.CloudPickler):

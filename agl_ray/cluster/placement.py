@@ -3,9 +3,9 @@
 import importlib.util
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -16,7 +16,7 @@ from agl_ray.types import InputError
 # The parts take turns, so they reserve little: these only keep a node from being overrun.
 LIGHT_CPU = 0.05  # store, proxy, a worker
 MODEL_CPU = 0.25  # a learner rank, a sampler replica
-HOME_BUNDLE = 0  # store, proxy and workers; learner rank r has bundle 1 + r
+HOME_BUNDLE = 0  # store and proxy; learner rank r has bundle 1 + r
 _PLACEMENT_TIMEOUT_S = 30
 _RELEASE_WAIT_S = 3  # a run that has just ended takes a moment to hand its resources back
 
@@ -26,11 +26,16 @@ class Layout:
     engine: Literal["vllm", "torch"]
     gpus: bool
     shares_gpus: bool  # replica r then runs in the bundle of learner rank r
+    overlaps: bool  # sampling goes on while the learner works
 
     @property
     def takes_turns(self) -> bool:
         """Whether the sampler sleeps while the learner works. On a CPU that frees its memory."""
-        return self.shares_gpus or not self.gpus
+        return self.shares_gpus or not (self.gpus or self.overlaps)
+
+    def sharers(self, config: Config, of_its_kind: int) -> int:
+        """How many processes a rank or a replica divides a node's cores with."""
+        return of_its_kind if self.takes_turns or self.gpus else config.learner.ranks + config.sampler.replicas
 
     def describe(self, config: Config) -> str:
         device = "shared GPUs" if self.shares_gpus else "their own GPUs" if self.gpus else "the CPU"
@@ -40,22 +45,32 @@ class Layout:
         )
 
 
+@dataclass(frozen=True)
+class Groups:
+    main: PlacementGroup
+    workers: PlacementGroup | None  # apart, since they spread over nodes while the ranks stay close
+
+
 def check_engine(config: Config) -> None:
     if config.sampler.engine == "vllm" and not importlib.util.find_spec("vllm"):
         raise InputError("sampler.engine: vLLM is not installed. Install agl-ray[vllm], or set sampler.engine=torch.")
+    if config.sampler.tensor_parallel > 1 and config.sampler.share_gpus is True:
+        raise InputError("sampler.tensor_parallel: such replicas need GPUs of their own. Leave out sampler.share_gpus.")
 
 
 def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, float]) -> Layout:
     """Raises InputError, with the sums, if the run needs more than is `free`."""
     ranks, replicas, workers = config.learner.ranks, config.sampler.replicas, config.rollout.workers
     gpus, share = total.get("GPU", 0) > 0, config.sampler.share_gpus
-    shares = gpus and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
-    needed_gpus = max(ranks, replicas) if shares else ranks + replicas
+    split = config.sampler.tensor_parallel
+    shares = gpus and split == 1 and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
+    needed_gpus = max(ranks, replicas) if shares else ranks + replicas * split
     if gpus and needed_gpus > free.get("GPU", 0):
         raise InputError(
             f"This run needs {needed_gpus} GPUs: learner.ranks={ranks} {'shared with' if shares else '+'} "
-            f"sampler.replicas={replicas}. The cluster has {free.get('GPU', 0):g} free of {total['GPU']:g}. "
-            f"Lower those keys{'' if shares else ', set sampler.share_gpus=true'} or add GPUs."
+            f"sampler.replicas={replicas}{f' x sampler.tensor_parallel={split}' * (split > 1)}. "
+            f"The cluster has {free.get('GPU', 0):g} free of {total['GPU']:g}. "
+            f"Lower those keys{'' if shares or split > 1 else ', set sampler.share_gpus=true'} or add GPUs."
         )
     if shares and replicas > ranks:
         raise InputError(
@@ -72,7 +87,9 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
     engine = config.sampler.engine
     if engine == "auto":
         engine = "vllm" if gpus and importlib.util.find_spec("vllm") else "torch"
-    return Layout(engine, gpus, shares)
+    if split > 1 and engine != "vllm":
+        raise InputError("sampler.tensor_parallel: only vLLM can split a model. Use that engine, or leave the key out.")
+    return Layout(engine, gpus, shares, config.train.max_staleness > 0)
 
 
 def fit_to_cluster(config: Config) -> Layout:
@@ -86,18 +103,26 @@ def fit_to_cluster(config: Config) -> Layout:
 
 
 @contextmanager
-def reserve(config: Config, layout: Layout) -> Iterator[PlacementGroup]:
-    """The run's placement group. Its first bundle is on the driver's node, where the run folder is."""
-    here = ray.get_runtime_context().get_node_id()
-    bundles: list[dict[str, float]] = [{"CPU": round((2 + config.rollout.workers) * LIGHT_CPU, 4)}]
-    bundles += [{"CPU": MODEL_CPU, **({"GPU": 1} if layout.gpus else {})} for _ in range(config.learner.ranks)]
-    labels = [{"ray.io/node-id": here}] + [{}] * config.learner.ranks
-    group = placement_group(bundles, strategy="PACK", bundle_label_selector=labels)
+def reserve(config: Config, layout: Layout) -> Iterator[Groups]:
+    """The first bundle is on the driver's node, where the run folder is. Ray moves the others if their node is lost."""
+    ranks, workers = config.learner.ranks, config.rollout.workers
+    bundles = [{"CPU": 2 * LIGHT_CPU}, *[{"CPU": MODEL_CPU, **({"GPU": 1} if layout.gpus else {})}] * ranks]
+    labels = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}] + [{}] * ranks
+    with (
+        _reserved(bundles, strategy="PACK", bundle_label_selector=labels) as main,
+        _reserved([{"CPU": LIGHT_CPU}] * workers, strategy="SPREAD") if workers else nullcontext() as spread,
+    ):
+        yield Groups(main, spread)
+
+
+@contextmanager
+def _reserved(bundles: list[dict[str, float]], **options: Any) -> Iterator[PlacementGroup]:
+    group = placement_group(bundles, **options)
     try:
         if not group.wait(_PLACEMENT_TIMEOUT_S):
             raise InputError(
                 f"The cluster has the resources in total, but no nodes for these bundles: {bundles}. "
-                "The first must fit on the driver's node: give that node CPUs, or lower rollout.workers."
+                f"The driver's node needs {2 * LIGHT_CPU} free CPUs, for the store and the proxy."
             )
         yield group
     finally:

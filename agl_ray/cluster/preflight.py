@@ -4,6 +4,7 @@ import ray
 
 from agl_ray.cluster.packing import PackedCrew
 from agl_ray.cluster.placement import check_engine
+from agl_ray.cluster.runtime_env import check_runtime_env
 from agl_ray.cluster.session import joins_a_cluster, ray_session
 from agl_ray.loop.backend import Plan
 from agl_ray.model.files import has_weights, model_folder
@@ -13,6 +14,7 @@ from agl_ray.types import InputError
 
 def check_before_ray(plan: Plan) -> None:
     check_engine(plan.config)
+    check_runtime_env(plan.config.rollout.runtime_env or {})
     if plan.crew:
         if not isinstance(plan.crew.runner, LitAgentRunner):
             raise InputError("runner: training on Ray needs a LitAgentRunner. Start any other as an outside runner.")
@@ -23,10 +25,7 @@ def check_before_ray(plan: Plan) -> None:
 
         check_fits(folder, plan.config)
     if plan.config.algorithm.name == "empo2":
-        try:
-            model_folder(plan.config.tips.encoder)
-        except InputError as error:
-            raise InputError(str(error).replace("model.name", "tips.encoder", 1)) from None
+        model_folder(plan.config.tips.encoder, key="tips.encoder")
     model_folder(plan.config.model.name)
 
 

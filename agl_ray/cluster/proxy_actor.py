@@ -1,10 +1,11 @@
-"""The proxy as an actor."""
+"""The proxy as an actor. Each node that runs agents has one, so that none listens beyond loopback."""
 
 from agl_ray.cluster.memory_actor import ActorMemory
-from agl_ray.cluster.process import enter_run, serve_http
+from agl_ray.cluster.process import serve_http
+from agl_ray.cluster.pulse import Pulse
+from agl_ray.cluster.site import Site
 from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
-from agl_ray.loop.run_folder import RunFolder
 from agl_ray.serving import access
 from agl_ray.store import LightningStore
 
@@ -12,26 +13,22 @@ from agl_ray.store import LightningStore
 class ProxyActor:
     def __init__(
         self,
-        run: RunFolder,
+        site: Site,
+        index: int,
         config: Config,
         settings: ProxySettings,
         store: LightningStore,
         memory: ActorMemory | None,
         token: str | None,
     ) -> None:
-        enter_run(run, "proxy")
+        pulse = Pulse(site, "proxy", index)
         access.adopt(token)
+        site.adopt_model(weights=False)
         from agl_ray.cluster.sampler import Sampler
 
-        app = policy_app(
-            config,
-            settings,
-            store,
-            run.id,
-            Sampler(run, config.sampler.replicas).generate,
-            memory.recall if memory else None,
-        )
-        serve_http(run, "proxy", app, settings.host, settings.port)
+        generate = Sampler(site, config.sampler.replicas).generate
+        app = policy_app(config, settings, store, site.run_id, generate, memory.recall if memory else None)
+        self._url = serve_http(pulse, "proxy", app, settings.host, settings.port, "/health")
 
-    def ready(self) -> list[str]:
-        return []
+    def ready(self) -> str:
+        return self._url

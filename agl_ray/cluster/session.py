@@ -1,20 +1,23 @@
 """Joins the Ray cluster that the user chose, or starts a private one that talks to nothing outside the machine."""
 
+import functools
 import logging
 import os
 import signal
 import site
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from agl_ray.types import RunError
@@ -42,25 +45,47 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
+class _Connection:
+    """Shared by the runs of this process. The last to leave ends it."""
+
+    lock = threading.Lock()
+    users = 0
+    private = False
+    stack = ExitStack()
+    # Linux ends Ray's processes with the thread that started them, so that must be one that stays.
+    starter = ThreadPoolExecutor(1, "agl-ray-starter")
+
+
 @contextmanager
 def ray_session() -> Iterator[bool]:
     """Yields whether the cluster is our own. One that was running before stays up."""
-    if ray.is_initialized():
-        yield False
-    elif address := os.environ.get("RAY_ADDRESS"):
+    with _Connection.lock:
+        if not _Connection.users and threading.current_thread() is threading.main_thread():
+            _connect()
+        elif not _Connection.users:
+            _Connection.starter.submit(_connect).result()
+        _Connection.users += 1
+    try:
+        yield _Connection.private
+    finally:
+        with _Connection.lock:
+            _Connection.users -= 1
+            if not _Connection.users:
+                _Connection.stack.close()
+
+
+def _connect() -> None:
+    _Connection.private = not joins_a_cluster()
+    if _Connection.private:
+        _Connection.stack.enter_context(_private_cluster())
+    elif not ray.is_initialized():
         try:
-            _init(address)
+            _init(address := os.environ["RAY_ADDRESS"])
         except ConnectionError as error:
             raise RunError(
                 f"RAY_ADDRESS={address} cannot be joined: {error}\nUnset it to run on this machine."
             ) from None
-        try:
-            yield False
-        finally:
-            ray.shutdown()
-    else:
-        with _private_cluster():
-            yield True
+        _Connection.stack.callback(ray.shutdown)
 
 
 @contextmanager
@@ -82,6 +107,7 @@ def _private_cluster() -> Iterator[None]:
             with (
                 mock.patch.dict(os.environ, environment),
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+                mock.patch.object(services, "ConsolePopen", _apart(services.ConsolePopen)),
             ):
                 _init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": str(user_home)}})
             started = set(psutil.Process().children()) - older
@@ -92,6 +118,14 @@ def _private_cluster() -> Iterator[None]:
             yield
         finally:
             _end(started)
+
+
+def _apart(popen: Any) -> Any:
+    """A SIGTERM to the driver's whole process group must leave Ray up, for the last checkpoint.
+
+    Only on Linux: elsewhere it is by that group that Ray ends its processes when the driver is killed.
+    """
+    return functools.partial(popen, process_group=0) if sys.platform == "linux" else popen
 
 
 def _auth_token() -> dict[str, str]:

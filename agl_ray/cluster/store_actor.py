@@ -1,33 +1,35 @@
 """The store as an actor, and the handle by which other processes reach it."""
 
 import asyncio
-import functools
 import pickle
 import traceback
 from collections.abc import Sequence
 from typing import Any
 
-import ray
 from ray import cloudpickle
 
 from agl_ray.cluster.futures import settle
-from agl_ray.cluster.process import enter_run, serve_http
-from agl_ray.loop.run_folder import RunFolder
+from agl_ray.cluster.process import serve_http
+from agl_ray.cluster.pulse import Pulse
+from agl_ray.cluster.site import Site, actor_named
 from agl_ray.serving import access
-from agl_ray.store import LightningStore, SqliteLightningStore
+from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
+from agl_ray.store.wire import PREFIX
 
 
 class StoreActor:
-    def __init__(self, run: RunFolder, host: str, port: int, token: str | None) -> None:
+    def __init__(self, site: Site, address: tuple[str, int] | str, token: str | None) -> None:
+        """`address` is where to listen, or the URL of an outside store that it only passes requests to."""
         from agl_ray.store.routes import store_app
 
-        enter_run(run, "store")
+        pulse = Pulse(site, "store")
         access.adopt(token)
-        self._store = SqliteLightningStore(run.store)
-        serve_http(run, "store", store_app(self._store), host, port)
-
-    async def ready(self) -> list[str]:
-        return []
+        if isinstance(address, str):
+            self._store: LightningStore = LightningStoreClient(address)
+            pulse.progress = lambda: None
+        else:
+            self._store = SqliteLightningStore(site.run.store)
+            serve_http(pulse, "store", store_app(self._store), *address, f"{PREFIX}/resources/latest")
 
     async def perform_many(self, requests: list[bytes]) -> list[bytes]:
         return [await self._outcome(request) for request in requests]
@@ -44,17 +46,12 @@ class ActorStore(LightningStore):
     """Ray sends a request again if the actor dies on it. Request ids make that safe."""
 
     def __init__(self, name: str) -> None:
-        # By name: an actor whose constructor was given a handle could not be restarted safely.
         self._name = name
         self._unsent: dict[asyncio.AbstractEventLoop, list[tuple[bytes, asyncio.Future[bytes]]]] = {}
         self._away: dict[asyncio.AbstractEventLoop, asyncio.Future[list[bytes]]] = {}
 
     def __reduce__(self) -> Any:
         return ActorStore, (self._name,)
-
-    @functools.cached_property
-    def _actor(self) -> Any:
-        return ray.get_actor(self._name)
 
     async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
         loop = asyncio.get_running_loop()
@@ -82,7 +79,7 @@ class ActorStore(LightningStore):
             self._send(loop)
 
         try:
-            sent = self._actor.perform_many.remote([request for request, _ in batch])
+            sent = actor_named(self._name).perform_many.remote([request for request, _ in batch])
             self._away[loop] = asyncio.wrap_future(sent.future(), loop=loop)
         except Exception as error:
             self._away[loop] = loop.create_future()

@@ -2,91 +2,127 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Set
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
-from agl_ray.cluster.failures import as_run_error
+from agl_ray.cluster.failures import as_run_error, is_death, plain_text
+from agl_ray.cluster.watchdog import Deaths
+from agl_ray.loop.terminal import Terminal
 from agl_ray.runner.base import worker_name
-from agl_ray.store import LightningStore, lifecycle
-from agl_ray.types import RolloutMode
+from agl_ray.store import LightningStore
 
 _POLL_S = 0.25
+_IDLE_POLL_S = 1.0  # for retries that are queued while the loop is learning
+_COLLECT_S = 1.0
 
-
-@dataclass
-class _Worker:
-    index: int
-    id: str
-    actor: Any
-    call: asyncio.Future[int] | None = None  # its `run_queue` in progress
-    called_at: float = 0.0
+StartWorker = Callable[[int, str, bool], Any]  # (index, id, whether on the driver's node) -> actor
+ProxiesOf = Callable[[str], Awaitable[dict[str, str]]]  # node -> what `WorkerActor.work` takes
 
 
 class WorkerPool:
-    def __init__(self, start_actor: Callable[[int, str], Any], count: int, store: LightningStore, run_id: str) -> None:
-        self._run_id = run_id
-        self._start_actor = start_actor
-        self._store = store
-        self._workers = [self._start(index) for index in range(count)]
+    def __init__(
+        self,
+        start_actor: StartWorker,
+        count: int,
+        spreads: bool,
+        proxies_of: ProxiesOf,
+        store: LightningStore,
+        deaths: Deaths,
+        terminal: Terminal,
+    ) -> None:
+        self._start_actor, self._spreads, self._proxies_of = start_actor, spreads, proxies_of
+        self._store, self._deaths, self._terminal = store, deaths, terminal
+        self._up = [asyncio.Event() for _ in range(count)]
+        self._wanted = [asyncio.Event() for _ in range(count)]
+        self._released = False  # nothing runs during a replay, whose weights are old
+        self._busy: set[int] = set()
+        self._news = asyncio.Event()
+        self._batches: dict[str, tuple[Any, int]] = {}  # by rollout: a reference to its batch, and the step
+        self._step = 0
 
-    @property
-    def actors(self) -> list[Any]:
-        return [worker.actor for worker in self._workers]
+    async def tend(self) -> None:
+        await asyncio.gather(*map(self._tend, range(len(self._up))))
 
-    async def run_batch(self, step: int, mode: RolloutMode, on_progress: Callable[[int, int], None]) -> list[Any]:
-        """Returns references to the trajectories, which stay in the object store."""
-        batches = []
+    async def ready(self) -> None:
+        for up in self._up:
+            await up.wait()
+
+    async def roll_out(self) -> None:
+        self._released = True
+        for wanted in self._wanted:
+            wanted.set()
+        await self._await_news()
+
+    async def take_batches(self, rollout_ids: Set[str], kept_steps: int) -> list[Any]:
+        """References to the trajectories, which stay in the object store. Those that no step takes are let go."""
+        deadline = time.monotonic() + _COLLECT_S
+        while self._busy and not rollout_ids <= self._batches.keys() and time.monotonic() < deadline:
+            await self._await_news()
+        taken = {self._batches.pop(name)[0] for name in rollout_ids & self._batches.keys()}
+        self._step += 1
+        self._batches = {name: held for name, held in self._batches.items() if held[1] >= self._step - kept_steps}
+        return list(taken)
+
+    async def _await_news(self) -> None:
+        self._news.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), _POLL_S)
+
+    async def _tend(self, index: int) -> None:
+        at_home = not self._spreads
         while True:
-            counts = await self._store.count_batch(self._run_id, step, mode)
-            finished, total = lifecycle.progress(counts)
-            on_progress(finished, total)
-            for worker in self._workers:
-                if worker.call is None and counts.keys() & lifecycle.WAITING:
-                    # Never retried by Ray: a second run would sample other tokens. The store retries instead.
-                    stuck, batch = worker.actor.run_queue.options(num_returns=2).remote()
-                    worker.call, worker.called_at = asyncio.ensure_future(stuck), time.time()
-                    batches.append(batch)
-            if calls := [worker.call for worker in self._workers if worker.call]:
-                await asyncio.wait(calls, timeout=_POLL_S, return_when=asyncio.FIRST_COMPLETED)
-            elif finished == total:
-                return batches
-            else:
-                await asyncio.sleep(_POLL_S)
-            for worker in list(self._workers):
-                if not await self._is_sound(worker):
-                    await self._replace(worker)
+            worker_id, started = f"{index}-{uuid4().hex[:6]}", False
+            actor = self._start_actor(index, worker_id, at_home)
+            with as_run_error(f"Worker {index}"):
+                try:
+                    proxies = await self._proxies_of(await actor.ready.remote())
+                    self._up[index].set()
+                    started = True
+                    await self._keep_busy(index, actor, proxies)
+                except RayError as error:
+                    if is_death(
+                        error
+                    ):  # once it works, the agent may be at fault, and rollout.max_attempts bounds that
+                        self._deaths.note("worker", index, error, strike=not started)
+                    elif started or at_home:
+                        raise
+                    else:
+                        at_home = True
+                        self._warn_of_return(error)
+            self._busy.discard(index)
+            ray.kill(actor)
+            await self._store.release_worker(worker_name(worker_id))
 
-    async def _is_sound(self, worker: _Worker) -> bool:
-        if worker.call is None:
-            return True
-        if not worker.call.done():
-            if time.time() - worker.called_at < lifecycle.LEASE_S:
-                return True
-            record = await self._store.get_worker_by_id(worker_name(worker.id))
-            return record is not None and time.time() - (record.last_heartbeat_time or 0) < lifecycle.LEASE_S
-        call, worker.call = worker.call, None
-        with as_run_error(f"Worker {worker.index}"):
-            try:
-                return call.result() == 0
-            except RayError as error:
-                if isinstance(error, RayTaskError):  # a fault of ours, which another process would repeat
-                    raise
-                return False
+    async def _keep_busy(self, index: int, actor: Any, proxies: dict[str, str]) -> None:
+        """Returns when it is idle but for agents that are stuck."""
+        while True:
+            if index not in self._busy:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wanted[index].wait(), _IDLE_POLL_S)
+            if not self._released:
+                await actor.ready.remote()
+                continue
+            self._wanted[index].clear()
+            self._busy.add(index)
+            # Never retried by Ray: a second run would sample other tokens. The store retries instead.
+            report, batch = actor.work.options(num_returns=2).remote(proxies)
+            busy, stuck, finished, training = await report
+            self._batches |= dict.fromkeys(training, (batch, self._step))
+            if not busy:
+                self._busy.discard(index)
+            if finished:
+                self._news.set()
+            if stuck and not busy:
+                return
 
-    async def _replace(self, worker: _Worker) -> None:
-        if worker.call:
-            worker.call.cancel()
-        ray.kill(worker.actor)
-        await self._store.release_worker(worker_name(worker.id))
-        self._workers[worker.index] = fresh = self._start(worker.index)
-        with as_run_error(f"Worker {worker.index}"):
-            await fresh.actor.ready.remote()
-
-    def _start(self, index: int) -> _Worker:
-        worker_id = f"{index}-{uuid4().hex[:6]}"
-        return _Worker(index, worker_id, self._start_actor(index, worker_id))
+    def _warn_of_return(self, error: RayError) -> None:
+        self._terminal.warn_once(
+            "agent at home",
+            "A worker could not load the agent, and moves to the driver's node. To spread the workers, send the "
+            f"agent's files with rollout.runtime_env.working_dir.\n{plain_text(error).splitlines()[-1]}",
+        )

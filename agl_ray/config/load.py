@@ -156,6 +156,8 @@ def _locate_inputs(config: Config, folders: list[Path]) -> Config:
         module, _, attribute = (tree["algorithm"][key] or "").rpartition(":")
         if module and (path := locate(module if module.endswith(".py") else f"{module.replace('.', '/')}.py", folders)):
             tree["algorithm"][key] = f"{path}:{attribute}"
+    if environment := tree["rollout"]["runtime_env"]:
+        _locate_uploads(environment, folders)
     if config.command.verifier:
         tree["command"]["verifier"] = _locate_scripts(config.command.verifier, folders)
     if isinstance(config.agent, list):
@@ -164,6 +166,17 @@ def _locate_inputs(config: Config, folders: list[Path]) -> Config:
     if file.endswith(".py") and (path := locate(file, folders)):
         tree["agent"] = f"{path}:{attribute}"
     return Config.model_validate(tree)
+
+
+def _locate_uploads(environment: dict[str, Any], folders: list[Path]) -> None:
+    def located(value: Any) -> Any:
+        return str(locate(value, folders) or value) if isinstance(value, str) else value
+
+    for key in environment.keys() & {"working_dir", "py_modules", "pip", "uv", "conda"}:
+        if key == "py_modules" and isinstance(environment[key], list):
+            environment[key] = list(map(located, environment[key]))
+        else:
+            environment[key] = located(environment[key])
 
 
 def _locate_scripts(command: list[str], folders: list[Path]) -> list[str]:

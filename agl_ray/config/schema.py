@@ -33,15 +33,6 @@ DEFAULTS_OF: dict[str, dict[str, Any]] = {
 }
 
 
-def _only(value: Any, feature: str) -> AfterValidator:
-    def check(given: Any) -> Any:
-        if given != value:
-            raise ValueError(f"this version has no {feature}; leave the key out")
-        return given
-
-    return AfterValidator(check)
-
-
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
@@ -138,6 +129,8 @@ class AlgorithmConfig(Section):
     """The probability ratio is clipped above at 1 plus this."""
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     """The largest ratio that counts where the advantage is negative."""
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    """The largest importance weight of a token that older weights sampled."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL divergence from the starting model. Without LoRA it takes a second model."""
     kl_in_reward: bool = False
@@ -236,8 +229,8 @@ class TrainConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
     """The gradient is scaled down to this norm."""
-    max_staleness: Annotated[int, _only(0, "asynchronous training")] = 0
-    """Only 0: each step samples from the newest weights."""
+    max_staleness: Annotated[int, Field(ge=0, le=64)] = 0
+    """How many steps old a rollout's weights may be. Above 0, sampling overlaps training."""
     val_every: Annotated[int, Field(ge=0)] = 10
     """Steps between validations. Step 0 and the last step are always validated; 0 means only those."""
     save_every: Annotated[int, Field(ge=0)] = 10
@@ -250,7 +243,9 @@ class SamplerConfig(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """`auto` is vLLM where there is a GPU and vLLM is installed, else torch."""
     replicas: Count = 1
-    """Copies of the model. Each uses one GPU, where there are GPUs."""
+    """Copies of the model."""
+    tensor_parallel: Count = 1
+    """The GPUs of one node that each vLLM replica is split over. Above 1, they are not shared with the learner."""
     max_tokens: Count = 512
     """The longest reply. An agent may ask for less."""
     max_context: Annotated[int, Field(ge=2)] | None = None
@@ -287,6 +282,8 @@ class WorkersConfig(Section):
     """Seconds that one attempt may take."""
     max_attempts: Count = 3
     """Tries for a rollout that raises, times out or loses its worker."""
+    runtime_env: dict[str, Any] | None = None
+    """A Ray runtime environment for the workers alone, such as `{pip: [...]}`."""
     failure_reward: float | None = None
     """The reward of a rollout that ends without one. Unset, such a rollout is left out of training."""
 
@@ -321,6 +318,12 @@ class RunConfig(Section):
     """The run folder. The same folder again resumes the run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the order of tasks and each call's random numbers."""
+    checkpoint_url: Text | None = None
+    """A folder or fsspec URL that gets a copy of each checkpoint. A run whose folder is lost resumes from it."""
+    silence_s: Annotated[float, Field(ge=5)] = 60.0
+    """A part that gives no sign of life for this long is replaced."""
+    stall_s: Annotated[float, Field(ge=5)] = 1800.0
+    """So is one that takes this long to start, a learner for one pack or save, or a replica for any reply."""
 
 
 class Config(Section):

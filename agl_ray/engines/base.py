@@ -14,6 +14,7 @@ class EngineSettings:
     max_context: int
     gpu_memory: float
     shares_gpu: bool
+    tensor_parallel: int = 1
 
 
 class Engine(Protocol):

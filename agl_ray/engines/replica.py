@@ -1,6 +1,7 @@
 """Keeps an engine on the weights that its requests ask for."""
 
 import asyncio
+from collections.abc import Callable
 
 from agl_ray.engines.base import Engine
 from agl_ray.types.training import Ids, Reply, Sampling, Weights
@@ -12,8 +13,9 @@ class Replica:
     Weights change only between replies: one reply never mixes two versions.
     """
 
-    def __init__(self, engine: Engine, base_folder: str) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, base_folder: str, fetch: Callable[[str], str] = str) -> None:
+        """`fetch` gives the local folder of published weights."""
+        self._engine, self._fetch = engine, fetch
         self._base_folder = base_folder
         self._held = Weights(0, None)
         self._asleep = False
@@ -22,6 +24,11 @@ class Replica:
         self._in_flight = 0
         self._idle = asyncio.Event()
         self._idle.set()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is sampling or changing weights. Requests that wait for it to wake do not count."""
+        return bool(self._in_flight) or self._gate.locked()
 
     async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
         """The reply, and the version that sampled it."""
@@ -47,9 +54,10 @@ class Replica:
                     return
                 weights = self._held  # a load failed half way
             if not self._loaded or weights.path != self._held.path:
+                folder = await asyncio.to_thread(self._fetch, weights.path) if weights.path else self._base_folder
                 await self._idle.wait()
                 self._loaded = False
-                await self._engine.load(weights.path or self._base_folder)
+                await self._engine.load(folder)
             self._held, self._loaded, self._asleep = weights, True, False
             self._gate.notify_all()
 

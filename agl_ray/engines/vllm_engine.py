@@ -50,6 +50,9 @@ class VllmEngine:
             enable_sleep_mode=self._frees_memory,
             disable_log_stats=True,
             worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
+            tensor_parallel_size=settings.tensor_parallel,
+            # Inside an actor it would otherwise ask Ray for GPUs, beside those that it has been given.
+            distributed_executor_backend="mp" if settings.tensor_parallel > 1 else None,
             **placement,
         )
         self._llm = AsyncLLM.from_engine_args(arguments)

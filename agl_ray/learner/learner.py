@@ -21,7 +21,7 @@ from agl_ray.learner.sharding import Rank, join_ranks
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.rl.gae import with_advantages
-from agl_ray.rl.losses import clipped_value_loss, kl_estimate
+from agl_ray.rl.losses import clipped_value_loss, kl_estimate, truncated_importance
 from agl_ray.rl.packs import Floats, Pack, Sample, samples_of
 from agl_ray.rl.plan import plan_packs
 from agl_ray.rl.updates import Update, combine_metrics
@@ -31,7 +31,13 @@ _GPU_PACK_TOKENS = 16384
 # A dense mask pays for every pair of nodes, so CPU packs are only as large as sharing needs.
 _CPU_PACK_TOKENS = (512, 4096)
 _CHECKPOINT_ABOVE_TOKENS = 1024
-_TOKEN_MEANS = ("policy/entropy", "policy/clip_fraction", "policy/kl", "policy/masked_fraction")
+_TOKEN_MEANS = (
+    "policy/entropy",
+    "policy/clip_fraction",
+    "policy/kl",
+    "policy/masked_fraction",
+    "policy/capped_fraction",
+)
 
 
 class Learner:
@@ -39,7 +45,8 @@ class Learner:
         self._config, self._rank, algorithm = config, rank, config.algorithm
         self._device, self._base = pick_device(), model_folder(config.model.name)
         self._grammars, self._policy_loss = Grammars(self._base), policy_loss(algorithm)
-        self.version = 0  # calls from older weights are trained on, but say nothing about the sampler's accuracy
+        self.version = 0  # calls from older weights get importance weights, and say nothing of the sampler's accuracy
+        self.packs_done = 0
         join_ranks(rank, self._device)
         self._actor = Network(config, "policy", config.learner.packing == "tree", checkpoint)
         self.policy, reason = self._actor.module, self._actor.why_no_trees
@@ -59,6 +66,8 @@ class Learner:
 
     def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
         """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
+        # So a checkpoint needs no random state: a loss of the user's draws the same numbers when a step is replayed.
+        torch.manual_seed(int(np.random.SeedSequence([self._config.run.seed, self.version]).generate_state(1)[0]))
         batches, metrics = self.prepare(trajectories, updates)
         return metrics | combine_metrics([self._update(batch) for batch in batches])
 
@@ -74,11 +83,18 @@ class Learner:
             if algorithm.kl_in_reward and algorithm.kl_coef:
                 metrics["policy/kl"] = float(np.concatenate(penalties).mean()) / algorithm.kl_coef
             batches = _swapped(batches, dict(zip(every, estimated, strict=True)))
-        if algorithm.loss == "gspo":  # its clip is narrower than the rounding by which the sampler differs
-            for useful in filter(None, map(self._useful, list(batches.values()))):
-                (logprobs,) = self._read(useful, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
-                fresh = (pair for pair in zip(useful, logprobs, strict=True) if self._is_fresh(pair[0]))
-                batches = _swapped(batches, {sample: replace(sample, old_logprobs=own) for sample, own in fresh})
+
+        def needs_own_logprobs(sample: Sample) -> bool:
+            if self._is_stale(sample):  # a lone update reads them as it goes
+                return len(updates) > 1
+            # GSPO's clip is narrower than the rounding by which the sampler differs.
+            return algorithm.loss == "gspo" and self._is_fresh(sample)
+
+        for batch in list(batches.values()):
+            if needy := list(filter(needs_own_logprobs, self._useful(batch))):
+                (logprobs,) = self._read(needy, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
+                pairs = zip(needy, logprobs, strict=True)
+                batches = _swapped(batches, {sample: replace(sample, old_logprobs=own) for sample, own in pairs})
         return [batches[id(update)] for update in updates], metrics
 
     def backward(self, every: Sequence[Sample]) -> Metrics:
@@ -127,6 +143,12 @@ class Learner:
     def _is_fresh(self, sample: Sample) -> bool:
         return sample.call.version >= self.version and not sample.call.off_policy
 
+    def _is_stale(self, sample: Sample) -> bool:
+        """Whether it needs importance weights. Imitation does not, and an off-policy call has its own ratio."""
+        return (
+            sample.call.version < self.version and not sample.call.off_policy and self._config.algorithm.name != "sft"
+        )
+
     def _useful(self, samples: Sequence[Sample]) -> list[Sample]:
         algorithm = self._config.algorithm
         always = self.critic or algorithm.kl_coef or algorithm.entropy_coef or ":" in algorithm.loss
@@ -166,6 +188,8 @@ class Learner:
             metrics.pop("policy/kl", None)
         if not any(sample.call.off_policy for sample in samples):
             metrics.pop("policy/masked_fraction", None)
+        if not any(map(self._is_stale, samples)):
+            metrics.pop("policy/capped_fraction", None)
         return metrics
 
     def _run_pack(self, pack: Pack) -> Tensor:
@@ -183,11 +207,17 @@ class Learner:
         reference = self._reference_logprobs(pack, masks) if self._kl_loss_coef else None
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
             logprobs, entropies, hidden = self.policy(pack, masks, entropy_gradient=algorithm.entropy_coef > 0)
-        off_policy = self._tensor(np.array([sample.call.off_policy for sample in targets.samples]))[owners]
-        masked = off_policy & (logprobs < (algorithm.off_policy_floor or -math.inf))
+
+        def tokens_of(holds: Callable[[Sample], bool]) -> Tensor:
+            return self._tensor(np.array(list(map(holds, targets.samples))))[owners]
+
+        masked = tokens_of(lambda each: each.call.off_policy) & (logprobs < (algorithm.off_policy_floor or -math.inf))
+        stale, sampled = tokens_of(self._is_stale), self._tensor(targets.sampled_logprobs)
+        old = torch.where(stale & tokens_of(lambda each: each.old_logprobs is None), logprobs.detach(), old)
+        importance, capped = truncated_importance(torch.where(stale, old, sampled), sampled, algorithm.importance_cap)
         losses, clipped = self._policy_loss(logprobs, old, advantages * ~masked, owners)
         kl = torch.zeros_like(logprobs) if reference is None else kl_estimate(logprobs, reference)
-        loss = (weights * (losses + self._kl_loss_coef * kl - algorithm.entropy_coef * entropies)).sum()
+        loss = (weights * (importance * losses + self._kl_loss_coef * kl - algorithm.entropy_coef * entropies)).sum()
         value_loss = torch.zeros_like(loss)
         if self.critic:
             goals = self._tensor(targets.old_values), self._tensor(targets.returns), self._config.critic.clip
@@ -195,9 +225,10 @@ class Learner:
         if torch.is_grad_enabled():
             # FSDP averages over ranks, but the weights already make it a mean.
             ((loss + value_loss) * self._rank.count).backward()
-        fresh = self._tensor(np.array(list(map(self._is_fresh, targets.samples))))[owners]
-        gaps = fresh * (logprobs - self._tensor(targets.sampled_logprobs)).abs()
-        per_token = torch.stack([torch.ones_like(kl), fresh, gaps, entropies, clipped, kl, masked])
+        fresh = tokens_of(self._is_fresh)
+        gaps = fresh * (logprobs - sampled).abs()
+        self.packs_done += 1
+        per_token = torch.stack([torch.ones_like(kl), fresh, gaps, entropies, clipped, kl, masked, capped])
         return torch.cat([loss[None], value_loss[None], per_token[:, weights > 0].sum(1)]).detach().cpu()
 
     @torch.no_grad()
@@ -210,6 +241,7 @@ class Learner:
         table = None
         for pack in self._plan(samples)[self._rank.index]:
             figures = torch.stack(score(pack)).float().cpu()
+            self.packs_done += 1
             table = torch.zeros(len(figures), ends[-1]) if table is None else table
             if pack.nodes:
                 table[:, np.concatenate([places[sample] for sample in pack.targets.samples])] = figures

@@ -23,18 +23,23 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 class Rank:
     index: int = 0
     count: int = 1
-    rendezvous: Path | None = None  # a fresh file that all ranks can reach, if there are several
-    one_node: bool = True
+    rendezvous: Path | tuple[str, int] | None = None  # on one node, a fresh file; else rank 0's address
+    listener: int | None = None  # rank 0's socket at that address
+    interface: str = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def join_ranks(rank: Rank, device: torch.device) -> None:
     if dist.is_initialized():
         return
-    if rank.one_node:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
-    # Not a TCP store, which would listen on every interface.
-    store = dist.FileStore(str(rank.rendezvous), rank.count) if rank.count > 1 else dist.HashStore()
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, rank.interface)
+    store: dist.Store = dist.HashStore()
+    if isinstance(rank.rendezvous, tuple):  # with a socket of ours, since torch's own would listen on every interface
+        store = dist.TCPStore(
+            *rank.rendezvous, rank.count, rank.index == 0, _COLLECTIVE_TIMEOUT, master_listen_fd=rank.listener
+        )
+    elif rank.count > 1:
+        store = dist.FileStore(str(rank.rendezvous), rank.count)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.count, timeout=_COLLECTIVE_TIMEOUT)
 

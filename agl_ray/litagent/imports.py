@@ -33,6 +33,11 @@ class AgentName:
     name: str  # module:attribute or file.py:attribute
     folders: tuple[Path, ...]
     config: dict[str, Any] | None = None  # for a class
+    has_own_packages: bool = False  # then only the workers can import it
+
+
+def resolve_in_driver(agent: Any) -> LitAgent[Any] | None:
+    return None if isinstance(agent, AgentName) and agent.has_own_packages else resolve_agent(agent)
 
 
 def resolve_agent(agent: Any) -> LitAgent[Any]:

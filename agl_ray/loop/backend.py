@@ -1,6 +1,6 @@
 """What the loop needs from whatever samples and trains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,7 @@ from agl_ray.loop.run_folder import RunFolder
 from agl_ray.rl.updates import Update
 from agl_ray.runner.crew import Crew
 from agl_ray.store import LightningStore
-from agl_ray.types import NamedResources, RolloutMode
+from agl_ray.types import NamedResources
 from agl_ray.types.training import Metrics, Outcome
 
 
@@ -34,14 +34,18 @@ class Remembers(Protocol):
 
 
 class Backend(Protocol):
-    store: LightningStore
+    @property
+    def store(self) -> LightningStore: ...
 
     @property
     def memory(self) -> Remembers | None:
         """EMPO2's."""
 
-    async def run_batch(self, step: int, mode: RolloutMode, on_progress: Callable[[int, int], None]) -> None:
-        """Returns when every rollout of a queued batch has finished. `on_progress` gets (finished, all)."""
+    async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
+        """Runs `training` once the parts are up, and keeps them up. Raises RunError if it cannot."""
+
+    async def roll_out(self) -> None:
+        """Has the workers run all that is queued. It returns in a moment, and they go on."""
 
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         """One optimiser step for each update. The sampler may be paused until `publish`."""

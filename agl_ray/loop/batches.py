@@ -1,6 +1,7 @@
 """Runs a step's rollouts, says what went wrong with them, and stops a run in which nothing works."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.step import Step
 from agl_ray.loop.terminal import Terminal
 from agl_ray.rl.advantages import scored
+from agl_ray.store import lifecycle
 from agl_ray.types import Dataset, RolloutConfig, RolloutMode, RunError
 from agl_ray.types.training import CallRecord, Group, Outcome
 
@@ -32,6 +34,10 @@ _EXCLUDED_CALLS = (
 )
 
 
+class _Stopped(Exception):
+    pass
+
+
 class Batches:
     def __init__(
         self,
@@ -42,7 +48,10 @@ class Batches:
         tasks: Dataset[Any],
         val_tasks: Dataset[Any] | None,
         demonstrate: Demonstrate | None = None,
+        stopping: threading.Event | None = None,
     ) -> None:
+        """Once `stopping` is set, nothing more is waited for."""
+        self._stopping = stopping or threading.Event()
         self.validates = val_tasks is not None
         self._tasks, self._val_tasks = tasks, () if val_tasks is None else val_tasks
         self._run_id, self._demonstrate = run.id, demonstrate
@@ -53,32 +62,78 @@ class Batches:
 
     async def sample(self, step: Step) -> list[Group] | None:
         """None if the run is to end before this step."""
-        size, algorithm = self._config.train.batch_size, self._config.algorithm
-        seed = self._config.run.seed if self._config.train.shuffle else None
-        tasks = tasks_of_step(self._tasks, step.number, size, seed)
-        with step.phase("sample"):
-            if self._demonstrate:
-                store, step.metrics["conversations/given"] = self._backend.store, len(tasks)
-                await store.add_given_batch(
-                    self._run_id, step.number, [(task, self._demonstrate(task)) for task in tasks]
-                )
-                return await store.get_groups(self._run_id, step.number, "train")
-            groups = await self._run(step, "train", tasks, algorithm.group_size)
-            while len(self._informative(groups)) < size and len(groups) < size * (1 + algorithm.refill_rounds):
-                if not any(_problem(outcome) is None for outcome in scores.outcomes_of(groups)):
-                    break
-                more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)
-                groups = await self._run(step, "train", more, algorithm.group_size, after=len(groups))
-            await self._judge(step, "train", groups)
+        if self._stopping.is_set():
+            return None
+        try:
+            with step.phase("sample"):
+                if self._demonstrate:
+                    return await self._given(step, self._demonstrate)
+                groups = await self._with_refills(step, await self._take(step))
+                await self._judge(step, "train", groups)
+        except _Stopped:
+            return None
         step.metrics |= scores.train_metrics(groups, self._failure_reward(groups))
-        return self._refilled(step, groups) if algorithm.refill_rounds else groups
+        step.metrics |= scores.staleness_metrics(groups, step.number)
+        return self._refilled(step, groups) if self._config.algorithm.refill_rounds else groups
 
-    async def validate(self, step: Step) -> None:
+    async def validate(self, step: Step) -> bool:
+        """False if there is nothing to validate on, or the run is stopped first."""
+        if not self.validates or self._stopping.is_set():
+            return False
         tasks = self._val_tasks
-        with step.phase("val"):
-            groups = await self._run(step, "val", [tasks[index] for index in range(len(tasks))], 1)
-            await self._judge(step, "val", groups)
+        try:
+            with step.phase("val"):
+                groups = await self._run(step, "val", [tasks[index] for index in range(len(tasks))], 1)
+                await self._judge(step, "val", groups)
+        except _Stopped:
+            return False
         step.metrics |= scores.val_metrics(groups, self._failure_reward(groups))
+        return True
+
+    def _tasks_of(self, step: int) -> list[Any]:
+        seed = self._config.run.seed if self._config.train.shuffle else None
+        return tasks_of_step(self._tasks, step, self._config.train.batch_size, seed)
+
+    async def _given(self, step: Step, demonstrate: Demonstrate) -> list[Group]:
+        store, tasks = self._backend.store, self._tasks_of(step.number)
+        step.metrics["conversations/given"] = len(tasks)
+        await store.add_given_batch(self._run_id, step.number, [(task, demonstrate(task)) for task in tasks])
+        return await store.get_groups(self._run_id, step.number, "train")
+
+    async def _take(self, step: Step) -> list[Group]:
+        """Queues as far ahead as `train.max_staleness` allows, and takes the first groups that finish."""
+        store, train, number = self._backend.store, self._config.train, step.number
+        replayed = bool(await store.get_steps(self._run_id, number))  # nothing new is sampled from those weights
+        while not replayed:
+            taking = await store.take_groups(self._run_id, number, train.batch_size, train.max_staleness, train.steps)
+            for ahead in taking.to_queue:
+                tasks = [self._as_given(task, ahead) for task in self._tasks_of(ahead)]
+                await store.queue_groups(self._run_id, ahead, tasks, self._config.algorithm.group_size, *self._rules())
+            if taking.taken:
+                self._count_stale(step, taking.stale)
+                break
+            await self._roll_out(f"step {number}: {taking.finished}/{train.batch_size} groups")
+        return await self._finished(step, "train")
+
+    def _count_stale(self, step: Step, count: int) -> None:
+        if count or self._config.train.max_staleness:
+            step.metrics["groups/stale"] = count
+        if count:
+            self._terminal.warn_once(
+                "stale",
+                f"{count} groups took longer than train.max_staleness allows, and are sampled again. "
+                "(Counted as groups/stale.)",
+            )
+
+    async def _with_refills(self, step: Step, groups: list[Group]) -> list[Group]:
+        size, algorithm = self._config.train.batch_size, self._config.algorithm
+        while len(self._informative(groups)) < size and len(groups) < size * (1 + algorithm.refill_rounds):
+            if not any(_problem(outcome) is None for outcome in scores.outcomes_of(groups)):
+                break
+            more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)
+            tasks = [self._as_given(task, step.number) for task in more]
+            groups = await self._run(step, "train", tasks, algorithm.group_size, after=len(groups))
+        return groups
 
     def _as_given(self, task: Any, step: int) -> Any:
         """A training task as the agent gets it."""
@@ -111,29 +166,31 @@ class Batches:
         self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0
     ) -> list[Group]:
         """Adds groups to a batch that has `after` already. Returns all of them."""
-        store, settings = self._backend.store, self._config.rollout
+        await self._backend.store.open_batch(self._run_id, step.number, mode, tasks, group_size, *self._rules(), after)
+        return await self._finished(step, mode)
+
+    def _rules(self) -> tuple[RolloutConfig, int, str | None]:
+        config = self._config
         retries = RolloutConfig(
-            timeout_seconds=settings.timeout_s,
-            max_attempts=settings.max_attempts,
+            timeout_seconds=config.rollout.timeout_s,
+            max_attempts=config.rollout.max_attempts,
             retry_condition=["failed", "timeout", "unresponsive"],
         )
-        await store.open_batch(
-            self._run_id,
-            step.number,
-            mode,
-            [self._as_given(task, step.number) for task in tasks] if mode == "train" else tasks,
-            group_size,
-            retries,
-            self._config.run.seed,
-            self._config.algorithm.agent_match,
-            after,
-        )
-        await self._backend.run_batch(
-            step.number,
-            mode,
-            lambda done, total: self._terminal.activity(f"step {step.number}: {done}/{total} {mode} rollouts"),
-        )
-        return await store.get_groups(self._run_id, step.number, mode)
+        return retries, config.run.seed, config.algorithm.agent_match
+
+    async def _finished(self, step: Step, mode: RolloutMode) -> list[Group]:
+        batch = self._run_id, step.number, mode
+        while True:
+            finished, total = lifecycle.progress(await self._backend.store.count_batch(*batch))
+            if finished == total:
+                return await self._backend.store.get_groups(*batch)
+            await self._roll_out(f"step {step.number}: {finished}/{total} {mode} rollouts")
+
+    async def _roll_out(self, progress: str) -> None:
+        if self._stopping.is_set():
+            raise _Stopped
+        self._terminal.activity(progress)
+        await self._backend.roll_out()
 
     async def _judge(self, step: Step, mode: RolloutMode, groups: list[Group]) -> None:
         await self._count_notices(step, mode)

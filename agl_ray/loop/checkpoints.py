@@ -1,12 +1,20 @@
 """The checkpoints of a run. One exists only when it is whole: it is written aside and then renamed."""
 
 import json
+import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from agl_ray.types import InputError
+from agl_ray.types.training import DataPosition
 
 FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+def name_of(step: int) -> str:
+    return f"step-{step:06d}"
 
 
 class Checkpoints:
@@ -19,18 +27,11 @@ class Checkpoints:
 
     def newest_step(self) -> int:
         """0 if there is no checkpoint."""
-        newest = self.newest()
-        if newest is None:
-            return 0
-        try:
-            manifest = json.loads((newest / "checkpoint.json").read_text())
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"The checkpoint {newest} is damaged ({error}). Delete it to use the one before."
-            ) from None
-        if manifest["format"] != FORMAT_VERSION:
-            raise InputError(f"{newest} has format {manifest['format']}; this release reads {FORMAT_VERSION}. Upgrade.")
-        return manifest["step"]
+        return self._manifest().get("step", 0)
+
+    def data_position(self) -> DataPosition:
+        manifest = self._manifest()
+        return DataPosition(*([tuple(place) for place in manifest.get(key, [])] for key in ("behind", "ahead")))
 
     def remote_weights(self) -> str | None:
         """Where the newest weights are, if a Tinker service holds them."""
@@ -40,17 +41,52 @@ class Checkpoints:
 
     def staging(self) -> Path:
         """An empty folder for the next checkpoint."""
-        shutil.rmtree(self._staging, ignore_errors=True)
+        self.drop_staging()
         self._staging.mkdir(parents=True)
         return self._staging
 
-    def promote(self, step: int, keep: int) -> None:
-        """Makes the staged checkpoint the newest, and only then removes old ones."""
-        (self._staging / "checkpoint.json").write_text(json.dumps({"format": FORMAT_VERSION, "step": step}))
-        self._staging.rename(self._folder / f"step-{step:06d}")
+    def drop_staging(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def promote(self, step: int, position: DataPosition) -> None:
+        """Makes the staged checkpoint the newest."""
+        (self._staging / MANIFEST).write_text(json.dumps({"format": FORMAT_VERSION, "step": step, **vars(position)}))
+        self.adopt(step)
+
+    def adopt(self, step: int) -> None:
+        """The same for one that has its manifest."""
+        for path in [*self._staging.rglob("*"), self._staging]:
+            _flush(path)
+        self._staging.rename(self._folder / name_of(step))
+        _flush(self._folder)
+
+    def prune(self, keep: int) -> None:
+        self.drop_staging()
         for old in self._all()[:-keep]:
             shutil.rmtree(old.rename(self._staging))  # renamed first, so that a half-deleted one is never loaded
+
+    def _manifest(self) -> dict[str, Any]:
+        if (newest := self.newest()) is None:
+            return {}
+        try:
+            manifest = json.loads((newest / MANIFEST).read_text())
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"The checkpoint {newest} is damaged ({error}). Delete it to use the one before."
+            ) from None
+        if manifest["format"] != FORMAT_VERSION:
+            raise InputError(f"{newest} has format {manifest['format']}; this release reads {FORMAT_VERSION}. Upgrade.")
+        return manifest
 
     def _all(self) -> list[Path]:
         whole = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
         return sorted(whole, key=lambda path: int(path.name[5:]))
+
+
+def _flush(path: Path) -> None:
+    """Or a power cut could leave a checkpoint with its name and without its contents."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

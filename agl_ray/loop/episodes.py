@@ -55,8 +55,9 @@ class Episodes(Batches):
         terminal: Terminal,
         val_tasks: Dataset[Any] | None,
         desk: Desk,
+        stopping: threading.Event | None = None,
     ) -> None:
-        super().__init__(config, run, backend, terminal, (), val_tasks)
+        super().__init__(config, run, backend, terminal, (), val_tasks, stopping=stopping)
         swarm, train = config.swarm, config.train
         sizes = train.batch_size, config.algorithm.group_size
         self._rule = BatchRule(*sizes, swarm.batch_until, swarm.max_episodes, swarm.quiet_s, train.steps)
@@ -72,6 +73,8 @@ class Episodes(Batches):
         self._desk.opening = None
 
     async def sample(self, step: Step) -> list[Group] | None:
+        if self._stopping.is_set():
+            return None
         if not self._clocks_run:
             await self._store.restart_idle_clocks(self._run_id)
             self._clocks_run = True
@@ -100,7 +103,7 @@ class Episodes(Batches):
 
     async def _wait_for_batch(self, step: Step) -> bool:
         """False if the run is told to stop first."""
-        while True:
+        while not self._stopping.is_set():
             closing = self._desk.closing.is_set()
             pool = await self._store.get_pool(self._run_id, self._rule)
             if pool.evaluated and (closing or pool.full or pool.quiet_s > _EVALUATION_OVER_S):
@@ -109,6 +112,7 @@ class Episodes(Batches):
             if closing or pool.full:
                 return bool(pool.full)
             await asyncio.sleep(_POLL_S)
+        return False
 
     def _show(self, step: Step, pool: Pool) -> None:
         groups = f"{pool.groups}/{self._rule.batch_size} groups"

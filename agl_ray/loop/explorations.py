@@ -27,14 +27,16 @@ def mode_of(step: int, seed: int, tips: TipsConfig) -> str:
 class Explorations(Batches):
     async def sample(self, step: Step) -> list[Group] | None:
         groups = await super().sample(step)
-        assert groups is not None and self._backend.memory
+        if groups is None:
+            return None
+        assert self._backend.memory
         outcomes = [outcome for group in groups for outcome in scored(group, None)]
         with step.phase("remember"):
             novelty, counts = await self._backend.memory.absorb(step.number, outcomes)
-        mode = mode_of(step.number, self._config.run.seed, self._config.tips)
+        modes = [mode_of(group.queued_for, self._config.run.seed, self._config.tips) for group in groups]
         step.metrics |= counts | {
-            "tips/shown": int(mode != "on-policy"),
-            "tips/off_policy": int(mode == "off-policy"),
+            "tips/shown": statistics.fmean(mode != "on-policy" for mode in modes),
+            "tips/off_policy": statistics.fmean(mode == "off-policy" for mode in modes),
             "tips/episodes_without": sum(outcome.tips is None for outcome in outcomes),
             "tips/novelty": statistics.fmean([each for of_rollout in novelty for each in of_rollout[1:]] or [0]),
         }

@@ -1,14 +1,17 @@
 """The training loop."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 
 from agl_ray.config import Config
 from agl_ray.loop.backend import Backend
 from agl_ray.loop.batches import Batches
+from agl_ray.loop.mirror import Mirror
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.step import Step
 from agl_ray.loop.terminal import Terminal
 from agl_ray.rl.updates import Update
+from agl_ray.types import RunError
 from agl_ray.types.training import Group
 
 AssignCredit = Callable[[Sequence[Group]], list[Update]]
@@ -17,7 +20,7 @@ AssignCredit = Callable[[Sequence[Group]], list[Update]]
 async def train(
     config: Config, assign_credit: AssignCredit, batches: Batches, backend: Backend, run: RunFolder, terminal: Terminal
 ) -> None:
-    """Trains from the newest checkpoint to `train.steps`.
+    """Trains from the newest checkpoint to `train.steps`. With `train.max_staleness`, sampling goes on throughout.
 
     Steps that were done after that checkpoint find their rollouts in the store, and so are replayed, not sampled again.
     """
@@ -25,15 +28,13 @@ async def train(
 
     async def end_with(number: int) -> None:
         """Gives a step that is already trained what the first and the last always get."""
-        if batches.validates:
-            step = Step(number, backend.store, run, terminal)
-            await batches.validate(step)
+        if await batches.validate(step := Step(number, backend.store, run, terminal)):
             await step.commit(trained=[])
         if number > run.checkpoints.newest_step():
             await backend.save(run.checkpoints.staging())
-            run.checkpoints.promote(number, keep=config.train.keep_checkpoints)
+            await _promote(number, config, backend, run, terminal)
 
-    if resumed_at in (0, last):
+    if _due(resumed_at, config.train.val_every, last) and not run.is_validated(resumed_at):
         await end_with(resumed_at)
 
     for number in range(resumed_at + 1, last + 1):
@@ -51,13 +52,26 @@ async def train(
                 await backend.save(run.checkpoints.staging())
         with step.phase("publish"):
             await backend.publish(number)
-        if batches.validates and _due(number, config.train.val_every, last):
+        if _due(number, config.train.val_every, last):
             await batches.validate(step)
 
         await step.commit(trained=[rollout_id for update in updates for rollout_id in update])
         if saving:  # only now, so that no checkpoint is ahead of the store
-            run.checkpoints.promote(number, keep=config.train.keep_checkpoints)
+            await _promote(number, config, backend, run, terminal)
 
 
 def _due(step: int, every: int, last: int) -> bool:
-    return step == last or (every > 0 and step % every == 0)
+    return step in (0, last) or (every > 0 and step % every == 0)
+
+
+async def _promote(step: int, config: Config, backend: Backend, run: RunFolder, terminal: Terminal) -> None:
+    keep, url = config.train.keep_checkpoints, config.run.checkpoint_url
+    await asyncio.to_thread(run.checkpoints.promote, step, await backend.store.get_data_position(run.id, step))
+    await asyncio.to_thread(run.checkpoints.prune, keep)
+    try:
+        if url:
+            await asyncio.to_thread(lambda: Mirror(url, run).upload(keep))
+    except (RunError, ValueError) as error:
+        if step == config.train.steps:
+            raise RunError(f"{error} The run is done, and the same command tries the copy again.") from None
+        terminal.warn_once(f"mirror {step}", f"{error} The run goes on, and tries again with the next checkpoint.")

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,6 +21,7 @@ from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
 
 FORMAT_VERSION = 1
+_LEAST_FREE_BYTES = 2**20
 _ROLES = ("driver", "store", "proxy", "sampler", "worker", "learner", "memory")
 
 
@@ -60,12 +62,15 @@ class RunFolder:
             # Tried more than once, because `is_live` holds the lock for an instant.
             if not any(_lock(marker, fcntl.LOCK_EX, wait_s) for wait_s in (0, 0.1, 0.2)):
                 raise InputError(f"run.dir: another process is training in {self.path}. Stop it, or name a new folder.")
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.checkpoints.drop_staging()
+            if self.lacks_space():
+                raise InputError(f"run.dir: the disk of {self.path} is full. Free some space.")
             if marker.tell() == 0:
                 print(
                     json.dumps({"format": FORMAT_VERSION, "id": f"run-{secrets.token_hex(6)}"}), file=marker, flush=True
                 )
             self._check_format()
-            shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
             self.logs.mkdir(exist_ok=True)
             self.register("driver", 0)
@@ -106,21 +111,27 @@ class RunFolder:
         files = (self.config, self.store, self.metrics, self.summary, self._marker)
         return {file.name for file in files} | {f"{self.store.name}-wal", f"{self.store.name}-shm"}
 
+    def lacks_space(self) -> bool:
+        return shutil.disk_usage(self.path).free < _LEAST_FREE_BYTES
+
     def is_live(self) -> bool:
         with self._marker.open() as marker:
             return not _lock(marker, fcntl.LOCK_SH, 0)
 
     def register(self, role: str, index: int, url: str | None = None) -> None:
         """Lists the calling process for `agl status`, in place of any that had its role before."""
-        entry = {"role": role, "pid": os.getpid(), "node": socket.gethostname(), "url": url}
-        write_whole(self.scratch / f"{role}-{index}.json", json.dumps(entry))
+        entry = {"role": role, "index": index, "pid": os.getpid(), "node": socket.gethostname(), "url": url}
+        write_whole(self.entry_of(role, index), json.dumps(entry))
+
+    def entry_of(self, role: str, index: int) -> Path:
+        return self.scratch / f"{role}-{index}.json"
 
     def processes(self) -> list[dict[str, Any]]:
         entries = [read_json(file) for role in _ROLES for file in sorted(self.scratch.glob(f"{role}-*.json"))]
         return list(filter(None, entries))
 
     def url_of(self, role: str) -> str | None:
-        return read_json(self.scratch / f"{role}-0.json").get("url")
+        return read_json(self.entry_of(role, 0)).get("url")
 
     def restore_steps(self, steps: list[Metrics]) -> None:
         """Writes `metrics.jsonl` afresh from what the store holds."""
@@ -138,8 +149,21 @@ class RunFolder:
         self.write_summary("running")
 
     def is_finished(self, steps: int, validating: bool) -> bool:
-        validated = bool(self.steps) and "val/failed" in self.steps[-1]
-        return self.checkpoints.newest_step() >= steps and (validated or not validating)
+        return self.checkpoints.newest_step() >= steps and (self.is_validated(steps) or not validating)
+
+    def is_validated(self, number: int) -> bool:
+        return any(step["step"] == number and "val/failed" in step for step in self.steps)
+
+    def files_to_resume(self) -> list[Path]:
+        """What a checkpoint needs beside itself."""
+        return [self.config, self.metrics, self._marker]
+
+    def adopt(self, folder: Path) -> None:
+        """Becomes the run whose `files_to_resume` are in `folder`, which is removed."""
+        for file in self.files_to_resume():
+            shutil.copyfile(folder / file.name, file)  # in place, since the marker holds the lock
+        shutil.rmtree(folder)
+        self._check_format()
 
     def write_summary(self, state: str, error: str | None = None) -> None:
         scores = [step.get("val/reward") for step in self.steps if "val/failed" in step] or [None]
@@ -161,7 +185,7 @@ class RunFolder:
 
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
-    aside = path.with_name(f".{path.name}.{os.getpid()}")
+    aside = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     aside.write_text(text, encoding="utf-8")
     aside.replace(path)
 

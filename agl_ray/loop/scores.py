@@ -40,6 +40,11 @@ def train_metrics(groups: Sequence[Group], failure_reward: float) -> Metrics:
     }
 
 
+def staleness_metrics(groups: Sequence[Group], step: int) -> Metrics:
+    lags = [step - 1 - each.oldest_version for each in outcomes_of(groups) if each.oldest_version is not None]
+    return {"staleness/mean": statistics.fmean(lags), "staleness/max": max(lags)} if lags else {}
+
+
 def val_metrics(groups: Sequence[Group], failure_reward: float, prefix: str = "val") -> Metrics:
     outcomes = outcomes_of(groups)
     return {**_rewards(prefix, outcomes, failure_reward), **_counts(prefix, outcomes)}

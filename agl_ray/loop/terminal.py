@@ -2,7 +2,7 @@
 
 import shlex
 from types import TracebackType
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -15,9 +15,11 @@ _MAX_WARNINGS = 50
 
 
 class Terminal:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, output: TextIO | None = None) -> None:
         self._steps = steps
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            file=output, force_jupyter=False, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
         self._spinner = self._console.status("")
         self._warned: set[str] = set()
 

@@ -12,28 +12,31 @@ from agl_ray.types import InputError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+COPIES: dict[str, Path] = {}  # by name, the models that this process has been brought
 
 
-def model_folder(name: str, *, weights: bool = True) -> Path:
+def model_folder(name: str, *, weights: bool = True, key: str = "model.name") -> Path:
     """The local folder of a model. The hub is asked only for what the cache lacks."""
-    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+    if name in COPIES:
+        folder = COPIES[name]
+    elif os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         folder = Path(name)
     else:
         try:
             folder = _cached(name, weights) or _download(name, weights)
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
-            raise InputError(f"model.name: {name} is no folder, and the hub did not supply it: {reason}") from None
+            raise InputError(f"{key}: {name} is no folder, and the hub did not supply it: {reason}") from None
     if not (folder / "config.json").is_file():
-        raise InputError(f"model.name: {name} has no config.json. Name a model in Hugging Face's format.")
+        raise InputError(f"{key}: {name} has no config.json. Name a model in Hugging Face's format.")
     if weights and not has_weights(folder):
-        raise InputError(f"model.name: {name} lacks model.safetensors or a shard of it. Save it with save_pretrained.")
+        raise InputError(f"{key}: {name} lacks model.safetensors or a shard of it. Save it with save_pretrained.")
     return folder
 
 
 def _cached(name: str, weights: bool) -> Path | None:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_patterns(weights), local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=patterns(weights), local_files_only=True))
     except FileNotFoundError:
         return None
     described = all((folder / file).is_file() for file in ("config.json", "tokenizer_config.json"))
@@ -42,10 +45,10 @@ def _cached(name: str, weights: bool) -> Path | None:
 
 def _download(name: str, weights: bool) -> Path:
     with contextlib.nullcontext() if weights else disable_progress_bars():
-        return Path(snapshot_download(name, allow_patterns=_patterns(weights)))
+        return Path(snapshot_download(name, allow_patterns=patterns(weights)))
 
 
-def _patterns(weights: bool) -> list[str]:
+def patterns(weights: bool) -> list[str]:
     return _SMALL_FILES + _WEIGHT_FILES * weights
 
 

@@ -35,6 +35,12 @@ def clipped_weight_loss(
     return -weight * advantages * logprobs, weight != ratio
 
 
+def truncated_importance(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """How much likelier a token is as the step begins than when it was sampled. Also says which the cap reached."""
+    ratio = (old_logprobs - sampled_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    return ratio.clamp(max=cap), ratio > cap
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     near = values.clamp(old_values - clip, old_values + clip)
     return 0.5 * torch.maximum((values - returns) ** 2, (near - returns) ** 2)

@@ -5,7 +5,7 @@ import inspect
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from agl_ray.litagent import LitAgent
@@ -51,6 +51,7 @@ class LitAgentRunner(Runner[T]):
         self._agent: LitAgent[T] | None = None
         self._store: LightningStore | None = None
         self._hooks: Sequence[Hook] = ()
+        self.nearer_urls: dict[str, str] = {}  # proxies that stand in for others, which this machine cannot reach
 
     def init(self, agent: LitAgent[T], *, hooks: Sequence[Hook] | None = None, **kwargs: Any) -> None:
         self._agent, self._hooks = agent, tuple(hooks or ())
@@ -88,11 +89,11 @@ class LitAgentRunner(Runner[T]):
 
     async def iter(self, *, event: ExecutionEvent | None = None) -> None:
         """Takes rollouts until `event` is set or `max_rollouts` are done. It waits for a store that is down."""
-        await self._work(event, until_empty=False)
+        await self._work(event, None)
 
-    async def run_queue(self) -> list[AttemptedRollout]:
-        """Works until the queue is empty and nothing of its own is running. Returns the rollouts that it finished."""
-        return await self._work(None, until_empty=True)
+    async def run_queue(self, on_finished: Callable[[AttemptedRollout], None] = lambda rollout: None) -> None:
+        """Works until nothing of its own is running, and the queue is empty or too many of its agents are stuck."""
+        await self._work(None, on_finished)
 
     async def step(
         self,
@@ -112,24 +113,25 @@ class LitAgentRunner(Runner[T]):
             raise report.error
         return await store.get_rollout_by_id(rollout.rollout_id) or rollout
 
-    async def _work(self, event: ExecutionEvent | None, until_empty: bool) -> list[AttemptedRollout]:
+    async def _work(self, event: ExecutionEvent | None, on_finished: Callable[[AttemptedRollout], None] | None) -> None:
         self.get_store()
+        until_empty, room = on_finished is not None, self.concurrency or 1
         running: dict[asyncio.Task[tuple[Report, bool]], AttemptedRollout] = {}
-        finished: list[AttemptedRollout] = []
         allowed = math.inf if until_empty or self.max_rollouts is None else self.max_rollouts
         pause = _POLL_S[0]
         with self._leases.beating():
             try:
                 while True:
-                    allowed = 0 if event is not None and event.is_set() else allowed
-                    taken = await self._take(int(min((self.concurrency or 1) - len(running), allowed)))
+                    if (event is not None and event.is_set()) or (until_empty and running and self.jobs.stuck >= room):
+                        allowed = 0
+                    taken = await self._take(int(min(room - len(running), allowed)))
                     allowed -= len(taken)
                     running |= {asyncio.create_task(self._attempt(rollout)): rollout for rollout in taken}
                     pause = _POLL_S[0] if taken else min(2 * pause, _POLL_S[1], self._poll_interval)
                     if running:
                         await asyncio.wait(running, timeout=_POLL_S[1], return_when=asyncio.FIRST_COMPLETED)
                     elif until_empty or not allowed:
-                        return finished
+                        return
                     else:
                         await asyncio.sleep(pause)
                     for task in [task for task in running if task.done()]:
@@ -141,8 +143,8 @@ class LitAgentRunner(Runner[T]):
                                 rollout.rollout_id,
                                 task.exception(),
                             )
-                        elif task.result()[1] and until_empty:
-                            finished.append(rollout)
+                        elif task.result()[1] and on_finished:
+                            on_finished(rollout)
             finally:
                 for task in running:
                     task.cancel()
@@ -224,7 +226,8 @@ class LitAgentRunner(Runner[T]):
         resources = update.resources if update else {}
         for resource in resources.values():
             if isinstance(resource, ProxyLLM):  # so that calls to the bare `endpoint` are recorded too
-                ids = rollout.rollout_id, rollout.attempt.attempt_id
+                ids, origin = (rollout.rollout_id, rollout.attempt.attempt_id), resource.endpoint.removesuffix("/v1")
+                resource.endpoint = resource.endpoint.replace(origin, self.nearer_urls.get(origin, origin))
                 resource.endpoint = access.keyed_url(resource.get_base_url(*ids), *ids)
         return resources
 

@@ -9,7 +9,19 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
-from agl_ray.store import attempts, calls, episodes, lifecycle, outcomes, resources, rollouts, spans, steps, workers
+from agl_ray.store import (
+    ahead,
+    attempts,
+    calls,
+    episodes,
+    lifecycle,
+    outcomes,
+    resources,
+    rollouts,
+    spans,
+    steps,
+    workers,
+)
 from agl_ray.store.database import Database
 from agl_ray.types import Rollout, Span
 
@@ -114,7 +126,13 @@ class LightningStore(ABC):
     commit_step = _operation(steps.commit_step)
     amend_step = _operation(steps.amend_step)
     get_steps = _operation(steps.get_steps)
+    rollout_before_last = _operation(steps.rollout_before_last)
     export_rollouts = _operation(steps.export_rollouts)
+
+    queue_groups = _operation(ahead.queue_groups)
+    take_groups = _operation(ahead.take_groups)
+    get_data_position = _operation(ahead.get_data_position)
+    set_data_position = _operation(ahead.set_data_position)
 
     claim_episode = _operation(episodes.claim_episode)
     touch_episode = _operation(episodes.touch_episode)

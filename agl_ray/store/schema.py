@@ -181,6 +181,18 @@ ALTER TABLE calls ADD COLUMN shared_train_ids INTEGER;
 ALTER TABLE calls ADD COLUMN new_train_ids BLOB;
 """
 
+_FORMAT_5 = """
+-- A training group's place in the order of tasks. Until a step takes it, it is pooled, and `step` is `queued_for`.
+-- One that is both pooled and discarded has yet to be replaced. Groups that a step samples for itself have no place.
+ALTER TABLE groups ADD COLUMN queued_for INTEGER;
+ALTER TABLE groups ADD COLUMN position INTEGER;
+ALTER TABLE groups ADD COLUMN pooled INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE groups ADD COLUMN stale_in INTEGER;  -- the step that dropped it, since its weights were too old
+CREATE INDEX groups_by_place ON groups (run_id, queued_for, position);
+CREATE INDEX pooled_groups ON groups (run_id) WHERE pooled;
+CREATE INDEX stale_groups ON groups (run_id, stale_in) WHERE stale_in IS NOT NULL;
+"""
+
 # A new store goes through all of these, and an older one through those that it lacks.
-MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4)
+MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5)
 FORMAT_VERSION = len(MIGRATIONS)

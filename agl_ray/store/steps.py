@@ -14,7 +14,10 @@ from agl_ray.store.database import Database
 from agl_ray.types import RolloutConfig, RolloutMode
 from agl_ray.types.training import CallRecord, Group, Notice, Turn
 
-_BATCH = "groups JOIN rollouts USING (group_id) WHERE run_id = ? AND step = ? AND groups.mode = ? AND NOT discarded"
+_BATCH = (
+    "groups JOIN rollouts USING (group_id) "
+    "WHERE run_id = ? AND step = ? AND groups.mode = ? AND NOT discarded AND NOT pooled"
+)
 _EXPORT_PAGE = 200
 StoredMetrics = dict[str, int | float]
 
@@ -35,23 +38,40 @@ def open_batch(
 
     They get the resources `run_id`.
     """
+    check_batch(group_size, agent_match)
+    if db.value(f"SELECT count(DISTINCT group_id) FROM {_BATCH}", run_id, step, mode) > after:
+        return
+    if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step > ? LIMIT 1", run_id, step):
+        # A replayed step wants a validation that it lacked. What a later step left queued must not run on its weights.
+        discard_unfinished_steps(db, run_id, keep_finished=True)
+    for position, task in enumerate(tasks, after):
+        group_id = new_group(db, run_id, step, mode, agent_match)
+        fill_group(db, run_id, group_id, task, mode, group_size, config, (seed, step, mode, position))
+
+
+def check_batch(group_size: int, agent_match: str | None) -> None:
     if not 1 <= group_size <= 1024:
         raise ValueError(f"group_size: {group_size} is not from 1 to 1024.")
     try:
         re.compile(agent_match or "")
     except re.error as error:
         raise ValueError(f"agent_match: {error}.") from None
-    if db.value(f"SELECT count(DISTINCT group_id) FROM {_BATCH}", run_id, step, mode) > after:
-        return
-    if not after and db.one("SELECT 1 FROM groups WHERE run_id = ? AND step > ? LIMIT 1", run_id, step):
-        # A replayed step wants a validation that it lacked. What a later step left queued must not run on its weights.
-        discard_unfinished_steps(db, run_id)
-    for position, task in enumerate(tasks, after):
-        group_id = new_group(db, run_id, step, mode, agent_match)
-        for member in range(group_size):
-            rollout = rollouts.enqueue_rollout(db, task, mode, run_id, config)
-            place = {"group_id": group_id, "seed": calls.derive_seed(seed, step, mode, position, member)}
-            db.update("rollouts", place, rollout_id=rollout.rollout_id)
+
+
+def fill_group(
+    db: Database,
+    run_id: str,
+    group_id: str,
+    task: Any,
+    mode: RolloutMode,
+    size: int,
+    config: RolloutConfig,
+    seeds: tuple[object, ...],
+) -> None:
+    for member in range(size):
+        rollout = rollouts.enqueue_rollout(db, task, mode, run_id, config)
+        place = {"group_id": group_id, "seed": calls.derive_seed(*seeds, member)}
+        db.update("rollouts", place, rollout_id=rollout.rollout_id)
 
 
 def add_given_batch(db: Database, run_id: str, step: int, given: Sequence[tuple[Any, list[CallRecord]]]) -> None:
@@ -84,9 +104,13 @@ def count_batch(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict
 
 def get_groups(db: Database, run_id: str, step: int, mode: RolloutMode) -> list[Group]:
     groups: dict[str, Group] = {}
-    for row in db.all(f"SELECT group_id, rollout_id, status FROM {_BATCH} ORDER BY rollouts.rowid", run_id, step, mode):
+    for row in db.all(
+        f"SELECT group_id, queued_for, rollout_id, status FROM {_BATCH} ORDER BY rollouts.rowid", run_id, step, mode
+    ):
         outcome = outcomes.outcome_of(db, row["rollout_id"], row["status"])
-        groups.setdefault(row["group_id"], Group(row["group_id"], [])).outcomes.append(outcome)
+        groups.setdefault(row["group_id"], Group(row["group_id"], [], row["queued_for"] or step)).outcomes.append(
+            outcome
+        )
     return list(groups.values())
 
 
@@ -98,20 +122,35 @@ def get_notices(db: Database, run_id: str, step: int, mode: RolloutMode) -> list
     return [Notice(**row) for row in db.all(sql, run_id, step, mode)]
 
 
-def discard_unfinished_steps(db: Database, run_id: str) -> None:
-    """Sets aside the batches of steps that were never committed, so that a resumed run samples them afresh."""
-    unfinished = "run_id = ? AND NOT discarded AND step NOT IN (SELECT step FROM steps WHERE run_id = groups.run_id)"
-    sql = f"SELECT rollout_id, status FROM groups JOIN rollouts USING (group_id) WHERE {unfinished}"
-    for row in db.all(sql, run_id):
+def discard_unfinished_steps(db: Database, run_id: str, keep_finished: bool = False) -> None:
+    """Sets aside the groups that no committed step has, so that a resumed run samples them afresh.
+
+    `keep_finished` spares those that have their place in the order of tasks, and all their rollouts.
+    """
+    sql = (
+        "SELECT DISTINCT group_id, step, groups.mode FROM rollouts INDEXED BY rollouts_by_status CROSS JOIN groups "
+        "USING (group_id) WHERE status IN ('queuing', 'requeuing', 'preparing', 'running') AND run_id = ?"
+    )
+    running = db.all(sql, run_id)
+    uncommitted = "(pooled OR step NOT IN (SELECT step FROM steps WHERE run_id = groups.run_id))"
+    sql = f"SELECT group_id, queued_for FROM groups WHERE run_id = ? AND NOT discarded AND step > 0 AND {uncommitted}"
+    lost = {row["group_id"] for row in db.all(sql, run_id) if not (keep_finished and row["queued_for"])}
+    # A validation is whole or not at all. One may be unfinished although its step is committed, after a stop.
+    validations = {row["step"] for row in running if row["mode"] == "val"}
+    validations |= set() if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step = 0", run_id) else {0}
+    for step in validations:
+        lost |= {row["group_id"] for row in db.all(f"SELECT group_id FROM {_BATCH}", run_id, step, "val")}
+    for group_id in lost | {row["group_id"] for row in running}:
+        discard_group(db, group_id)
+
+
+def discard_group(db: Database, group_id: str) -> None:
+    for row in db.all("SELECT rollout_id, status FROM rollouts WHERE group_id = ?", group_id):
         if row["status"] not in lifecycle.FINISHED:
             lifecycle.move_rollout(db, row["rollout_id"], "cancelled")
-    of_groups = f"group_id IN (SELECT group_id FROM groups WHERE {unfinished})"
-    # Nobody could run a client's episode again, so it goes back to the pool.
-    db.run(
-        f"UPDATE episodes SET pooled = 1 WHERE rollout_id IN (SELECT rollout_id FROM rollouts WHERE {of_groups})",
-        run_id,
-    )
-    db.run(f"UPDATE groups SET discarded = 1 WHERE {unfinished}", run_id)
+        # Nobody could run a client's episode again, so it goes back to the pool.
+        db.update("episodes", {"pooled": 1}, rollout_id=row["rollout_id"])
+    db.run("UPDATE groups SET discarded = 1, pooled = queued_for IS NOT NULL WHERE group_id = ?", group_id)
 
 
 def forget_steps_after(db: Database, run_id: str, step: int) -> None:
@@ -176,6 +215,12 @@ def export_rollouts(db: Database, run_id: str, after: str | None = None) -> list
             }
         )
     return lines
+
+
+def rollout_before_last(db: Database, run_id: str, count: int) -> str | None:
+    """What `export_rollouts` must start after, to give the newest `count`."""
+    sql = "SELECT rollout_id FROM rollouts CROSS JOIN groups USING (group_id) WHERE run_id = ?"
+    return db.value(f"{sql} ORDER BY rollouts.rowid DESC LIMIT 1 OFFSET ?", run_id, count)
 
 
 def _exported(record: CallRecord, turn: Turn | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Training from Python."""
 
+from agl_ray.trainer.background import BackgroundRun
 from agl_ray.trainer.trainer import Trainer
 
-__all__ = ["Trainer"]
+__all__ = ["BackgroundRun", "Trainer"]

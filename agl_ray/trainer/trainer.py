@@ -11,8 +11,9 @@ from agl_ray.algorithm.base import Algorithm, FastAlgorithm
 from agl_ray.algorithm.baseline import Baseline
 from agl_ray.algorithm.hosting import Hosting, agent_match_of
 from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.cluster.client import is_client
 from agl_ray.execution import ClientServerExecutionStrategy, ExecutionStrategy, SharedMemoryExecutionStrategy
-from agl_ray.litagent.imports import AgentName, resolve_agent, stop_importing_script
+from agl_ray.litagent.imports import AgentName, resolve_in_driver, stop_importing_script
 from agl_ray.llm_proxy import LLMProxy
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.runner import LitAgentRunner, Runner
@@ -20,6 +21,7 @@ from agl_ray.runner.crew import Crew, Supervisor
 from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
 from agl_ray.tracer.active import untraced
+from agl_ray.trainer.background import BackgroundRun
 from agl_ray.trainer.components import build
 from agl_ray.types import Dataset, Hook, InputError, NamedResources
 
@@ -90,6 +92,15 @@ class Trainer:
         """Blocks until the algorithm ends; without one, until interrupted. With outside runners, `agent` is None."""
         self._run(self.algorithm, agent, train_dataset, val_dataset)
 
+    def start(
+        self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
+    ) -> BackgroundRun:
+        """Like `fit`, but it returns once every part is up, and the run goes on."""
+        if not isinstance(algorithm := self.algorithm, WeightTraining):
+            raise InputError("start: only an algorithm that trains weights runs in the background. Use fit.")
+        crew = self._crew(agent, train_dataset, val_dataset)
+        return BackgroundRun(algorithm, self._hosting(algorithm, crew), train_dataset, val_dataset)
+
     def dev(
         self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
     ) -> None:
@@ -99,15 +110,18 @@ class Trainer:
             raise TypeError(f"dev runs only a FastAlgorithm, which {type(algorithm).__name__} is not. Use fit.")
         self._run(algorithm, agent, train_dataset, val_dataset)
 
-    def _run(self, algorithm: Algorithm | None, agent: Any, train: Any, val: Any) -> None:
+    def _crew(self, agent: Any, train: Any, val: Any) -> Crew | None:
         stop_importing_script()
         if isinstance(train, str) or isinstance(val, str):
             raise InputError("A data set is a list of tasks, not a string. Read the file, and pass its rows.")
-        crew = None
-        if agent is not None:
-            resolved = resolve_agent(agent)
+        if agent is None:
+            return None
+        if (resolved := resolve_in_driver(agent)) is not None:
             resolved.set_trainer(self)
-            crew = Crew(agent if isinstance(agent, AgentName) else resolved, self.runner, self.hooks)
+        return Crew(agent if isinstance(agent, AgentName) else resolved, self.runner, self.hooks)
+
+    def _run(self, algorithm: Algorithm | None, agent: Any, train: Any, val: Any) -> None:
+        crew = self._crew(agent, train, val)
         if self.strategy.role == "runner":
             algorithm = None
         if isinstance(algorithm, WeightTraining):
@@ -139,27 +153,35 @@ class Trainer:
             algorithm.set_llm_proxy(self.llm_proxy)
 
     def _train_weights(self, algorithm: WeightTraining, crew: Crew | None, train: Any, val: Any) -> None:
-        """Such an algorithm places the store, the proxy and the runners itself."""
+        hosting = self._hosting(algorithm, crew)
+        if is_client():
+            remote = BackgroundRun(algorithm, hosting, train, val)
+            with remote.stopped_by_interrupt():
+                remote.wait()
+            return
+        run = algorithm.train_weights(Hosting(**hosting), train, val)
+        if not self._store_given:
+            url = run.store_url()
+            self.store = LightningStoreClient(url) if url else SqliteLightningStore(run.store)
+            algorithm.set_store(self.store)
+
+    def _hosting(self, algorithm: WeightTraining, crew: Crew | None) -> dict[str, Any]:
+        """Such an algorithm places the store, the proxy and the runners itself. These are the fields of `Hosting`."""
         strategy = self.strategy
         if not isinstance(strategy, ClientServerExecutionStrategy) or self.max_rollouts is not None:
             raise InputError(f"{type(algorithm).__name__} needs the strategy 'cs', and runners without max_rollouts.")
         self._bind(algorithm, self.store)
         alone = strategy.role == "algorithm"
-        hosting = Hosting(
-            crew=None if alone else crew,
-            workers=self.n_runners if self._runners_given else None,
-            store=self.store if self._store_given else None,
-            store_host=strategy.server_host,
-            store_port=strategy.server_port if alone else strategy.chosen_port,
-            proxy=self.llm_proxy,
-            agent_match=agent_match_of(self.adapter) or getattr(crew and crew.agent, "trained_agents", None),
-            resources=self.initial_resources or {},
-        )
-        run = algorithm.train_weights(hosting, train, val)
-        if not self._store_given:
-            url = run.store_url()
-            self.store = LightningStoreClient(url) if url else SqliteLightningStore(run.store)
-            algorithm.set_store(self.store)
+        return {
+            "crew": None if alone else crew,
+            "workers": self.n_runners if self._runners_given else None,
+            "store": self.store if self._store_given else None,
+            "store_host": strategy.server_host,
+            "store_port": strategy.server_port if alone else strategy.chosen_port,
+            "proxy": self.llm_proxy,
+            "agent_match": agent_match_of(self.adapter) or getattr(crew and crew.agent, "trained_agents", None),
+            "resources": self.initial_resources or {},
+        }
 
 
 def _finish(work: Any, runners: Supervisor) -> None:

@@ -178,6 +178,25 @@ class Group:
 
     group_id: str
     outcomes: list[Outcome]
+    queued_for: int = 0  # the step whose task it has. With staleness, another may train on it
+
+
+@dataclass(frozen=True)
+class Taking:
+    """How far a step is in getting its groups."""
+
+    taken: bool
+    finished: int  # groups that wait for a step
+    stale: int  # groups that this step has dropped
+    to_queue: list[int]  # the steps, as far ahead as is allowed, of which a task has no group
+
+
+@dataclass(frozen=True)
+class DataPosition:
+    """How the tasks trained up to a step differ from those queued for it and the earlier ones, as (step, position)."""
+
+    behind: list[tuple[int, int]]  # not trained yet
+    ahead: list[tuple[int, int]]  # trained already
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Agents for the tiny model."""
 
 import functools
+import json
 import os
+import random
 import signal
 import subprocess
 import time
@@ -67,3 +69,15 @@ def waits_with_a_child(task, llm, rollout):
             print(child.pid, file=file)
         child.wait()
     return letters("hello", llm)
+
+
+@agl.rollout
+def witness(task, llm, rollout):
+    """Two turns. It notes each reply that it reads in the file `task["notes"]`, apart from anything of the run's."""
+    replies = []
+    for turn in range(2):
+        replies.append(ask(llm, f"{task['number']} {turn}"))
+        with Path(task["notes"]).open("a") as file:
+            file.write(json.dumps([rollout.rollout_id, rollout.attempt.attempt_id, replies[-1]]) + "\n")
+        time.sleep(random.Random(f"{task['number']}/{turn}").random() ** 4)
+    return share_of_letters("".join(replies))

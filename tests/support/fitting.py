@@ -17,7 +17,7 @@ from tests.support.runs import read_lines
 
 
 def fitter(tiny, tmp_path):
-    async def fit(agent, *overrides, tasks=("a", "b"), val=None, name="run", generate=None):
+    async def fit(agent, *overrides, tasks=("a", "b"), val=None, name="run", generate=None, stopping=None):
         tree = {
             "model": {"name": str(tiny()), "precision": "fp32"},
             "train": {"steps": 1, "batch_size": len(tasks), "lr": 1e-3},
@@ -29,7 +29,9 @@ def fitter(tiny, tmp_path):
         with launch(run, config), closing(SqliteLightningStore(run.store)) as store:
             async with local_backend(config, run, store, agent, generate) as backend:
                 kind = Explorations if config.algorithm.name == "empo2" else Batches
-                batches = kind(config, run, backend, terminal := Terminal(config.train.steps), tasks, val)
+                batches = kind(
+                    config, run, backend, terminal := Terminal(config.train.steps), tasks, val, None, stopping
+                )
                 await train(config, algorithm.assign_credit, batches, backend, run, terminal)
         return read_lines(run.metrics)
 

@@ -13,7 +13,6 @@ from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_
 from agl_ray.memory.memory import Memory
 from agl_ray.runner import LitAgentRunner
 from agl_ray.serving import listen
-from agl_ray.store import lifecycle
 from agl_ray.tracer import AgentOpsTracer
 from agl_ray.types.training import Weights
 
@@ -60,10 +59,19 @@ class LocalBackend:
         self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)
         self._runner.init(resolve_agent(agent))
         self._runner.init_worker(0, store)
+        self._work = None
 
-    async def run_batch(self, step, mode, on_progress):
-        if (await self.store.count_batch(self._run_id, step, mode)).keys() & lifecycle.WAITING:
-            await self._runner.run_queue()
+    async def roll_out(self):
+        if self._work is None or self._work.done():
+            self._work = asyncio.create_task(self._runner.run_queue())
+        await asyncio.wait([self._work], timeout=0.05)
+        if self._work.done():
+            self._work.result()
+
+    async def stop(self):
+        if self._work:
+            self._work.cancel()
+            await asyncio.wait([self._work])
 
     async def learn(self, updates):
         names = list({name for update in updates for name in update})
@@ -87,4 +95,7 @@ async def local_backend(config, run, store, agent, generate=None):
     async with serving(policy_app(config, ProxySettings(), store, run.id, *parts)) as url:
         await store.update_resources(run.id, {"main_llm": policy_resource(config, url)})
         await backend.publish(run.checkpoints.newest_step())
-        yield backend
+        try:
+            yield backend
+        finally:
+            await backend.stop()

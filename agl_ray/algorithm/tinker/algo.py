@@ -39,6 +39,9 @@ class Tinker(WeightTraining):
             advantages |= grpo_advantages(summed, divide_by_std=False, intrinsic_coef=0)
         return advantages
 
+    def with_steps(self, steps: int) -> WeightTraining:
+        raise InputError("steps: Tinker's steps follow from its data set and epochs. Change those, and start it again.")
+
     def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
         given = self.tinker_config
         tasks, val_tasks = choose_tasks(given.dataset_builder, tasks, val_tasks)

@@ -1,7 +1,7 @@
 """The backend on which a Tinker service samples and trains. Store, proxy and runners stay here, without Ray."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from agl_ray.loop.terminal import Terminal
 from agl_ray.rl.updates import Update, combine_metrics
 from agl_ray.runner.crew import Supervisor
 from agl_ray.serving import HttpServer
-from agl_ray.store import LightningStore, LightningStoreServer, lifecycle
-from agl_ray.types import RolloutMode, RunError
+from agl_ray.store import LightningStore, LightningStoreServer
+from agl_ray.types import RunError
 from agl_ray.types.training import Metrics, Weights
 
 _POLL_S = 0.1
@@ -35,7 +35,8 @@ def service_backend(
             "both", plan.store_host, config.store.port or 0, config.rollout.workers, managed_store=True
         )
         opened = stack.enter_context(run.open_store(config.store.url))
-        run_coroutine(opened.discard_unfinished_steps(run.id))  # they would be taken at once, on a replay's weights
+        # What is queued would be taken at once, on a replay's weights.
+        run_coroutine(opened.discard_unfinished_steps(run.id, keep_finished=True))
         store, runners = stack.enter_context(strategy.running(plan.crew, opened))
         if isinstance(store, LightningStoreServer):
             run.register("store", 0, store.endpoint)
@@ -77,14 +78,14 @@ class ServiceBackend:
     async def generate(self, prompt: Any, sampling: Any, at_least: Weights, group: str | None) -> Any:
         return await self._replica.generate(prompt, sampling, at_least)
 
-    async def run_batch(self, step: int, mode: RolloutMode, on_progress: Callable[[int, int], None]) -> None:
-        while not self._runners.failed.is_set():
-            finished, total = lifecycle.progress(await self.store.count_batch(self._run.id, step, mode))
-            on_progress(finished, total)
-            if finished == total:
-                return
-            await asyncio.sleep(_POLL_S)
-        raise RunError("A runner failed.")
+    async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
+        """The runners have a supervisor of their own, and the other parts are in this process."""
+        await training()
+
+    async def roll_out(self) -> None:
+        if self._runners.failed.is_set():
+            raise RunError("A runner failed.")
+        await asyncio.sleep(_POLL_S)
 
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         trajectories = await self.store.get_trajectories(list({key for update in updates for key in update}))

@@ -1,0 +1,66 @@
+"""A `ray://` client is outside the cluster, so its driver runs in an actor on the head node."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from agl_ray.types import InputError
+
+
+def is_client() -> bool:
+    if "ray" in sys.modules:
+        import ray
+
+        if ray.is_initialized():
+            return ray.util.client.ray.is_connected()
+    return os.environ.get("RAY_ADDRESS", "").startswith("ray://")
+
+
+def on_head(kind: type, *arguments: Any) -> Callable[..., Any]:
+    """Makes a `kind` there. The result calls its methods by name."""
+    import ray
+    from ray import cloudpickle
+    from ray.exceptions import RayTaskError
+
+    from agl_ray.cluster.failures import as_run_error
+
+    if not ray.is_initialized():
+        ray.init(log_to_driver=False)
+    try:
+        pickled = cloudpickle.dumps((kind, arguments))
+    except Exception as error:
+        raise InputError(
+            f"Over ray://, the agent, the algorithm and the tasks are sent to the cluster, and one cannot be: {error}"
+        ) from None
+    shell: Any = ray.remote(_Host)
+    actor = shell.options(num_cpus=0, resources={"node:__internal_head__": 0.001}, max_concurrency=8).remote()
+
+    def call(method: str, *arguments: Any) -> Any:
+        with as_run_error("The driver on the head node"):
+            try:
+                return ray.get(actor.call.remote(method, *arguments))
+            except RayTaskError as error:
+                raise error.cause from None
+
+    call("", pickled)
+    return call
+
+
+class _Host:
+    def call(self, method: str, *arguments: Any) -> Any:
+        if method:
+            return getattr(self._hosted, method)(*arguments)
+        from ray import cloudpickle
+
+        from agl_ray.cluster.jobs import HOSTED
+
+        os.environ[HOSTED] = "1"
+        try:
+            kind, given = cloudpickle.loads(arguments[0])
+        except ImportError as error:
+            raise InputError(
+                f"The cluster lacks what the agent needs: {error}. Send it with ray.init(runtime_env=...)."
+            ) from None
+        self._hosted: Any = kind(*given)
+        return None

@@ -1,0 +1,105 @@
+"""The driver's side of the learner. If a rank dies, all start again from the checkpoint, and redo the steps since."""
+
+import asyncio
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from agl_ray.cluster.failures import as_run_error, is_death
+from agl_ray.cluster.watchdog import Deaths
+from agl_ray.loop.checkpoints import Checkpoints
+from agl_ray.rl.updates import Update
+from agl_ray.types.training import Metrics
+
+_LOST_PEER = re.compile("gloo|nccl|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
+_IDLE_CHECK_S = 1.0
+
+
+class _RankLost(Exception):
+    def __init__(self, index: int, error: BaseException) -> None:
+        self.index, self.error = index, error
+
+
+class Learners:
+    def __init__(
+        self, start_actor: Callable[[int], Any], count: int, sharers: int, checkpoints: Checkpoints, deaths: Deaths
+    ) -> None:
+        self.notices: list[str] = []
+        self._start_actor, self._count, self._sharers = start_actor, count, sharers
+        self._checkpoints, self._deaths = checkpoints, deaths
+        self._ranks = [start_actor(index) for index in range(count)]
+        self._loaded = False
+        self._unsaved: dict[int, Sequence[Update]] = {}  # by the version that they were applied to
+        self._turn = asyncio.Lock()
+
+    async def step(self, batches: list[Any], updates: Sequence[Update], version: int) -> Metrics:
+        metrics = await self.call("step", batches, updates, version)
+        saved = self._checkpoints.newest_step()
+        self._unsaved = {each: done for each, done in self._unsaved.items() if each >= saved} | {version: updates}
+        return metrics
+
+    async def write(self, method: str, folder: Path) -> None:
+        """Ranks that died half way have left files, which must not mix with the new ones."""
+
+        def empty() -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+
+        await self.call(method, folder, prepare=empty)
+
+    async def call(self, method: str, *arguments: Any, prepare: Callable[[], None] = lambda: None) -> Any:
+        """Rank 0's result, however often the ranks have to be replaced first."""
+        async with self._turn:
+            while True:
+                try:
+                    await self._load()
+                    prepare()
+                    return (await self._on_all(method, *arguments))[0]
+                except _RankLost as loss:
+                    self._replace(loss)
+
+    async def tend(self) -> None:
+        """Finds a death between steps, so that the ranks are back by the time that they are needed."""
+        while True:
+            await asyncio.sleep(_IDLE_CHECK_S)
+            await self.call("node")
+
+    async def _load(self) -> None:
+        if self._loaded:
+            return
+        meeting: Any = f"rendezvous-{secrets.token_hex(4)}"
+        if len(set(await self._on_all("node"))) > 1:
+            (meeting,) = await self._on_all("listen", ranks=1)
+        checkpoint, saved = self._checkpoints.newest(), self._checkpoints.newest_step()
+        self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers))[0]
+        for version, updates in self._unsaved.items():
+            if version >= saved:
+                await self._on_all("step", [], updates, version)
+        self._loaded = True
+
+    def _replace(self, loss: _RankLost) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)
+        self._deaths.note("learner", loss.index, loss.error)
+        self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
+
+    async def _on_all(self, method: str, *arguments: Any, ranks: int | None = None) -> list[Any]:
+        """The first failure is raised at once, since the others would wait for that rank."""
+        calls = [asyncio.ensure_future(getattr(rank, method).remote(*arguments)) for rank in self._ranks[:ranks]]
+        with as_run_error("The learner"):
+            try:
+                return await asyncio.gather(*calls)
+            except RayError as error:
+                lost_peer = self._count > 1 and _LOST_PEER.search(repr(getattr(error, "cause", "")))
+                if not (is_death(error) or lost_peer):
+                    raise
+                await asyncio.wait(calls, timeout=1)  # a peer's complaint may come before the news of the death
+                errors = {n: each for n, call in enumerate(calls) if call.done() and (each := call.exception())}
+                index = next((n for n, each in errors.items() if is_death(each)), min(errors))
+                raise _RankLost(index, errors[index]) from None

@@ -1,0 +1,110 @@
+"""Starts a run's actors side by side, each in its place."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from agl_ray.cluster.depot_actor import DepotActor
+from agl_ray.cluster.failures import as_run_error
+from agl_ray.cluster.learner_actor import LearnerActor
+from agl_ray.cluster.learners import Learners
+from agl_ray.cluster.memory_actor import ActorMemory, MemoryActor
+from agl_ray.cluster.packing import PackedCrew
+from agl_ray.cluster.placement import HOME_BUNDLE, LIGHT_CPU, MODEL_CPU, Groups, Layout
+from agl_ray.cluster.proxies import Proxies
+from agl_ray.cluster.proxy_actor import ProxyActor
+from agl_ray.cluster.runtime_env import uploaded
+from agl_ray.cluster.site import Site
+from agl_ray.cluster.store_actor import ActorStore, StoreActor
+from agl_ray.cluster.watchdog import Deaths
+from agl_ray.cluster.worker_actor import WorkerActor
+from agl_ray.cluster.workers import WorkerPool
+from agl_ray.loop.backend import Plan
+from agl_ray.loop.terminal import Terminal
+from agl_ray.serving import LOOPBACK, access
+from agl_ray.store import LightningStore, LightningStoreClient
+
+_LASTING = {"max_restarts": -1, "max_task_retries": -1}  # the watchdog sets the limit
+
+
+class Parts:
+    def __init__(
+        self, plan: Plan, site: Site, layout: Layout, groups: Groups, deaths: Deaths, terminal: Terminal, alone: bool
+    ) -> None:
+        """`alone` if the cluster is the run's own, and so will never have another node."""
+        self.groups, self._plan, self._site, self._layout = groups, plan, site, layout
+        config, self._token = plan.config, access.token()
+        several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
+        self._named: dict[str, Any] = {}
+        if not alone:
+            self._start_named("depot", DepotActor, site, max_concurrency=8)
+        self._actors_store: LightningStore = ActorStore(site.name_of("store"))
+        self.store = LightningStoreClient(config.store.url) if config.store.url else self._actors_store
+        if config.store.url and not several_nodes:
+            self._actors_store = self.store
+        else:  # an outside store may be on the driver's loopback
+            address = config.store.url or (plan.store_host, config.store.port or 0)
+            self._start_named("store", StoreActor, site, address, self._token, num_cpus=LIGHT_CPU)
+        self.memory = None
+        if config.algorithm.name == "empo2":
+            self._start_named("memory", MemoryActor, site, config.tips)
+            self.memory = ActorMemory(site.name_of("memory"))
+        ranks = config.learner.ranks
+        self.learners = Learners(self._start_rank, ranks, layout.sharers(config, ranks), plan.run.checkpoints, deaths)
+        self.proxies = Proxies(self._start_proxy, site.home)
+        self._environment = uploaded(config.rollout.runtime_env)
+        sent = Path((config.rollout.runtime_env or {}).get("working_dir", ""))
+        self._crew = plan.crew and replace(PackedCrew.of(plan.crew), sent_folder=sent if sent.is_absolute() else None)
+        self.workers = WorkerPool(
+            self._start_worker,
+            config.rollout.workers,
+            several_nodes,
+            self.proxies.nearer_urls,
+            self.store,
+            deaths,
+            terminal,
+        )
+
+    async def ready(self) -> None:
+        async def of(name: str) -> None:
+            with as_run_error(f"The {name}"):
+                await self._named[name].__ray_ready__.remote()
+
+        waits = self.proxies.home_url(), self.workers.ready(), self.learners.call("node")
+        await asyncio.gather(*map(of, self._named), *waits)
+
+    def _start_named(self, name: str, shell: type, *arguments: Any, num_cpus: float = 0, **options: Any) -> None:
+        options |= _LASTING | {"name": self._site.name_of(name), "num_cpus": num_cpus}
+        self._named[name] = _placed(shell, self._bundle(HOME_BUNDLE), **options).remote(*arguments)
+
+    def _start_rank(self, index: int) -> Any:
+        gpus = 0.5 if self._layout.shares_gpus else int(self._layout.gpus)
+        shell = _placed(LearnerActor, self._bundle(HOME_BUNDLE + 1 + index), num_cpus=MODEL_CPU, num_gpus=gpus)
+        return shell.remote(self._site, self._plan.config, index, self._actors_store)
+
+    def _start_proxy(self, index: int, node: str) -> Any:
+        settings = self._plan.proxy
+        if node == self._site.home:
+            shell = _placed(ProxyActor, self._bundle(HOME_BUNDLE), num_cpus=LIGHT_CPU, **_LASTING)
+        else:
+            settings = replace(settings, host=LOOPBACK, port=0)
+            shell = _placed(ProxyActor, NodeAffinitySchedulingStrategy(node, soft=False), num_cpus=0, **_LASTING)
+        config = self._plan.config
+        return shell.remote(self._site, index, config, settings, self._actors_store, self.memory, self._token)
+
+    def _start_worker(self, index: int, worker_id: str, at_home: bool) -> Any:
+        assert self.groups.workers
+        place = self._bundle(HOME_BUNDLE) if at_home else PlacementGroupSchedulingStrategy(self.groups.workers, index)
+        shell = _placed(WorkerActor, place, num_cpus=0 if at_home else LIGHT_CPU, runtime_env=self._environment)
+        return shell.remote(self._site, index, worker_id, self._crew, self._actors_store, self._token)
+
+    def _bundle(self, index: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self.groups.main, index)
+
+
+def _placed(shell: type, strategy: Any, **options: Any) -> Any:
+    return ray.remote(scheduling_strategy=strategy, **options)(shell)

@@ -1,0 +1,102 @@
+"""A run that goes on while its owner does other things."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.cluster.client import is_client, on_head
+from agl_ray.store import LightningStoreClient
+from agl_ray.trainer.driver import Driver
+from agl_ray.types import InputError
+from agl_ray.types.training import Message
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_POLL_S = 0.25
+
+
+class BackgroundRun:
+    """What `Trainer.start` returns. Interrupting a method that waits stops only the waiting, unless it says more."""
+
+    def __init__(self, algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
+        self._call = _driver(algorithm, hosting, tasks, val_tasks)
+        self._read = 0
+        self.folder: str = self._call("folder")
+        self.resume()
+
+    @property
+    def state(self) -> str:
+        """`running`, `done`, `failed` or `interrupted`."""
+        return self._call("news", self._read, 0)[1]
+
+    def metrics(self) -> "DataFrame":
+        """The steps so far, indexed by `step`."""
+        from pandas import DataFrame
+
+        steps = self._call("metrics")
+        return DataFrame(steps, columns=None if steps else ["step"]).set_index("step")
+
+    def rollouts(self, last: int = 1000) -> "DataFrame":
+        """The newest rollouts, oldest first."""
+        from pandas import DataFrame
+
+        if not isinstance(last, int) or last < 1:
+            raise InputError(f"last: {last!r} is not a count of rollouts.")
+        return DataFrame(self._call("rollouts", last))
+
+    def chat(self, messages: str | list[Message]) -> str:
+        """A reply from the current weights. It is not trained on."""
+        return self._call("chat", [{"role": "user", "content": messages}] if isinstance(messages, str) else messages)
+
+    def wait(self, timeout: float | None = None) -> str:
+        """Shows the run's output until it ends or the time is up. Returns its state, or raises what it raised."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        return self._follow(lambda up: time.monotonic() >= deadline)
+
+    def stop(self, save: bool = True) -> None:
+        """Returns when every part has ended. With `save`, the step being learned is finished and saved first."""
+        self._call("stop", save)
+        self.wait()
+
+    def resume(self, steps: int | None = None) -> None:
+        """Returns when every part is up; an interrupt before that stops it. `steps` is a new `train.steps`."""
+        self._call("start", steps)
+        with self.stopped_by_interrupt():
+            self._follow(lambda up: up)
+
+    @contextmanager
+    def stopped_by_interrupt(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.stop(save=False)
+            raise
+
+    def __repr__(self) -> str:
+        return f"<BackgroundRun {self.folder}: {self.state}>"
+
+    def _follow(self, enough: Callable[[bool], bool]) -> str:
+        while True:
+            text, state, up, error = self._call("news", self._read, _POLL_S)
+            self._read += len(text)
+            print(text, end="", flush=True)
+            if state == "failed":
+                raise error
+            if state != "running" or enough(up):
+                return state
+
+
+def _driver(algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> Callable[..., Any]:
+    if not is_client():
+        driver = Driver(algorithm, hosting, tasks, val_tasks)
+        return lambda method, *arguments: getattr(driver, method)(*arguments)
+    if hosting["proxy"] or not isinstance(hosting["store"], LightningStoreClient | None):
+        raise InputError("Over ray://, the run cannot reach a store or an llm_proxy in this process. Leave them out.")
+    unbound = copy.copy(algorithm)
+    unbound._trainer = unbound._store = None
+    return on_head(Driver, unbound, hosting, tasks, val_tasks)

@@ -1,0 +1,113 @@
+"""A run on a thread of its own. It is in the user's process, or on the head node of a `ray://` cluster."""
+
+import atexit
+import io
+import threading
+from asyncio import CancelledError
+from typing import Any
+
+import httpx
+
+from agl_ray.algorithm.hosting import Hosting
+from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.cluster.jobs import lasting_folder
+from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.run_folder import RunFolder
+from agl_ray.serving import access
+from agl_ray.types import InputError, RunError
+from agl_ray.types.training import Message, Metrics
+
+_COLUMNS = ("rollout_id", "group_id", "mode", "status", "step", "task", "reward", "attempts", "error")
+
+
+class Driver:
+    def __init__(self, algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
+        self._algorithm, self._settings, self._tasks = algorithm, hosting, (tasks, val_tasks)
+        self._run = RunFolder(lasting_folder(algorithm.config.run.dir))
+        self._output = io.StringIO()
+        self._thread: threading.Thread | None = None
+        self._state: str = "interrupted"
+        self._error: BaseException | None = None
+
+    def start(self, steps: int | None) -> None:
+        if self._thread and self._thread.is_alive():
+            raise InputError("The run is still going. Stop it, or wait for it, before you resume it.")
+        if steps is not None:
+            self._algorithm = self._algorithm.with_steps(steps)
+        self._hosting = Hosting(**self._settings, output=self._output)
+        self._state, self._error = "running", None
+        self._thread = threading.Thread(target=self._train, name="agl-driver", daemon=True)
+        self._thread.start()
+
+    def stop(self, save: bool) -> None:
+        (self._hosting.finish if save else self._hosting.stop).set()
+
+    def news(self, read: int, wait_s: float) -> tuple[str, str, bool, BaseException | None]:
+        """The output after the first `read` characters, the state, whether every part is up, and the error."""
+        assert self._thread
+        self._thread.join(wait_s)
+        state = "running" if self._thread.is_alive() else self._state
+        if state == "running" and self._hosting.began.is_set():  # only now, so that it comes before Ray's own
+            atexit.unregister(self._end)
+            atexit.register(self._end)
+        return self._output.getvalue()[read:], state, self._hosting.began.is_set(), self._error
+
+    def folder(self) -> str:
+        return str(self._run.path)
+
+    def metrics(self) -> list[Metrics]:
+        return self._run.logged_steps()
+
+    def rollouts(self, last: int) -> list[dict[str, Any]]:
+        with self._run.open_store(self._run.store_url()) as store:
+
+            async def read() -> list[dict[str, Any]]:
+                rows: list[dict[str, Any]] = []
+                after = await store.rollout_before_last(self._run.id, last)
+                while len(rows) < last and (page := await store.export_rollouts(self._run.id, after)):
+                    rows, after = [*rows, *map(_row, page)], page[-1]["rollout_id"]
+                return rows[:last]
+
+            return run_coroutine(read())
+
+    def chat(self, messages: list[Message]) -> str:
+        if not (self._thread and self._thread.is_alive() and (url := self._run.url_of("proxy"))):
+            raise InputError("Only a run that is going has a sampler. Resume it, or get the model with `agl export`.")
+        body, headers = (
+            {"model": self._algorithm.config.model.name, "messages": messages},
+            access.bearer(access.token()),
+        )
+        try:  # no time limit: the sampler may be waiting for the learner
+            response = httpx.post(
+                f"{url}/v1/chat/completions", json=body, headers=headers, timeout=None, trust_env=False
+            )
+        except httpx.TransportError as error:
+            raise RunError(f"The proxy did not answer ({error}). The run may have just ended.") from None
+        if response.is_error:
+            raise (InputError if response.is_client_error else RunError)(response.json()["error"]["message"])
+        return response.json()["choices"][0]["message"]["content"] or ""
+
+    def _train(self) -> None:
+        try:
+            self._algorithm.train_weights(self._hosting, *self._tasks)
+            self._state = "done"
+        except (KeyboardInterrupt, CancelledError):
+            self._state = "interrupted"
+        except Exception as error:
+            self._state, self._error = "failed", error
+        finally:
+            atexit.unregister(self._end)
+
+    def _end(self) -> None:
+        assert self._thread
+        self.stop(save=False)
+        self._thread.join()
+
+
+def _row(line: dict[str, Any]) -> dict[str, Any]:
+    calls = line["calls"]
+    return {name: line[name] for name in _COLUMNS} | {
+        "version": min((call["version"] for call in calls), default=None),
+        "calls": len(calls),
+        "reply": calls[-1]["text"] if calls else None,
+    }

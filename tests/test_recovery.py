@@ -1,0 +1,107 @@
+"""Real runs whose parts are killed, stopped or starved. scripts/chaos does the same at length."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import boundaries
+from tests.support.audit import audit
+from tests.support.chaos import Ordeal
+from tests.support.runs import AGL, ROOT, agl, is_running, read_lines, started, succeeds, wait_until, write_project
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_kill_at_each_boundary_of_a_checkpoint_loses_and_repeats_nothing(tiny, tmp_path):
+    command = [sys.executable, "-m", "tests.support.boundaries", tiny(), tmp_path]
+    succeeds(subprocess.run(command, cwd=ROOT, capture_output=True, text=True))
+    audit(tmp_path / "run", boundaries.TASKS)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000009"]
+
+
+@pytest.mark.parametrize(
+    ("roles", "overrides"),
+    [
+        (["worker", "store", "proxy", "sampler", "learner"], []),
+        pytest.param(["learner", "driver", "cluster"], ["learner.ranks=2"], marks=pytest.mark.full),
+    ],
+)
+def test_killed_parts_come_back_and_the_run_finishes(tiny, tmp_path, roles, overrides):
+    with Ordeal(tmp_path, tiny(), 20, overrides) as ordeal:
+        ordeal.wait(lambda: ordeal.steps() > 4)
+        for role in roles:
+            assert ordeal.recover(ordeal.kill(role, random.Random(0))), "the run ended before the last kill"
+        ordeal.finish()
+    counted = {key for step in read_lines(ordeal.run.metrics) for key in step if key.startswith("restarts/")}
+    assert counted == {f"restarts/{role}" for role in roles if role not in ("driver", "cluster")}
+
+
+@pytest.mark.full
+def test_parts_that_hang_are_named_and_replaced(tiny, tmp_path):
+    with Ordeal(tmp_path, tiny(), 6, ["run.silence_s=10"]) as ordeal:
+        ordeal.wait(lambda: ordeal.steps() > 1)
+        for role in ("store", "proxy", "sampler", "worker", "learner"):
+            os.kill(ordeal.parts(role)[0]["pid"], signal.SIGSTOP)
+        ordeal.finish()
+    for name in ("The store", "The proxy", "Sampler replica 0", "Worker 0", "Learner rank 0"):
+        assert any(line.startswith(name) and "run.silence_s" in line for line in ordeal.output().splitlines())
+
+
+@pytest.mark.full
+def test_a_learner_that_stalls_and_then_keeps_dying_stops_the_run_with_its_cause(tiny, tmp_path):
+    (tmp_path / "fatal.py").write_text(f"""
+import os, pathlib, time
+def loss(**tensors):
+    if not (seen := pathlib.Path({str(tmp_path / "seen")!r})).exists():
+        seen.touch()
+        time.sleep(3600)
+    print("The card fell off the bus.", flush=True)
+    os._exit(1)
+""")
+    result = agl("train", write_project(tmp_path, tiny()), "algorithm.loss=fatal:loss", "run.stall_s=40")
+    assert result.returncode == 1
+    assert "no progress for 40 s (run.stall_s)" in result.stdout
+    assert "Learner rank 0 has died 5 times" in result.stderr and "The card fell off the bus." in result.stderr
+
+
+def test_sigterm_to_the_whole_group_saves_the_last_step(tiny, tmp_path):
+    run, config = tmp_path / "run", write_project(tmp_path, tiny())
+    with started([*AGL, "train", config, "train.steps=10000", "train.save_every=0"], tmp_path / "log") as driver:
+        wait_until(lambda: "step     3/" in (tmp_path / "log").read_text() or not is_running(driver))
+        family = driver.children(recursive=True)
+        os.killpg(driver.pid, signal.SIGTERM)
+        assert driver.wait(60) == 130, (tmp_path / "log").read_text()
+    assert not any(map(is_running, family))
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["state"] == "interrupted" and summary["steps"] >= 3
+    assert [path.name for path in (run / "checkpoints").iterdir()] == [f"step-{summary['steps']:06d}"]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tiny, tmp_path):
+    config, disk = write_project(tmp_path, tiny()), tmp_path / "disk"
+    disk.mkdir()
+    script = """
+        mount -t tmpfs -o size=12m none disk
+        "$@" train.keep_checkpoints=100; echo "exit $?"; ls disk/run/checkpoints | sed 's/^/kept /'
+        mount -o remount,size=100m disk
+        "$@"; echo "exit $?"; cp disk/run/metrics.jsonl .
+    """
+    command = [*AGL, "train", config, f"run.dir={disk}/run", "train.steps=12", "train.save_every=1"]
+    result = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, "sh", *command],
+        cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True,
+    )  # fmt: skip
+    lines = result.stdout.splitlines()
+    assert [line for line in lines if line.startswith("exit")] == ["exit 1", "exit 0"], result.stdout + result.stderr
+    last = int([line for line in lines if line.startswith("kept")][-1].removeprefix("kept step-"))
+    assert f"is full. The checkpoint of step {last} is whole." in result.stderr
+    assert "Traceback" not in result.stderr and "kept incomplete" not in lines
+    steps = read_lines(tmp_path / "metrics.jsonl")
+    assert [(step["step"], step["rollouts/failed"]) for step in steps[1:]] == [(n, 0) for n in range(1, 13)]
