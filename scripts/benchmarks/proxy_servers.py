@@ -9,24 +9,11 @@ PROMPT_IDS, REPLY_IDS = list(range(1000, 1050)), [*range(2000, 2031), 2]
 
 def serve_ours(port: int, folder: str) -> None:
     """All of `agl serve`, on Ray. Only the replica's engine is replaced."""
-    from ray import cloudpickle
+    from scripted import script_engine
 
     from agl_ray.cli.serve import serve_swarm
-    from agl_ray.cluster import sampler
-    from agl_ray.types.training import Reply
 
-    class InstantEngine:
-        def __init__(self, settings):
-            self.notices = []
-
-        async def generate(self, prompt, sampling):
-            return Reply(REPLY_IDS, [-1.0] * len(REPLY_IDS), "stop")
-
-        def check_health(self):
-            pass
-
-    sampler.start_engine = InstantEngine
-    cloudpickle.register_pickle_by_value(sampler)  # so that the replica's process gets the replacement
+    script_engine(lambda sampling: REPLY_IDS)
     with suppress(KeyboardInterrupt):
         serve_swarm(None, [f"model.name={MODEL}", f"run.dir={folder}"], "127.0.0.1", port)
 

@@ -101,9 +101,9 @@ def ray_head(*options):
             "PYTHONUNBUFFERED": "1",
         }
         succeeds(subprocess.run([RAY, "get-auth-token", "--generate"], env=env, capture_output=True, text=True))
-        command = [RAY, "start", "--head", "--block", f"--temp-dir={name}", f"--port={port}", *options]
+        command = [RAY, "start", "--head", "--block", f"--temp-dir={name}", f"--port={port}"]
         command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
-        with started([*command, f"--ray-client-server-port={free_port()}"], home / "head.log", env) as head:
+        with started([*command, f"--ray-client-server-port={free_port()}", *options], home / "head.log", env) as head:
             wait_until(lambda: "--block" in (home / "head.log").read_text() or not is_running(head))
             assert is_running(head), (home / "head.log").read_text()
             yield env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}, f"http://127.0.0.1:{dashboard}"

@@ -1,0 +1,32 @@
+"""Puts an engine that answers at once into the replicas of this process's runs. All else is real."""
+
+import sys
+from collections.abc import Callable
+
+from ray import cloudpickle
+
+from agl_ray.cluster import replicas
+from agl_ray.types.training import Reply, Sampling
+
+
+def script_engine(reply_ids: Callable[[Sampling], list[int]]) -> None:
+    class InstantEngine:
+        def __init__(self, settings):
+            self.notices = []
+
+        async def generate(self, prompt, sampling):
+            ids = reply_ids(sampling)
+            return Reply(ids, [-1.0] * len(ids), "stop")
+
+        async def load(self, folder):
+            pass
+
+        async def sleep(self):
+            pass
+
+        def check_health(self):
+            pass
+
+    replicas.start_engine = InstantEngine
+    for module in (replicas, sys.modules[__name__]):  # so that a replica's process gets the replacement
+        cloudpickle.register_pickle_by_value(module)
