@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import json
+import socket
 from collections import Counter
 
 import jsonschema
@@ -13,7 +14,7 @@ import torch
 from agl_ray.chat import ChatCodec
 from agl_ray.chat.grammar import json_rule
 from agl_ray.engines import EngineSettings, Replica, start_engine
-from agl_ray.types.training import Sampling, Weights
+from agl_ray.types.training import Channel, Sampling, Weights
 from tests.support.models import END, VOCABULARY, plain_distributions, plain_logprobs, plain_model, write_tiny_model
 
 pytestmark = pytest.mark.anyio
@@ -63,6 +64,22 @@ def model(tiny):
 @pytest.fixture(scope="module")
 def other_weights(tmp_path_factory):
     return [write_tiny_model(tmp_path_factory.mktemp("weights"), seed=seed) for seed in (1, 2, 3)]
+
+
+@pytest.mark.vllm
+@NO_VLLM
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs two GPUs, or none")
+async def test_vllm_split_in_two_samples_and_reloads_as_one(tiny, model, other_weights):
+    engine = start_engine(EngineSettings("vllm", str(tiny()), "fp32", 512, 0.3, shares_gpu=False, tensor_parallel=2))
+    try:
+        assert_plain(model, ids(40), await engine.generate(ids(40), sampling()))
+        with socket.socket() as dead, pytest.raises(RuntimeError, match="broadcast"):
+            dead.bind(("127.0.0.1", 0))
+            await engine.load(Channel(*dead.getsockname(), receivers=2, timeout_s=1))
+        await engine.load(str(other_weights[0]))
+        assert_plain(plain_model(other_weights[0]), ids(40), await engine.generate(ids(40), sampling()))
+    finally:
+        engine.close()
 
 
 class TestContract:

@@ -16,6 +16,7 @@ def plan(gpus, *overrides, busy=0):
         (0, [], False),
         (1, [], True),
         (2, [], False),
+        (3, ["sampler.engine=vllm", "sampler.tensor_parallel=2"], False),
         (2, ["sampler.share_gpus=true"], True),
         (3, ["learner.ranks=2", "sampler.replicas=2"], True),
     ],
@@ -31,6 +32,9 @@ def test_gpus_are_shared_when_there_are_too_few(gpus, overrides, shares):
         (1, 0, ["sampler.share_gpus=false"], r"needs 2 GPUs: learner.ranks=1 \+ sampler.replicas=1.*1 free of 1"),
         (4, 2, ["learner.ranks=4"], r"needs 4 GPUs.*2 free of 4"),
         (2, 0, ["sampler.replicas=2"], r"sampler.replicas=2 cannot share"),
+        (2, 0, ["sampler.tensor_parallel=2"], r"needs 3 GPUs.*x sampler.tensor_parallel=2"),
+        (1, 0, ["sampler.weight_transfer=nccl"], r"needs 2 GPUs.*Lower those keys or add GPUs"),
+        (2, 0, ["sampler.weight_transfer=nccl", "sampler.engine=torch"], r"sampler.weight_transfer: only vLLM"),
         (0, 0, ["rollout.workers=40"], r"needs 2.6 CPUs.*rollout.workers=40.*2 free of 2"),
     ],
 )

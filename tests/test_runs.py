@@ -4,6 +4,7 @@ import importlib.util
 import ipaddress
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -13,9 +14,11 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
+from tests.support.chaos import Ordeal
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import (
     AGL,
@@ -157,6 +160,38 @@ def test_two_steps_through_serve_with_vllm(tmp_path, tiny):
     config = write_project(tmp_path, tiny(), "TwoTurns")
     assert "vllm replicas 1" in succeeds(agl("train", config, "sampler.engine=vllm"))
     assert_trained_on_fresh_weights(tmp_path / "run", 2)
+
+
+@pytest.mark.vllm
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs two GPUs, or none: gloo then stands in for NCCL")
+def test_vllm_gets_its_weights_by_broadcast_and_comes_back_from_a_kill(tmp_path, tiny):
+    with Ordeal(tmp_path, tiny(), 8, ["sampler.engine=vllm", "sampler.weight_transfer=nccl"]) as ordeal:
+        ordeal.wait(lambda: ordeal.steps() > 2)
+        engine = psutil.Process(ordeal.parts("sampler")[0]["pid"]).children(recursive=True)
+        assert ordeal.recover(ordeal.kill("sampler", random.Random(0)))
+        assert engine and not any(map(is_running, engine)), "they would hold on to the GPU"
+        ordeal.finish()
+    log = (tmp_path / "run/logs/sampler-0.log").read_text()
+    assert "version 1 by broadcast" in log and "version 8 by broadcast" in log
+
+
+@pytest.mark.full
+def test_an_agent_has_packages_and_variables_of_its_own(tmp_path, tiny):
+    (package := tmp_path / "elsewhere/only_for_agents").mkdir(parents=True)
+    (package / "__init__.py").write_text("VALUE = 3\n")
+    (tmp_path / "picky.py").write_text("""
+import os, only_for_agents, agl_ray as agl
+from tests.support.agents import ask
+
+@agl.rollout
+def agent(task, llm):
+    ask(llm, task)
+    return only_for_agents.VALUE + float(os.environ["BONUS"])
+""")
+    environment = json.dumps({"py_modules": [str(package)], "env_vars": {"BONUS": "0.5"}})
+    succeeds(agl("train", write_project(tmp_path, tiny()), "agent=picky:agent", f"rollout.runtime_env={environment}"))
+    assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["train/reward"] == 3.5
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="these run on a head without GPUs")

@@ -1,6 +1,7 @@
 """The Ray backend: starts the parts, and carries out the loop's requests on them."""
 
 import asyncio
+import functools
 import shutil
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,7 +44,7 @@ def ray_backend(plan: Plan, terminal: Terminal) -> Iterator["RayBackend"]:
         terminal.activity("loading the model")
         groups, deaths = stack.enter_context(reserve(config, layout)), Deaths(plan.run, terminal)
         parts = Parts(plan, site, layout, groups, deaths, terminal, own_cluster)
-        stack.callback(parts.proxies.end)
+        stack.callback(parts.end)
         if not own_cluster:
             stack.callback(sampler.delete)  # a Serve app outlives its job
         stack.callback(terminal.activity, "stopping")
@@ -128,6 +129,8 @@ class RayBackend:
             await self._learners.call("offload")
             (self._run.scratch / LEARNER_HAS_GPU).unlink(missing_ok=True)
         weights, self._version = Weights(version, self._served[-1]), version
+        if self._updated and self._config.sampler.weight_transfer == "nccl":
+            await self._broadcast(weights)
         await self.store.publish_weights(self._run.id, weights)
         await self._sampler.tell_all("serve", weights)
         # The ones before stay for a request that was already on its way to a restarted replica.
@@ -135,6 +138,21 @@ class RayBackend:
         for path in filter(None, self._served[:-kept]):
             shutil.rmtree(path, ignore_errors=True)
         del self._served[:-kept]
+
+    async def _broadcast(self, weights: Weights) -> None:
+        """A replica that this misses loads the files, as it does after a restart."""
+        assert weights.path
+        live = len(await self._sampler.tell_all("sleep"))  # so that no member waits for a long reply to end
+        receivers = live * self._config.sampler.tensor_parallel
+        receive = functools.partial(self._sampler.tell_all, "serve", weights)
+        if failure := await self._learners.broadcast(
+            Path(weights.path), receivers, self._config.run.silence_s, receive
+        ):
+            self._terminal.warn_once(
+                f"broadcast {weights.version}",
+                f"The weights of step {weights.version} go as files, since their broadcast failed: "
+                f"{failure.splitlines()[-1]}",
+            )
 
     async def _hand_device_to_learner(self) -> None:
         held = self._run.scratch / LEARNER_HAS_GPU

@@ -19,7 +19,7 @@ from agl_ray.cluster.site import Site
 from agl_ray.config import Config
 from agl_ray.rl.updates import Update
 from agl_ray.store import LightningStore
-from agl_ray.types.training import Metrics, Trajectory
+from agl_ray.types.training import Channel, Metrics, Trajectory
 
 _BATCH_WAIT_S = 5  # longer means that its node has gone
 
@@ -35,7 +35,7 @@ class LearnerActor:
         return ray.get_runtime_context().get_node_id()
 
     def listen(self) -> tuple[str, int]:
-        """Where ranks on several nodes meet."""
+        """Where ranks on several nodes meet, or the members of a broadcast."""
         address = ray.util.get_node_ip_address()
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port, self._listener = listener.getsockname()[1], listener.detach()
@@ -51,7 +51,9 @@ class LearnerActor:
         if isinstance(meeting, str):
             rank = replace(rank, rendezvous=site.scratch / meeting)
         else:
-            rank = replace(rank, rendezvous=meeting, listener=self._listener, interface=_cluster_interface())
+            rank = replace(rank, rendezvous=meeting, listener=self._listener)
+        if not isinstance(meeting, str) or self._config.sampler.weight_transfer == "nccl":
+            rank = replace(rank, interface=_cluster_interface())
         with self._working():
             site.adopt_model()
             self._learner = Learner(self._config, rank, checkpoint and site.fetch(checkpoint))
@@ -73,6 +75,14 @@ class LearnerActor:
     def export(self, folder: Path) -> None:
         with self._working(), self._site.writing(folder) as place:
             self._learner.export(place)
+
+    def broadcast(self, folder: Path, channel: Channel) -> None:
+        from agl_ray.model.broadcast import send
+        from agl_ray.model.loading import pick_device
+
+        assert self._listener is not None
+        with self._working():
+            send(self._site.fetch(folder), channel, self._listener, pick_device())
 
     def save(self, folder: Path) -> None:
         with self._working(), self._site.writing(folder) as place:

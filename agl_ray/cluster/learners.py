@@ -4,18 +4,18 @@ import asyncio
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from agl_ray.cluster.failures import as_run_error, is_death
+from agl_ray.cluster.failures import as_run_error, is_death, plain_text
 from agl_ray.cluster.watchdog import Deaths
 from agl_ray.loop.checkpoints import Checkpoints
 from agl_ray.rl.updates import Update
-from agl_ray.types.training import Metrics
+from agl_ray.types.training import Channel, Metrics
 
 _LOST_PEER = re.compile("gloo|nccl|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
 _IDLE_CHECK_S = 1.0
@@ -52,6 +52,20 @@ class Learners:
             folder.mkdir(parents=True)
 
         await self.call(method, folder, prepare=empty)
+
+    async def broadcast(
+        self, folder: Path, receivers: int, timeout_s: float, receive: Callable[[Channel], Awaitable[Any]]
+    ) -> str | None:
+        """From rank 0. Returns what went wrong, and leaves a death for the next call to find."""
+        async with self._turn:
+            try:
+                host, port = await self._ranks[0].listen.remote()
+            except RayError as error:
+                return plain_text(error)
+            channel = Channel(host, port, receivers, timeout_s)
+            ends = self._ranks[0].broadcast.remote(folder, channel), receive(channel)
+            results = await asyncio.gather(*ends, return_exceptions=True)
+        return next((plain_text(each) for each in results if isinstance(each, BaseException)), None)
 
     async def call(self, method: str, *arguments: Any, prepare: Callable[[], None] = lambda: None) -> Any:
         """Rank 0's result, however often the ranks have to be replaced first."""

@@ -38,6 +38,7 @@ class Parts:
         """`alone` if the cluster is the run's own, and so will never have another node."""
         self.groups, self._plan, self._site, self._layout = groups, plan, site, layout
         config, self._token = plan.config, access.token()
+        self._environment = uploaded(config.rollout.runtime_env)
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
         self._named: dict[str, Any] = {}
         if not alone:
@@ -56,7 +57,6 @@ class Parts:
         ranks = config.learner.ranks
         self.learners = Learners(self._start_rank, ranks, layout.sharers(config, ranks), plan.run.checkpoints, deaths)
         self.proxies = Proxies(self._start_proxy, site.home)
-        self._environment = uploaded(config.rollout.runtime_env)
         sent = Path((config.rollout.runtime_env or {}).get("working_dir", ""))
         self._crew = plan.crew and replace(PackedCrew.of(plan.crew), sent_folder=sent if sent.is_absolute() else None)
         self.workers = WorkerPool(
@@ -76,6 +76,12 @@ class Parts:
 
         waits = self.proxies.home_url(), self.workers.ready(), self.learners.call("node")
         await asyncio.gather(*map(of, self._named), *waits)
+
+    def end(self) -> None:
+        """Those that Ray would otherwise try to restart for ever, once their placement group has gone."""
+        self.proxies.end()
+        for actor in self._named.values():
+            ray.kill(actor)
 
     def _start_named(self, name: str, shell: type, *arguments: Any, num_cpus: float = 0, **options: Any) -> None:
         options |= _LASTING | {"name": self._site.name_of(name), "num_cpus": num_cpus}

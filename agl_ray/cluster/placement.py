@@ -54,23 +54,30 @@ class Groups:
 def check_engine(config: Config) -> None:
     if config.sampler.engine == "vllm" and not importlib.util.find_spec("vllm"):
         raise InputError("sampler.engine: vLLM is not installed. Install agl-ray[vllm], or set sampler.engine=torch.")
-    if config.sampler.tensor_parallel > 1 and config.sampler.share_gpus is True:
-        raise InputError("sampler.tensor_parallel: such replicas need GPUs of their own. Leave out sampler.share_gpus.")
+    if (key := _key_for_own_vllm(config)) and config.sampler.share_gpus is True:
+        raise InputError(f"{key}: such replicas need GPUs of their own. Leave out sampler.share_gpus.")
+
+
+def _key_for_own_vllm(config: Config) -> str | None:
+    """One that needs vLLM, on GPUs that are not the learner's."""
+    if config.sampler.tensor_parallel > 1:
+        return "sampler.tensor_parallel"
+    return "sampler.weight_transfer" if config.sampler.weight_transfer == "nccl" else None
 
 
 def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, float]) -> Layout:
     """Raises InputError, with the sums, if the run needs more than is `free`."""
     ranks, replicas, workers = config.learner.ranks, config.sampler.replicas, config.rollout.workers
     gpus, share = total.get("GPU", 0) > 0, config.sampler.share_gpus
-    split = config.sampler.tensor_parallel
-    shares = gpus and split == 1 and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
+    split, apart = config.sampler.tensor_parallel, _key_for_own_vllm(config)
+    shares = gpus and not apart and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
     needed_gpus = max(ranks, replicas) if shares else ranks + replicas * split
     if gpus and needed_gpus > free.get("GPU", 0):
         raise InputError(
             f"This run needs {needed_gpus} GPUs: learner.ranks={ranks} {'shared with' if shares else '+'} "
             f"sampler.replicas={replicas}{f' x sampler.tensor_parallel={split}' * (split > 1)}. "
             f"The cluster has {free.get('GPU', 0):g} free of {total['GPU']:g}. "
-            f"Lower those keys{'' if shares or split > 1 else ', set sampler.share_gpus=true'} or add GPUs."
+            f"Lower those keys{'' if shares or apart else ', set sampler.share_gpus=true'} or add GPUs."
         )
     if shares and replicas > ranks:
         raise InputError(
@@ -87,8 +94,8 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
     engine = config.sampler.engine
     if engine == "auto":
         engine = "vllm" if gpus and importlib.util.find_spec("vllm") else "torch"
-    if split > 1 and engine != "vllm":
-        raise InputError("sampler.tensor_parallel: only vLLM can split a model. Use that engine, or leave the key out.")
+    if apart and engine != "vllm":
+        raise InputError(f"{apart}: only vLLM can do that. Set sampler.engine=vllm, or leave the key out.")
     return Layout(engine, gpus, shares, config.train.max_staleness > 0)
 
 

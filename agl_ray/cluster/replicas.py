@@ -18,7 +18,7 @@ from agl_ray.cluster.pulse import Pulse
 from agl_ray.cluster.site import Site
 from agl_ray.engines import EngineSettings, Replica, start_engine
 from agl_ray.model.files import model_folder
-from agl_ray.types.training import Ids, Reply, Sampling, Weights
+from agl_ray.types.training import Channel, Ids, Reply, Sampling, Weights
 
 LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
 MAX_IN_FLIGHT = 4096  # Serve's default of 5 would starve the batch
@@ -54,9 +54,10 @@ class EngineHost(LaneEnd):
         self._answered += 1
         return result
 
-    async def serve(self, weights: Weights) -> None:
-        await self._replica.serve(weights)
-        print(f"Serving version {weights.version}, after {self._answered} calls in all.", flush=True)
+    async def serve(self, weights: Weights, channel: Channel | None = None) -> None:
+        await self._replica.serve(weights, channel)
+        how = " by broadcast" if channel else ""
+        print(f"Serving version {weights.version}{how}, after {self._answered} calls in all.", flush=True)
 
     async def sleep(self) -> None:
         await self._replica.sleep()

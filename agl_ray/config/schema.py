@@ -246,6 +246,8 @@ class SamplerConfig(Section):
     """Copies of the model."""
     tensor_parallel: Count = 1
     """The GPUs of one node that each vLLM replica is split over. Above 1, they are not shared with the learner."""
+    weight_transfer: Literal["files", "nccl"] = "files"
+    """`nccl` broadcasts new weights from the learner's GPU to vLLM replicas that have GPUs of their own."""
     max_tokens: Count = 512
     """The longest reply. An agent may ask for less."""
     max_context: Annotated[int, Field(ge=2)] | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from agl_ray.types.training import Ids, Reply, Sampling
+from agl_ray.types.training import Channel, Ids, Reply, Sampling
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,11 @@ class Engine(Protocol):
     async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
         """Samples from all that the grammar allows, at the given temperature. Cancelling it stops the work."""
 
-    async def load(self, folder: str) -> None:
-        """Wakes if asleep, takes these weights, and forgets all that was computed with the old ones."""
+    async def load(self, source: str | Channel) -> None:
+        """Wakes if asleep, takes a folder's weights, and forgets all that was computed with the old ones.
+
+        vLLM can also take them from a broadcast.
+        """
 
     async def sleep(self) -> None:
         """Frees the device until the next `load`."""

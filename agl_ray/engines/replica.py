@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from agl_ray.engines.base import Engine
-from agl_ray.types.training import Ids, Reply, Sampling, Weights
+from agl_ray.types.training import Channel, Ids, Reply, Sampling, Weights
 
 
 class Replica:
@@ -46,7 +46,7 @@ class Replica:
             if not self._in_flight:
                 self._idle.set()
 
-    async def serve(self, weights: Weights) -> None:
+    async def serve(self, weights: Weights, channel: Channel | None = None) -> None:
         """Moves to `weights` if they are newer. That also ends a sleep: the learner has finished its step."""
         async with self._gate:
             if weights.version <= self._held.version:
@@ -54,10 +54,10 @@ class Replica:
                     return
                 weights = self._held  # a load failed half way
             if not self._loaded or weights.path != self._held.path:
-                folder = await asyncio.to_thread(self._fetch, weights.path) if weights.path else self._base_folder
+                source = channel or await self._folder_of(weights)
                 await self._idle.wait()
                 self._loaded = False
-                await self._engine.load(folder)
+                await self._engine.load(source)
             self._held, self._loaded, self._asleep = weights, True, False
             self._gate.notify_all()
 
@@ -68,3 +68,6 @@ class Replica:
             if not self._asleep:
                 self._asleep, self._loaded = True, False
                 await self._engine.sleep()
+
+    async def _folder_of(self, weights: Weights) -> str:
+        return await asyncio.to_thread(self._fetch, weights.path) if weights.path else self._base_folder

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from agl_ray.types import InputError, RunError
-from agl_ray.types.training import Ids, Reply, Sampling
+from agl_ray.types.training import Channel, Ids, Reply, Sampling
 
 if TYPE_CHECKING:
     import tinker
@@ -72,14 +72,15 @@ class TinkerEngine:
             self.notices.append(_NO_END_TOKEN)
         return Reply(ids, logprobs, sequence.stop_reason)
 
-    async def load(self, folder: str) -> None:
-        """`folder` is the `tinker://` path of sampler weights, or "" for the base model."""
-        if not folder:
+    async def load(self, source: str | Channel) -> None:
+        """`source` is the `tinker://` path of sampler weights, or "" for the base model."""
+        assert isinstance(source, str)
+        if not source:
             self._client = self._base
             return
-        with service_errors(f"load {folder}"):
+        with service_errors(f"load {source}"):
             # On a thread, because the SDK takes a lock before it hands out the future.
-            created = await asyncio.to_thread(self._service.create_sampling_client, model_path=folder)
+            created = await asyncio.to_thread(self._service.create_sampling_client, model_path=source)
             self._client = await created
 
     async def sleep(self) -> None:

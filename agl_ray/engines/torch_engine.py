@@ -19,7 +19,7 @@ from agl_ray.engines.separate_batch import SeparateBatch
 from agl_ray.engines.shared_batch import SharedBatch
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import load_model, pick_device, pick_dtype
-from agl_ray.types.training import Ids, Reply, Sampling
+from agl_ray.types.training import Channel, Ids, Reply, Sampling
 
 # A pass costs almost as much for one request as for dozens, so an idle engine lets a burst arrive before it starts.
 _QUIET_S = 0.03
@@ -52,9 +52,10 @@ class TorchEngine:
             self._decoder = asyncio.create_task(self._decode())
         return await future
 
-    async def load(self, folder: str) -> None:
+    async def load(self, source: str | Channel) -> None:
+        assert isinstance(source, str)
         await self.sleep()
-        await asyncio.wrap_future(self._thread.submit(self._load, folder))
+        await asyncio.wrap_future(self._thread.submit(self._load, source))
 
     async def sleep(self) -> None:
         if self._decoder:

@@ -1,17 +1,34 @@
 """vLLM, by token id."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
 
 from agl_ray.engines.base import EngineSettings
+from agl_ray.model import broadcast
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
-from agl_ray.types.training import Ids, Reply, Sampling
+from agl_ray.types.training import Channel, Ids, Reply, Sampling
 
 
 class WorkerExtension:
     """Mixed into vLLM's worker."""
+
+    def receive_weights(self: Any, **channel: Any) -> str | None:
+        """Returns what went wrong. Raising in the middle of a reload would leave the model unfit for the next."""
+        failure = None
+
+        def received() -> Iterator[Any]:
+            nonlocal failure
+            try:
+                yield from broadcast.receive(Channel(**channel), self.device)
+            except RuntimeError as error:
+                failure = str(error)
+
+        self.reload_weights(weights_iterator=received())
+        return failure
 
     def repack_output_layer(self: Any) -> None:
         """On a CPU vLLM multiplies by a packed copy of each weight, and a reload leaves that of a tied head stale."""
@@ -79,13 +96,16 @@ class VllmEngine:
         logprobs = [choices[token].logprob for token, choices in zip(ids, output.logprobs, strict=True)]
         return Reply(ids, logprobs, "stop" if ids[-1] in sampling.stop_ids else "length")
 
-    async def load(self, folder: str) -> None:
+    async def load(self, source: str | Channel) -> None:
         # Room for the weights comes first and for the KV cache last, so loading has the rest to work in.
         if self._asleep:
             await self._llm.wake_up(["weights"])
         else:
             await self._llm.pause_generation(mode="abort")  # clears out requests whose callers have left
-        await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        if isinstance(source, str):
+            await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": source})
+        elif any(failures := await self._llm.collective_rpc("receive_weights", kwargs=asdict(source))):
+            raise RuntimeError(f"The broadcast of the weights failed: {next(filter(None, failures))}")
         if self._on_cpu:
             await self._llm.collective_rpc("repack_output_layer")
         if self._asleep:

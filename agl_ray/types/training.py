@@ -44,6 +44,16 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Channel:
+    """Where the members of one broadcast of weights meet."""
+
+    host: str
+    port: int
+    receivers: int
+    timeout_s: float
+
+
+@dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float  # 0 is greedy
