@@ -115,10 +115,11 @@ assert (one.state, two.state) == ("interrupted", "interrupted")
 assert set(one.rollouts().task) == {"one1", "one2"} and set(two.rollouts().task) == {"two1", "two2"}
 assert len(one.rollouts(last=3)) == 3
 assert max(one.metrics()["policy/logprob_gap"].max(), two.metrics()["policy/logprob_gap"].max()) < 1e-3
+import pytest
+pytest.raises(agl.InputError, one.chat, "Hello").match("Resume it")
+del one, two
+import gc; gc.collect()
 """)
-        kernel.send('one.chat("Hello")')
-        assert kernel.outcome()[0] == "InputError"
-        kernel.run("del one, two")
         nothing_is_held()
 
 

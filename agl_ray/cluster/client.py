@@ -17,8 +17,8 @@ def is_client() -> bool:
     return os.environ.get("RAY_ADDRESS", "").startswith("ray://")
 
 
-def on_head(kind: type, *arguments: Any) -> Callable[..., Any]:
-    """Makes a `kind` there. The result calls its methods by name."""
+def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[], None]]:
+    """Makes a `kind` there. Returns what calls its methods by name, and what ends it."""
     import ray
     from ray import cloudpickle
     from ray.exceptions import RayTaskError
@@ -43,8 +43,12 @@ def on_head(kind: type, *arguments: Any) -> Callable[..., Any]:
             except RayTaskError as error:
                 raise error.cause from None
 
-    call("", pickled)
-    return call
+    try:
+        call("", pickled)
+    except BaseException:
+        ray.kill(actor)
+        raise
+    return call, lambda: ray.kill(actor)
 
 
 class _Host:

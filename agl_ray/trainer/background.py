@@ -24,10 +24,14 @@ class BackgroundRun:
     """What `Trainer.start` returns. Interrupting a method that waits stops only the waiting, unless it says more."""
 
     def __init__(self, algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
-        self._call = _driver(algorithm, hosting, tasks, val_tasks)
+        self._call, self._end_driver = _driver(algorithm, hosting, tasks, val_tasks)
         self._read = 0
-        self.folder: str = self._call("folder")
-        self.resume()
+        try:
+            self.folder: str = self._call("folder")
+            self.resume()
+        except BaseException:
+            self._end_driver()  # a notebook keeps the traceback, and with it this object
+            raise
 
     @property
     def state(self) -> str:
@@ -66,11 +70,18 @@ class BackgroundRun:
     def resume(self, steps: int | None = None) -> None:
         """Returns when every part is up; an interrupt before that stops it. `steps` is a new `train.steps`."""
         self._call("start", steps)
-        with self.stopped_by_interrupt():
+        with self._stopped_by_interrupt():
             self._follow(lambda up: up)
 
+    def _run_out(self) -> None:
+        try:
+            with self._stopped_by_interrupt():
+                self.wait()
+        finally:
+            self._end_driver()
+
     @contextmanager
-    def stopped_by_interrupt(self) -> Iterator[None]:
+    def _stopped_by_interrupt(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
@@ -91,10 +102,16 @@ class BackgroundRun:
                 return state
 
 
-def _driver(algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> Callable[..., Any]:
+def fit_on_head(algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
+    BackgroundRun(algorithm, hosting, tasks, val_tasks)._run_out()
+
+
+def _driver(
+    algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any
+) -> tuple[Callable[..., Any], Callable[[], None]]:
     if not is_client():
         driver = Driver(algorithm, hosting, tasks, val_tasks)
-        return lambda method, *arguments: getattr(driver, method)(*arguments)
+        return lambda method, *arguments: getattr(driver, method)(*arguments), lambda: None
     if hosting["proxy"] or not isinstance(hosting["store"], LightningStoreClient | None):
         raise InputError("Over ray://, the run cannot reach a store or an llm_proxy in this process. Leave them out.")
     unbound = copy.copy(algorithm)

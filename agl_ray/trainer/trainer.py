@@ -21,7 +21,7 @@ from agl_ray.runner.crew import Crew, Supervisor
 from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
 from agl_ray.tracer.active import untraced
-from agl_ray.trainer.background import BackgroundRun
+from agl_ray.trainer.background import BackgroundRun, fit_on_head
 from agl_ray.trainer.components import build
 from agl_ray.types import Dataset, Hook, InputError, NamedResources
 
@@ -155,9 +155,7 @@ class Trainer:
     def _train_weights(self, algorithm: WeightTraining, crew: Crew | None, train: Any, val: Any) -> None:
         hosting = self._hosting(algorithm, crew)
         if is_client():
-            remote = BackgroundRun(algorithm, hosting, train, val)
-            with remote.stopped_by_interrupt():
-                remote.wait()
+            fit_on_head(algorithm, hosting, train, val)
             return
         run = algorithm.train_weights(Hosting(**hosting), train, val)
         if not self._store_given:
