@@ -3,15 +3,30 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, resolve_revision, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from agl_ray.types import InputError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+_USUAL_FILES = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+]
 COPIES: dict[str, Path] = {}  # by name, the models that this process has been brought
 
 
@@ -45,7 +60,25 @@ def _cached(name: str, weights: bool) -> Path | None:
 
 def _download(name: str, weights: bool) -> Path:
     with contextlib.nullcontext() if weights else disable_progress_bars():
-        return Path(snapshot_download(name, allow_patterns=patterns(weights)))
+        with contextlib.suppress(LocalEntryNotFoundError):
+            snapshot_download(name, allow_patterns=patterns(weights))
+        return _cached(name, weights) or _download_by_name(name, weights)
+
+
+def _download_by_name(name: str, weights: bool) -> Path:
+    """Some mirrors of the hub serve a model's files, but no list of them."""
+    revision = resolve_revision(name)
+    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+
+    def fetch(files: Iterable[str]) -> None:
+        for file in files:
+            with contextlib.suppress(RemoteEntryNotFoundError):
+                hf_hub_download(name, file, revision=revision)
+
+    fetch(_USUAL_FILES)
+    if weights:
+        fetch(_shards(folder))
+    return folder
 
 
 def patterns(weights: bool) -> list[str]:
@@ -53,6 +86,9 @@ def patterns(weights: bool) -> list[str]:
 
 
 def has_weights(folder: Path) -> bool:
+    return all((folder / shard).is_file() for shard in _shards(folder))
+
+
+def _shards(folder: Path) -> set[str]:
     index = folder / "model.safetensors.index.json"
-    shards = json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
-    return all((folder / shard).is_file() for shard in set(shards))
+    return set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
