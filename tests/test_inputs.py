@@ -7,6 +7,7 @@ import sys
 import pyarrow
 import pyarrow.parquet
 import pytest
+import yaml
 from omegaconf import OmegaConf
 from typer.testing import CliRunner
 
@@ -40,6 +41,15 @@ def test_a_shipped_config_loads_from_any_folder(file, tmp_path, monkeypatch):
     assert config.data.train != config.data.val
     if not config.data.train.startswith(("openai/", "data/")):  # on the hub, or made by a recipe
         assert not set(map(str, read(config.data.train))) & set(map(str, read(config.data.val)))
+
+
+def test_the_kuberay_job_asks_for_the_gpus_that_its_command_needs():
+    job = list(yaml.safe_load_all((ROOT / "recipes/kuberay/rayjob.yaml").read_text()))[-1]["spec"]
+    file, *overrides = job["entrypoint"].partition(" train /agl-ray/")[2].split()
+    config = load_config(ROOT / file, overrides)
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    cards = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert config.learner.ranks + config.sampler.replicas == group["replicas"] * cards
 
 
 def test_a_path_a_dict_and_omegaconf_give_the_same_config(tmp_path):

@@ -42,6 +42,16 @@ def test_an_unknown_task_is_named_before_training(change, named):
         trainer.fit(EnvAgent({"env_name": "scienceworld"}), [TASK, TASK | change])
 
 
+@pytest.mark.slow
+def test_numbers_may_be_as_a_csv_or_a_column_with_gaps_gives_them():
+    agent, world = EnvAgent({"env_name": "scienceworld"}), ScienceWorld()
+    written = [TASK | {"variation_idx": number, "max_steps": number} for number in (3, "3", 3.0)]
+    first, *others = map(world.reset, written)
+    assert others == [first, first] and first != world.reset(TASK)
+    assert [agent._max_steps(task) for task in written] == [3, 3, 3]
+    world.close()
+
+
 @pytest.mark.full
 def test_a_path_scores_as_in_the_packages_own_wrapper_and_replays_exactly():
     from scienceworld import ScienceWorldEnv

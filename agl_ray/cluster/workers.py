@@ -85,9 +85,8 @@ class WorkerPool:
                     started = True
                     await self._keep_busy(index, actor, proxies)
                 except RayError as error:
-                    if is_death(
-                        error
-                    ):  # once it works, the agent may be at fault, and rollout.max_attempts bounds that
+                    if is_death(error):
+                        # Once it works, the agent may be at fault, and rollout.max_attempts bounds that.
                         self._deaths.note("worker", index, error, strike=not started)
                     elif started or at_home:
                         raise

@@ -124,9 +124,10 @@ class EnvAgent(LitAgent[Any]):
 
     def _max_steps(self, task: Any) -> int:
         own = task.get("max_steps") if isinstance(task, dict) else None
-        if own is not None and not (isinstance(own, int | float) and own >= 1):
-            raise ValueError(f"its max_steps, {own!r}, must be a number of 1 or more")
-        return self.config.max_steps or int(own or _DEFAULT_STEPS)
+        steps = _DEFAULT_STEPS if own in (None, "") else environments.whole_number(own)
+        if not steps:
+            raise ValueError(f"its max_steps, {own!r}, must be a whole number of 1 or more")
+        return self.config.max_steps or steps
 
     def _seed(self, task: Any) -> int:
         """The rollouts of a task must start alike, or they could not be compared."""

@@ -91,3 +91,9 @@ def close(envs: list[Any]) -> None:
     for env in envs:
         with suppress(Exception):  # it may have no `close`, or be broken already
             env.close()
+
+
+def whole_number(cell: Any) -> int | None:
+    """A CSV gives a task's numbers as text, and a column with gaps gives them as 12.0."""
+    digits = str(cell).strip().removesuffix(".0")
+    return int(digits) if digits.isdecimal() else None

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
+from agl_ray.contrib.environments import whole_number
 from agl_ray.types import InputError
 
 _JAVA_OPTIONS = ["-Xmx1g", "-Xms64m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
@@ -57,7 +58,7 @@ class ScienceWorld:
             meant = get_close_matches(str(name), self.task_names, 1) or self.task_names
             raise ValueError(f"ScienceWorld has no task {name!r}. It has {', '.join(meant)}")
         count = self._simulator.getTaskMaxVariations(name)
-        if type(variation) is not int or not 0 <= variation < count:
+        if whole_number(variation) not in range(count):
             raise ValueError(f"{name} has the variations 0 to {count - 1}, and no {variation!r}")
 
     def variations(self, name: str) -> dict[str, list[int]]:
@@ -95,7 +96,7 @@ class ScienceWorld:
 
     def _load(self, task: dict[str, Any], gold: bool = False) -> None:
         self.check_task(task)
-        self._simulator.load(task["sub_task_name"], task["variation_idx"], _SIMPLIFICATIONS, gold)
+        self._simulator.load(task["sub_task_name"], whole_number(task["variation_idx"]), _SIMPLIFICATIONS, gold)
 
     def _strings(self, of_java: Any) -> list[str]:
         """Fetches a list at once, and frees it."""

@@ -215,9 +215,8 @@ class Batches:
         store = self._backend.store
         if worked or await store.get_steps(self._run_id, step.number):  # a step that is replayed has been judged before
             return
-        await store.discard_unfinished_steps(
-            self._run_id
-        )  # so that the same command tries again once the agent is mended
+        # The same command then tries again, once the agent is mended.
+        await store.discard_unfinished_steps(self._run_id)
         problem, count = _commonest_problem(outcomes)
         raise RunError(
             f"None of the {len(outcomes)} {mode} rollouts of step {step.number} worked. "
