@@ -12,6 +12,8 @@ import torch
 import agl_ray as agl
 from agl_ray.learner.learner import Learner
 from agl_ray.learner.sharding import Rank
+from agl_ray.loop.mirror import Mirror
+from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.step import Step
 from tests.support import agents
 from tests.support.audit import audit
@@ -120,6 +122,8 @@ async def test_a_lost_run_folder_resumes_from_the_copy_without_skipping_or_repea
     await fit(agent, *ASYNC, name="other")
     with pytest.raises(agl.InputError, match="another run's checkpoints"):
         await fit(agent, *ASYNC, url, name="other")
+    with pytest.raises(agl.InputError, match="another run's checkpoints"):  # as when both began at an empty place
+        Mirror(url.partition("=")[2], RunFolder(tmp_path / "other")).upload(keep=1)
 
 
 @pytest.mark.slow

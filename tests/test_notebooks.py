@@ -117,6 +117,7 @@ assert len(one.rollouts(last=3)) == 3
 assert max(one.metrics()["policy/logprob_gap"].max(), two.metrics()["policy/logprob_gap"].max()) < 1e-3
 import pytest
 pytest.raises(agl.InputError, one.chat, "Hello").match("Resume it")
+one.resume()
 del one, two
 import gc; gc.collect()
 """)

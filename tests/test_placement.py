@@ -1,7 +1,7 @@
 import pytest
 
 from agl_ray import InputError
-from agl_ray.cluster.placement import plan_layout
+from agl_ray.cluster.placement import check_split, plan_layout
 from agl_ray.config import load_config
 
 
@@ -41,3 +41,10 @@ def test_gpus_are_shared_when_there_are_too_few(gpus, overrides, shares):
 def test_what_cannot_fit_is_refused_with_the_sums(gpus, busy, overrides, sums):
     with pytest.raises(InputError, match=sums):
         plan(gpus, *overrides, busy=busy)
+
+
+def test_a_split_replica_needs_its_gpus_on_one_node():
+    config = load_config({"model": {"name": "owner/model"}, "sampler": {"replicas": 3, "tensor_parallel": 2}})
+    check_split(config, [0, 4, 3])
+    with pytest.raises(InputError, match="the nodes have 3, 3, 1"):
+        check_split(config, [3, 3, 1])

@@ -83,6 +83,14 @@ def test_sigterm_to_the_whole_group_saves_the_last_step(tiny, tmp_path):
 
 
 @pytest.mark.full
+def test_sigterm_while_the_model_loads_exits_with_130(tiny, tmp_path):
+    with started([*AGL, "train", write_project(tmp_path, tiny())], log := tmp_path / "log") as driver:
+        wait_until(lambda: any(tmp_path.glob("run/live/learner-0.json")) or not is_running(driver))
+        driver.terminate()
+        assert driver.wait(60) == 130 and "Traceback" not in log.read_text(), log.read_text()
+
+
+@pytest.mark.full
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
 def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tiny, tmp_path):
     config, disk = write_project(tmp_path, tiny()), tmp_path / "disk"

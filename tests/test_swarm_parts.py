@@ -40,6 +40,8 @@ def test_arguments_override_the_yaml_and_only_training_values_are_sent(tmp_path,
         ([], {}, 4, (4, 4, 4096, None)),
         ([], {"n_gpu": 2, "max_response_length": 64}, 4, (2, 2, 64, None)),
         (["learner.ranks=2", "sampler.max_tokens=9"], {}, 4, (2, 1, 9, None)),
+        (["sampler.tensor_parallel=2"], {}, 8, (4, 2, 4096, None)),
+        (["sampler.weight_transfer=nccl"], {"n_gpu": 3}, 4, (2, 1, 4096, None)),
         ([], {"max_prompt_length": 3000, "max_response_length": 100}, 0, (1, 1, 100, 512)),
     ],
 )
@@ -47,6 +49,13 @@ def test_what_a_job_leaves_unset_is_fitted_to_the_server(tiny, overrides, job, g
     config = Settings(None, overrides).fitted(JobValues(model=str(tiny()), **job), False, gpus)
     sampler = config.sampler
     assert (config.learner.ranks, sampler.replicas, sampler.max_tokens, sampler.max_context) == expected
+
+
+def test_each_run_of_a_server_has_its_own_place_for_copies(tiny):
+    settings = Settings(None, ["run.checkpoint_url=s3://bucket/runs/"])
+    runs = [settings.fitted(JobValues(model=str(tiny()), batch_size=size), False, 0).run for size in (1, 2)]
+    assert [run.checkpoint_url for run in runs] == [f"s3://bucket/{run.dir}" for run in runs]
+    assert runs[0].dir != runs[1].dir
 
 
 def read(file):

@@ -85,6 +85,8 @@ class WeightTraining(Algorithm, ABC):
             crew = hosting.crew and hosting.crew.with_concurrency(config.rollout.concurrency)
             codec = read_model(config.model.name, config.sampler.max_context)
             demonstrate = self._demonstrator(codec, tasks) if own_tasks else None
+            if demonstrate and config.train.max_staleness:
+                raise InputError("train.max_staleness: nothing is sampled for given conversations. Leave the key out.")
             others = {name: each for name, each in hosting.resources.items() if name != "main_llm"}
             plan = Plan(config, run, crew, proxy, hosting.store_host, others, codec.max_context)
             self._check_backend(plan)
@@ -129,7 +131,9 @@ class WeightTraining(Algorithm, ABC):
                     await batches.report_evaluations()  # those that ended during the last step
 
         def stop_at_once() -> bool:
-            return hosting.stop.is_set() or (hosting.finish.is_set() and not hosting.began.is_set())
+            if hosting.finish.is_set() and not hosting.began.is_set():
+                raise KeyboardInterrupt  # there is nothing to save yet
+            return hosting.stop.is_set()
 
         with Terminal(config.train.steps, hosting.output) as terminal:
             with launch(run, config) as notes:
@@ -168,6 +172,8 @@ class WeightTraining(Algorithm, ABC):
             )
         if plan.crew and (agent := resolve_in_driver(plan.crew.agent)) and (shared := copy_agent(agent)[1]):
             terminal.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
+        if plan.config.rollout.runtime_env and not plan.config.rollout.workers:
+            terminal.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
         if resumed_at := plan.run.checkpoints.newest_step():
             terminal.say(f"It has a checkpoint of step {resumed_at} of {plan.config.train.steps}.")
 

@@ -11,8 +11,9 @@ import ray
 
 from agl_ray.cluster.failures import as_run_error
 from agl_ray.cluster.parts import Parts
-from agl_ray.cluster.placement import Layout, fit_to_cluster, reserve
+from agl_ray.cluster.placement import Layout, fit_to_cluster, release, reserve
 from agl_ray.cluster.replicas import LEARNER_HAS_GPU
+from agl_ray.cluster.runtime_env import keep_uploaded
 from agl_ray.cluster.sampler import Sampler
 from agl_ray.cluster.session import ray_session
 from agl_ray.cluster.site import Site
@@ -37,12 +38,14 @@ def ray_backend(plan: Plan, terminal: Terminal) -> Iterator["RayBackend"]:
         sampler = Sampler(site, config.sampler.replicas)
         if not own_cluster:
             sampler.delete()  # what a killed driver left would hold resources
+            release(site.tag)
             _clear_nodes(site)
             stack.callback(_clear_nodes, site)
         layout = fit_to_cluster(config)
         terminal.say(layout.describe(config))
         terminal.activity("loading the model")
-        groups, deaths = stack.enter_context(reserve(config, layout)), Deaths(plan.run, terminal)
+        groups = stack.enter_context(reserve(config, layout, f"{site.tag}-{site.launch}"))
+        deaths = Deaths(plan.run, terminal)
         parts = Parts(plan, site, layout, groups, deaths, terminal, own_cluster)
         stack.callback(parts.end)
         if not own_cluster:
@@ -76,6 +79,7 @@ class RayBackend:
             await training()
 
         watchers = [Watchdog(self._run, self._config.run, self._deaths, self._terminal).watch(), self._workers.tend()]
+        watchers.append(keep_uploaded(self._parts.environment))
         if not self._layout.shares_gpus:  # there it can come back only in its own turn
             watchers.append(self._learners.tend())
         main, *others = map(asyncio.ensure_future, [start_and_train(), *watchers])

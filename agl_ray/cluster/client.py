@@ -1,6 +1,8 @@
 """A `ray://` client is outside the cluster, so its driver runs in an actor on the head node."""
 
+import functools
 import os
+import secrets
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +23,10 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
     """Makes a `kind` there. Returns what calls its methods by name, and what ends it."""
     import ray
     from ray import cloudpickle
-    from ray.exceptions import RayTaskError
+    from ray.exceptions import RayActorError, RayTaskError
 
     from agl_ray.cluster.failures import as_run_error
+    from agl_ray.cluster.placement import release
 
     if not ray.is_initialized():
         ray.init(log_to_driver=False)
@@ -35,6 +38,13 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
         ) from None
     shell: Any = ray.remote(_Host)
     actor = shell.options(num_cpus=0, resources={"node:__internal_head__": 0.001}, max_concurrency=8).remote()
+    mark = f"-hosted-{secrets.token_hex(4)}"
+
+    @functools.cache
+    def end() -> None:
+        if ray.is_initialized():
+            ray.kill(actor)
+            ray.get(ray.remote(num_cpus=0)(release).remote(mark))
 
     def call(method: str, *arguments: Any) -> Any:
         with as_run_error("The driver on the head node"):
@@ -42,13 +52,16 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
                 return ray.get(actor.call.remote(method, *arguments))
             except RayTaskError as error:
                 raise error.cause from None
+            except RayActorError:
+                end()
+                raise
 
     try:
-        call("", pickled)
+        call("", pickled, mark)
     except BaseException:
-        ray.kill(actor)
+        end()
         raise
-    return call, lambda: ray.kill(actor)
+    return call, end
 
 
 class _Host:
@@ -59,7 +72,7 @@ class _Host:
 
         from agl_ray.cluster.jobs import HOSTED
 
-        os.environ[HOSTED] = "1"
+        os.environ[HOSTED] = arguments[1]
         try:
             kind, given = cloudpickle.loads(arguments[0])
         except ImportError as error:

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from agl_ray.cluster.failures import as_run_error, is_death, plain_text
 from agl_ray.cluster.watchdog import Deaths
-from agl_ray.loop.checkpoints import Checkpoints
+from agl_ray.loop.checkpoints import Checkpoints, step_of
 from agl_ray.rl.updates import Update
 from agl_ray.types.training import Channel, Metrics
 
@@ -90,10 +90,14 @@ class Learners:
         meeting: Any = f"rendezvous-{secrets.token_hex(4)}"
         if len(set(await self._on_all("node"))) > 1:
             (meeting,) = await self._on_all("listen", ranks=1)
-        checkpoint, saved = self._checkpoints.newest(), self._checkpoints.newest_step()
-        self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers))[0]
+        checkpoint = self._checkpoints.newest()  # read once, since the loop may be promoting the next
+        try:
+            self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers))[0]
+        finally:
+            if checkpoint and not checkpoint.exists():
+                raise _RankLost(0, FileNotFoundError(f"{checkpoint} gave way to a newer one while it was loaded."))
         for version, updates in self._unsaved.items():
-            if version >= saved:
+            if not checkpoint or version >= step_of(checkpoint):
                 await self._on_all("step", [], updates, version)
         self._loaded = True
 

@@ -38,7 +38,7 @@ class Parts:
         """`alone` if the cluster is the run's own, and so will never have another node."""
         self.groups, self._plan, self._site, self._layout = groups, plan, site, layout
         config, self._token = plan.config, access.token()
-        self._environment = uploaded(config.rollout.runtime_env)
+        self.environment = uploaded(config.rollout.runtime_env)
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
         self._named: dict[str, Any] = {}
         if not alone:
@@ -105,7 +105,7 @@ class Parts:
     def _start_worker(self, index: int, worker_id: str, at_home: bool) -> Any:
         assert self.groups.workers
         place = self._bundle(HOME_BUNDLE) if at_home else PlacementGroupSchedulingStrategy(self.groups.workers, index)
-        shell = _placed(WorkerActor, place, num_cpus=0 if at_home else LIGHT_CPU, runtime_env=self._environment)
+        shell = _placed(WorkerActor, place, num_cpus=0 if at_home else LIGHT_CPU, runtime_env=self.environment)
         return shell.remote(self._site, index, worker_id, self._crew, self._actors_store, self._token)
 
     def _bundle(self, index: int) -> PlacementGroupSchedulingStrategy:

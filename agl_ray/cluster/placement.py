@@ -1,15 +1,17 @@
 """Decides what each part reserves, and refuses at once a run that cannot fit."""
 
 import importlib.util
+import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
+from agl_ray.cluster.jobs import HOSTED
 from agl_ray.config import Config
 from agl_ray.types import InputError
 
@@ -99,9 +101,19 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
     return Layout(engine, gpus, shares, config.train.max_staleness > 0)
 
 
+def check_split(config: Config, gpus_by_node: Sequence[int]) -> None:
+    replicas, split = config.sampler.replicas, config.sampler.tensor_parallel
+    if any(gpus_by_node) and sum(gpus // split for gpus in gpus_by_node) < replicas:
+        raise InputError(
+            f"sampler.tensor_parallel={split}: each of sampler.replicas={replicas} needs that many GPUs on one node, "
+            f"and the nodes have {', '.join(map(str, gpus_by_node))}. Lower those keys."
+        )
+
+
 def fit_to_cluster(config: Config) -> Layout:
     total = ray.cluster_resources()
     plan_layout(config, total, total)
+    check_split(config, [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]])
     try:
         return plan_layout(config, total, ray.available_resources())
     except InputError:
@@ -110,16 +122,25 @@ def fit_to_cluster(config: Config) -> Layout:
 
 
 @contextmanager
-def reserve(config: Config, layout: Layout) -> Iterator[Groups]:
+def reserve(config: Config, layout: Layout, name: str) -> Iterator[Groups]:
     """The first bundle is on the driver's node, where the run folder is. Ray moves the others if their node is lost."""
     ranks, workers = config.learner.ranks, config.rollout.workers
     bundles = [{"CPU": 2 * LIGHT_CPU}, *[{"CPU": MODEL_CPU, **({"GPU": 1} if layout.gpus else {})}] * ranks]
     labels = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}] + [{}] * ranks
+    name += os.environ.get(HOSTED, "")
+    light = [{"CPU": LIGHT_CPU}] * workers
     with (
-        _reserved(bundles, strategy="PACK", bundle_label_selector=labels) as main,
-        _reserved([{"CPU": LIGHT_CPU}] * workers, strategy="SPREAD") if workers else nullcontext() as spread,
+        _reserved(bundles, name=f"{name}-main", strategy="PACK", bundle_label_selector=labels) as main,
+        _reserved(light, name=f"{name}-workers", strategy="SPREAD") if workers else nullcontext() as spread,
     ):
         yield Groups(main, spread)
+
+
+def release(mark: str) -> None:
+    """Removes the groups with `mark` in their name. If an actor made them, Ray keeps them until its job ends."""
+    for group_id, group in placement_group_table().items():
+        if mark in group["name"] and group["state"] != "REMOVED":
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
 
 
 @contextmanager

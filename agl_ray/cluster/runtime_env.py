@@ -1,14 +1,18 @@
 """`rollout.runtime_env`: the workers' own packages, files and variables."""
 
+import asyncio
 import copy
 import tempfile
 from typing import Any
 
+from ray._private.runtime_env.packaging import pin_runtime_env_uri
 from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
 from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 from ray.runtime_env import RuntimeEnv
 
 from agl_ray.types import InputError
+
+_PIN_S = 600
 
 
 def check_runtime_env(given: dict[str, Any]) -> None:
@@ -32,3 +36,12 @@ def uploaded(given: dict[str, Any] | None) -> dict[str, Any]:
             raise InputError(f"rollout.runtime_env: {error}") from None
     environment.pop("excludes", None)
     return environment
+
+
+async def keep_uploaded(environment: dict[str, Any]) -> None:
+    """Ray deletes an upload after ten minutes unless a job holds it, and a worker may be replaced at any time."""
+    named = [environment.get("working_dir", ""), *environment.get("py_modules", ())]
+    while uploads := [uri for uri in named if uri.startswith("gcs://")]:
+        for uri in uploads:
+            await asyncio.to_thread(pin_runtime_env_uri, uri, expiration_s=_PIN_S)
+        await asyncio.sleep(_PIN_S / 4)

@@ -2,9 +2,9 @@
 
 import asyncio
 import functools
-import hashlib
 import logging
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -31,8 +31,7 @@ _SERVE_LOCK = threading.Lock()  # two runs of one process must not both start Se
 class Sampler:
     def __init__(self, site: Site, replicas: int) -> None:
         self._site, self._replicas = site, replicas
-        self._prefix = f"agl-{site.run_id}-{hashlib.sha256(bytes(site.path)).hexdigest()[:6]}-"
-        self.name = self._prefix + site.launch
+        self.name = f"{site.tag}-{site.launch}"
 
     @functools.cached_property
     def _handle(self) -> Any:
@@ -69,7 +68,7 @@ class Sampler:
         """Also the apps of this run's earlier launches."""
         with _SERVE_LOCK:
             for name in serve.status().applications:
-                if name.startswith(self._prefix):
+                if name.startswith(self._site.tag):
                     serve.delete(name)
 
     async def deploy(self, plan: Plan, layout: Layout, group: PlacementGroup) -> None:
@@ -101,6 +100,7 @@ class Sampler:
         deployment: Any = serve.deployment(**options)(BundleGuest if layout.shares_gpus else EngineHost)
         app = deployment.bind(self._site, settings, layout.sharers(config, self._replicas), group)
         await asyncio.to_thread(self._submit, app)
+        deadline = time.monotonic() + config.run.stall_s
         while True:
             state = (await asyncio.to_thread(serve.status)).applications.get(self.name)
             if state and state.status == ApplicationStatus.RUNNING:
@@ -108,6 +108,12 @@ class Sampler:
             if state and state.status == ApplicationStatus.DEPLOY_FAILED:
                 why = "\n".join(each.message for each in state.deployments.values()) or state.message
                 raise RunError(f"The sampler did not start; see {plan.run.logs}.\n{why}")
+            # The watchdog minds a replica once it has a process.
+            if time.monotonic() > deadline and (placed := _count_placed(plan)) < self._replicas:
+                raise RunError(
+                    f"Within run.stall_s, the cluster found room for {placed} of sampler.replicas={self._replicas}. "
+                    f"Each needs {MODEL_CPU} CPUs and {gpus} GPUs free on one node."
+                )
             await asyncio.sleep(0.2)
 
     def _submit(self, app: Any) -> None:
@@ -119,6 +125,10 @@ class Sampler:
                 wait_for_ingress_deployment_creation=False,
                 wait_for_applications_running=False,
             )
+
+
+def _count_placed(plan: Plan) -> int:
+    return sum(entry["role"] == "sampler" for entry in plan.run.processes())
 
 
 def _errors_only(record: logging.LogRecord) -> bool:

@@ -42,6 +42,11 @@ class Site:
         return RunFolder(self.path)
 
     @property
+    def tag(self) -> str:
+        """Starts the name of what may outlive a launch. A copied run folder has the same id, but another path."""
+        return f"agl-{self.run_id}-{hashlib.sha256(bytes(self.path)).hexdigest()[:6]}"
+
+    @property
     def shares_disk(self) -> bool:
         return _existed(self._marker)
 
@@ -95,7 +100,7 @@ class Site:
 
     @property
     def _node_folder(self) -> Path:
-        return Path(tempfile.gettempdir(), f"agl-{self.run_id}")
+        return Path(tempfile.gettempdir(), self.tag)
 
     def _ask_depot(self, method: str, *arguments: Any) -> Any:
         return ray.get(getattr(actor_named(self.name_of("depot"), self.namespace), method).remote(*arguments))

@@ -33,6 +33,7 @@ def part_name(role: str, index: int) -> str:
 class Deaths:
     def __init__(self, run: RunFolder, terminal: Terminal) -> None:
         self.hangs: dict[tuple[str, int], str] = {}  # why the watchdog has ended a part
+        self.noted: Counter[str] = Counter()  # by role, since the launch
         self._run, self._terminal = run, terminal
         self._by_role: Counter[str] = Counter()
         self._strikes: Counter[tuple[str, int]] = Counter()
@@ -40,6 +41,7 @@ class Deaths:
     def note(self, role: str, index: int, error: BaseException | None = None, strike: bool = True) -> None:
         """Raises RunError at a part's fifth strike within one step."""
         name, hang = part_name(role, index), self.hangs.pop((role, index), None)
+        self.noted[role] += 1
         self._by_role[role] += 1
         self._strikes[role, index] += strike
         if self._strikes[role, index] >= MAX_DEATHS:
@@ -70,6 +72,7 @@ class _Watched:
     """Time is counted in rounds, so that a driver that was itself held up blames nobody."""
 
     entry: dict[str, Any]
+    earlier_deaths: int
     silent_s: float = 0
     stalled_s: float = 0
     ended: bool = False
@@ -95,7 +98,7 @@ class Watchdog:
         if known is None or (known.entry["pid"], known.entry["born"]) != (entry["pid"], entry["born"]):
             if known and entry["role"] in _REPLACED_BY_RAY:
                 self._deaths.note(*key)
-            self._watched[key] = known = _Watched(entry)
+            self._watched[key] = known = _Watched(entry, self._deaths.noted[entry["role"]])
             return known
         known.silent_s = known.silent_s + BEAT_S if entry["beat"] == known.entry["beat"] else 0
         stalled = entry["progress"] is not None and entry["progress"] == known.entry["progress"]
@@ -109,6 +112,8 @@ class Watchdog:
         if part.ended:
             if role == "proxy" and index:  # it serves only its own node, which may have gone
                 self._run.entry_of(*key).unlink(missing_ok=True)
+            elif role == "learner" and part.earlier_deaths == self._deaths.noted[role]:
+                part.silent_s = 0  # on shared GPUs it is not replaced before its turn
             elif part.silent_s > config.silence_s + config.stall_s:
                 raise RunError(
                     f"{name} has gone, and nothing has replaced it within run.stall_s. The cluster may have no room "

@@ -17,6 +17,10 @@ def name_of(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name[5:])
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -80,7 +84,7 @@ class Checkpoints:
 
     def _all(self) -> list[Path]:
         whole = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
-        return sorted(whole, key=lambda path: int(path.name[5:]))
+        return sorted(whole, key=step_of)
 
 
 def _flush(path: Path) -> None:

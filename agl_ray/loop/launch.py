@@ -117,13 +117,14 @@ async def _prepare(run: RunFolder, config: Config, store: LightningStore, notes:
 
 
 def _check_resume(run: RunFolder, config: Config, steps_done: int) -> None:
+    anew = "name a new run.dir" + " and run.checkpoint_url" * bool(config.run.checkpoint_url)
     if config.train.steps < steps_done:
         raise InputError(
-            f"train.steps: the run in {run.path} has already done {steps_done} steps. Raise it, or name a new run.dir."
+            f"train.steps: the run in {run.path} has already done {steps_done} steps. Raise it, or {anew}."
         )
     if changed := _changes(run, config, _FIXED_KEYS):
         raise InputError(
-            f"run.dir: {run.path} holds a run in which {changed}. Use those values to resume it, or name a new run.dir."
+            f"run.dir: {run.path} holds a run in which {changed}. Use those values to resume it, or {anew}."
         )
 
 

@@ -36,9 +36,8 @@ class Mirror:
             if not (steps := self._steps()):
                 return None
             source = self._folder(steps[-1])
-            run_id = json.loads(self._files.cat_file(f"{source}/{_RUN_FILES}/run.json"))["id"]
-            if run_id != run.id and (run.checkpoints.newest() or run.logged_steps()):
-                raise InputError(f"{_KEY}: {self._url} holds another run's checkpoints. Name a new place.")
+            if run.checkpoints.newest() or run.logged_steps():
+                self._check_owner()
             if steps[-1] <= run.checkpoints.newest_step():
                 return None
             staging = run.checkpoints.staging()
@@ -58,6 +57,7 @@ class Mirror:
         if not (newest := run.checkpoints.newest()):
             return
         with self._failing(RunError, "did not take the checkpoint"):
+            self._check_owner()  # another run may have begun while the place was still empty
             if (step := run.checkpoints.newest_step()) not in self._steps():
                 files = {str(file.relative_to(newest)): file for file in newest.rglob("*") if file.is_file()}
                 files |= {f"{_RUN_FILES}/{file.name}": file for file in run.files_to_resume()}
@@ -71,6 +71,11 @@ class Mirror:
                 if self._files.exists(manifest := f"{self._folder(old)}/{MANIFEST}"):
                     self._files.rm(manifest)
                 self._files.rm(self._folder(old), recursive=True)
+
+    def _check_owner(self) -> None:
+        for step in self._steps()[-1:]:
+            if json.loads(self._files.cat_file(f"{self._folder(step)}/{_RUN_FILES}/run.json"))["id"] != self._run.id:
+                raise InputError(f"{_KEY}: {self._url} holds another run's checkpoints. Name a new place.")
 
     def _folder(self, step: int) -> str:
         return f"{self._root}/{name_of(step)}"

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,8 @@ class BackgroundRun:
     def __init__(self, algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
         self._call, self._end_driver = _driver(algorithm, hosting, tasks, val_tasks)
         self._read = 0
+        # On a thread, since the collector may run while this one is inside Ray's client.
+        weakref.finalize(self, threading.Thread(target=self._end_driver, daemon=True).start).atexit = False
         try:
             self.folder: str = self._call("folder")
             self.resume()

@@ -56,10 +56,12 @@ class Settings:
         config = self.config(job)
         unset: dict[str, Any] = {"run.dir": self._folder(config, job, fresh)}
         chosen: dict[str, Any] = {}
+        if (url := config.run.checkpoint_url) and _get(self._tree, "run.dir") is None:  # each run has its own copies
+            chosen["run.checkpoint_url"] = f"{url.rstrip('/')}/{Path(unset['run.dir']).name}"
         if job:
             if (job.n_gpu or 0) > max(gpus, 1):
                 raise InputError(f"n_gpu: the job asks for {job.n_gpu}, and the server has {gpus}. Leave it out.")
-            counts = dict.fromkeys(("learner.ranks", "sampler.replicas"), job.n_gpu or max(gpus, 1))
+            counts = _counts(config, job.n_gpu or max(gpus, 1))
             if job.n_gpu:
                 chosen |= counts
             elif all(_get(self._tree, key) is None for key in counts):
@@ -91,6 +93,15 @@ def differences(job: JobValues, config: Config) -> list[str]:
     """What a job asks for that the run does otherwise."""
     tree = config.model_dump()
     return [f"{key} is {_get(tree, key)}" for key, value in _translate(job).items() if value != _get(tree, key)]
+
+
+def _counts(config: Config, gpus: int) -> dict[str, int]:
+    """Every GPU has a rank and a replica, unless the replicas need their own: then they get up to half."""
+    sampler = config.sampler
+    if sampler.tensor_parallel == 1 and sampler.weight_transfer != "nccl" and sampler.share_gpus is not False:
+        return {"learner.ranks": gpus, "sampler.replicas": gpus}
+    replicas = max(1, gpus // 2 // sampler.tensor_parallel)
+    return {"learner.ranks": max(1, gpus - replicas * sampler.tensor_parallel), "sampler.replicas": replicas}
 
 
 def _translate(job: JobValues) -> dict[str, Any]:
