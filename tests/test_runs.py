@@ -118,6 +118,7 @@ def assert_keeps_to_this_machine(processes, but):
     assert Path(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
+@pytest.mark.full
 def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, tiny):
     config = write_project(tmp_path, tiny(), "with_mishaps", tasks=["die", "hang", "fine"], val=["hang"])
     web_proxy = os.environ | {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}  # closed

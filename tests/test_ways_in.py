@@ -82,6 +82,7 @@ def test_a_verl_file_trains_lora_in_three_terminals(tmp_path, tiny):
     assert (len(trained), len({each["task"]["data_id"] for each in trained})) == (32, 4)
 
 
+@pytest.mark.full
 def test_an_unguarded_script_beside_unpicklable_globals_joins_a_running_ray(tmp_path, tiny):
     options = {"learning_rate": 1e-2, "max_tokens": 6, "lora_rank": 4, "llm_proxy_port": free_port()}
     code = f"""

@@ -10,6 +10,8 @@ from agl_ray.store.paging import Page, equals, query_table
 from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
 from agl_ray.types.spans import AnySpan
 
+_REPORT_S = 2  # for a live runner to report a timeout first, since only it can say where the agent was
+
 
 def update_attempt(
     db: Database,
@@ -104,7 +106,8 @@ def expire_attempts(db: Database) -> None:
         # Nobody could be heard while the store was down.
         silence = now - max(row["last_heartbeat_time"] or row["start_time"], db.opened_at)
         lapsed = row["lease_until"] and now > max(row["lease_until"], db.opened_at + lifecycle.LEASE_S)
-        late = timeout is not None and now - row["start_time"] > timeout
+        grace = _REPORT_S if row["lease_until"] else 0
+        late = timeout is not None and now - row["start_time"] > timeout + grace
         if late or lapsed or (patience is not None and silence > patience):
             attempt = lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"])
             lifecycle.move_attempt(db, attempt, "timeout" if late else "unresponsive")
