@@ -90,6 +90,17 @@ async def test_the_watchdog(store, monkeypatch, limit, ending):
     assert (await store.get_worker_by_id("worker")).status == "unknown"
 
 
+@pytest.mark.parametrize(("leased", "status"), [(True, "preparing"), (False, "timeout")])
+async def test_a_live_runner_has_a_moment_to_report_its_own_timeout(store, monkeypatch, leased, status):
+    now = [time.time()]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr("time.time", lambda: now[0])
+    await store.enqueue_rollout("task", config=RETRY.model_copy(update={"timeout_seconds": 3}))
+    (rollout,) = await store.dequeue_many_rollouts(limit=1, worker_id="worker", leased=leased)
+    now[0] += 3.5
+    assert (await store.get_latest_attempt(rollout.rollout_id)).status == status
+
+
 async def test_a_late_report_is_marked_stale_and_changes_nothing(store):
     await store.open_batch("run", 1, "train", ["task"], 1, RETRY, 0)
     late = await store.dequeue_rollout("slow")

@@ -10,7 +10,7 @@ from agl_ray.store.paging import Page, equals, query_table
 from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
 from agl_ray.types.spans import AnySpan
 
-_REPORT_S = 2  # for a live runner to report a timeout first, since only it can say where the agent was
+_REPORT_S = 1  # for a live runner to report a timeout first, since only it can say where the agent was
 
 
 def update_attempt(
