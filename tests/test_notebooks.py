@@ -58,7 +58,9 @@ class Kernel:
 
     def outcome(self):
         """The name of the cell's exception, or `ok`; and the traceback."""
-        reply = self._client.get_shell_msg(timeout=600)["content"]
+        while (message := self._client.get_shell_msg(timeout=600))["msg_type"] != "execute_reply":
+            pass  # a kernel that was slow to start answers several requests for its details
+        reply = message["content"]
         return reply.get("ename", "ok"), re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(reply.get("traceback", ())))
 
     def run(self, code):
