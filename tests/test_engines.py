@@ -222,13 +222,13 @@ class TestTorchEngine:
         from agl_ray.engines.shared_batch import SharedBatch
 
         engine = start(tiny())
-        engine.batch, widths = SharedBatch(engine._model, memory_bytes=2**18), []
+        engine.batch, widths = SharedBatch(engine._model, memory_bytes=2**16), []
         engine._model.register_forward_pre_hook(lambda *_: widths.append(len(engine.batch.requests)))
-        prompts = [ids(10 + 9 * n, n % 2) for n in range(10)]
+        prompts = [np.append(np.int32(10 + n), ids(29)) for n in range(10)]  # they share nothing
         replies = await asyncio.gather(*(engine.generate(prompt, sampling()) for prompt in prompts))
         for prompt, reply in zip(prompts, replies, strict=True):
             assert_plain(model, prompt, reply)
-        assert 1 < max(widths) < 5
+        assert max(widths) == 3  # of 38 tokens each, in 128 slots
 
     async def test_diverged_weights_are_an_error_that_says_so(self, tiny, tmp_path):
         broken = plain_model(tiny())

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from agl_ray.learner import policy
+from agl_ray.learner import policy, token_scores, tree_attention
 from agl_ray.learner.learner import Learner
 from agl_ray.learner.sharding import Rank, gather_weights
 from agl_ray.model.loading import load_model
@@ -67,6 +67,17 @@ def test_recomputed_activations_and_chunked_logits_change_nothing(tiny, batch, e
     backward(learner, *batch)
     assert len(passes) == 2
     assert relative_error(gradient_of(learner), expected) < EXACT
+
+
+@pytest.mark.parametrize("kind", ["llama", "windowed"])
+@pytest.mark.parametrize("block", [1, 7])
+def test_attention_and_scores_in_small_blocks_change_nothing(tiny, monkeypatch, kind, block):
+    monkeypatch.setattr(tree_attention, "BLOCK_NODES", block)
+    monkeypatch.setattr(token_scores, "CPU_LOGITS_AT_ONCE", block * 320)
+    batch, learner = mixed_batch(tiny(kind)), start(tiny(kind), "algorithm.entropy_coef=0.2")
+    backward(learner, *batch)
+    assert not learner.policy.has_dense_masks
+    assert relative_error(gradient_of(learner), plain_gradient(tiny(kind), *batch, entropy_coef=0.2)) < EXACT
 
 
 @pytest.mark.parametrize("kind", ["windowed", "capped", "dropout", "block_dropout", "convolution"])
@@ -227,7 +238,7 @@ def test_flex_attention_masks_give_the_flat_logprobs(tiny, kind):
     trajectories, credits = mixed_batch(tiny(kind))
     samples = samples_of(trajectories, credits)
     model = policy.Policy(load_model(tiny(kind), torch.float32).to("cuda" if torch.cuda.is_available() else "cpu"))
-    flat, _ = model(flat_pack([[sample] for sample in samples]))
+    flat = model(flat_pack([[sample] for sample in samples])).logprobs
     model.model.set_attn_implementation("flex_attention")
-    tree, _ = model(tree_pack(samples))
+    tree = model(tree_pack(samples)).logprobs
     torch.testing.assert_close(tree.sort().values, flat.sort().values, atol=1e-4, rtol=0)

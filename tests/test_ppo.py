@@ -89,7 +89,8 @@ def test_the_critic_warms_up_alone_and_goes_on_exactly_after_a_checkpoint(tiny, 
     resumed = start(tiny(), *settings, checkpoint=tmp_path)
     learner.version = resumed.version = 1
     ours, theirs = (each.learn(batch[0], [batch[1]] * 2) for each in (learner, resumed))
-    assert ours == pytest.approx(theirs, abs=1e-5)
+    timed = {key: ours[key] for key in ours if key.startswith(("time/", "learner/"))}
+    assert ours == pytest.approx(theirs | timed, abs=1e-5)
     assert ours["train/updated"] == 2 and ours["critic/explained_variance"] > 0.05
 
 

@@ -69,6 +69,21 @@ def loss(**tensors):
     assert "Learner rank 0 has died 5 times" in result.stderr and "The card fell off the bus." in result.stderr
 
 
+@pytest.mark.full
+def test_a_learner_that_runs_out_of_memory_halves_its_packs_and_carries_on(tiny, tmp_path):
+    (tmp_path / "greedy.py").write_text("""
+import torch
+def loss(logprobs, advantages, **_):
+    if len(logprobs) > 6:  # more than one reply
+        torch.empty(2**50)
+    return -advantages * logprobs
+""")
+    settings = "algorithm.loss=greedy:loss", "learner.pack_tokens=44", "data.val=null"
+    output = succeeds(agl("train", write_project(tmp_path, tiny()), *settings))
+    assert "Learner rank 0 ran out of memory, and starts again with packs half the size." in output
+    assert [step["train/updated"] for step in read_lines(tmp_path / "run/metrics.jsonl")] == [1, 1]
+
+
 def test_sigterm_to_the_whole_group_saves_the_last_step(tiny, tmp_path):
     run, config = tmp_path / "run", write_project(tmp_path, tiny())
     with started([*AGL, "train", config, "train.steps=10000", "train.save_every=0"], tmp_path / "log") as driver:

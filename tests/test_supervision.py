@@ -25,7 +25,7 @@ async def test_ranks_whose_checkpoint_is_pruned_as_they_load_it_start_again_from
         checkpoints.promote(step, DataPosition([], []))
         checkpoints.prune(keep=1)
 
-    async def load(meeting, checkpoint, sharers):
+    async def load(meeting, checkpoint, sharers, thrift):
         loaded.append(checkpoint.name)
         if len(loaded) == 1:
             save(6)

@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
-from pydantic_core import from_json
 
 from agl_ray.chat.dialects import CLOSE, DIALECTS, OPEN, Dialect, Hermes, Marker, ToolCall
 from agl_ray.chat.grammar import json_rule
@@ -130,6 +129,8 @@ class ChatTemplate:
 
 def _with_parsed_arguments(message: Message) -> Message:
     """Templates expect objects. Arguments that are none stay text, so that the model sees what it wrote."""
+    from pydantic_core import from_json  # here, so that an engine can run without pydantic
+
     if not message.get("tool_calls"):
         return message
     calls = []

@@ -111,6 +111,10 @@ class RayBackend:
     async def roll_out(self) -> None:
         await self._workers.roll_out()
 
+    async def take_times(self) -> Metrics:
+        replicas, store = await asyncio.gather(self._sampler.tell_all("take_times"), self._parts.take_store_times())
+        return max(replicas, key=lambda times: times["time/sampler_s"], default={}) | store
+
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         wanted = {rollout_id for update in updates for rollout_id in update}
         batches = await self._workers.take_batches(wanted, self._config.train.max_staleness)

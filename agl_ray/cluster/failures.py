@@ -8,6 +8,8 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError, RuntimeEnvSet
 
 from agl_ray.types import RunError
 
+_OUT_OF_MEMORY = re.compile("MemoryError|out of memory|can't allocate memory|running low on memory")
+
 
 def plain_text(error: BaseException) -> str:
     return re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
@@ -18,6 +20,12 @@ def is_death(error: BaseException) -> bool:
     if isinstance(error, ActorDiedError) and error.actor_init_failed:
         return False
     return isinstance(error, RayError) and not isinstance(error, RayTaskError | RuntimeEnvSetupError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By torch's word, Python's or Ray's. The kernel's cannot be told from any other kill."""
+    cause = getattr(error, "cause", error)
+    return bool(_OUT_OF_MEMORY.search(f"{type(cause).__name__} {cause}"))
 
 
 @contextmanager

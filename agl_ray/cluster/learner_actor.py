@@ -41,7 +41,7 @@ class LearnerActor:
         port, self._listener = listener.getsockname()[1], listener.detach()
         return address, port
 
-    def load(self, meeting: str | tuple[str, int], checkpoint: Path | None, sharers: int) -> list[str]:
+    def load(self, meeting: str | tuple[str, int], checkpoint: Path | None, sharers: int, thrift: int) -> list[str]:
         """`meeting` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
         take_cores(sharers)
         from agl_ray.learner.learner import Learner
@@ -56,7 +56,7 @@ class LearnerActor:
             rank = replace(rank, interface=_cluster_interface())
         with self._working():
             site.adopt_model()
-            self._learner = Learner(self._config, rank, checkpoint and site.fetch(checkpoint))
+            self._learner = Learner(self._config, rank, checkpoint and site.fetch(checkpoint), thrift)
         return self._learner.notices
 
     def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update], version: int) -> Metrics:

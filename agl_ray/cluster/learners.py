@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from agl_ray.cluster.failures import as_run_error, is_death, plain_text
+from agl_ray.cluster.failures import as_run_error, is_death, is_out_of_memory, plain_text
 from agl_ray.cluster.watchdog import Deaths
 from agl_ray.loop.checkpoints import Checkpoints, step_of
 from agl_ray.rl.updates import Update
@@ -35,6 +35,7 @@ class Learners:
         self._checkpoints, self._deaths = checkpoints, deaths
         self._ranks = [start_actor(index) for index in range(count)]
         self._loaded = False
+        self._thrift = 0  # how often a step has run out of memory
         self._unsaved: dict[int, Sequence[Update]] = {}  # by the version that they were applied to
         self._turn = asyncio.Lock()
 
@@ -92,7 +93,7 @@ class Learners:
             (meeting,) = await self._on_all("listen", ranks=1)
         checkpoint = self._checkpoints.newest()  # read once, since the loop may be promoting the next
         try:
-            self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers))[0]
+            self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers, self._thrift))[0]
         finally:
             if checkpoint and not checkpoint.exists():
                 raise _RankLost(0, FileNotFoundError(f"{checkpoint} gave way to a newer one while it was loaded."))
@@ -104,7 +105,9 @@ class Learners:
     def _replace(self, loss: _RankLost) -> None:
         for rank in self._ranks:
             ray.kill(rank)
-        self._deaths.note("learner", loss.index, loss.error)
+        self._thrift += (starved := is_out_of_memory(loss.error))
+        news = "ran out of memory, and starts again with packs half the size." if starved else None
+        self._deaths.note("learner", loss.index, loss.error, news=news)
         self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
 
     async def _on_all(self, method: str, *arguments: Any, ranks: int | None = None) -> list[Any]:
@@ -115,9 +118,9 @@ class Learners:
                 return await asyncio.gather(*calls)
             except RayError as error:
                 lost_peer = self._count > 1 and _LOST_PEER.search(repr(getattr(error, "cause", "")))
-                if not (is_death(error) or lost_peer):
+                if not (is_death(error) or lost_peer or (method == "step" and is_out_of_memory(error))):
                     raise
                 await asyncio.wait(calls, timeout=1)  # a peer's complaint may come before the news of the death
                 errors = {n: each for n, call in enumerate(calls) if call.done() and (each := call.exception())}
-                index = next((n for n, each in errors.items() if is_death(each)), min(errors))
+                index = max(errors, key=lambda n: (is_out_of_memory(errors[n]), is_death(errors[n])))
                 raise _RankLost(index, errors[index]) from None

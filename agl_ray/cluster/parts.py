@@ -27,6 +27,7 @@ from agl_ray.loop.backend import Plan
 from agl_ray.loop.terminal import Terminal
 from agl_ray.serving import LOOPBACK, access
 from agl_ray.store import LightningStore, LightningStoreClient
+from agl_ray.types.training import Metrics
 
 _LASTING = {"max_restarts": -1, "max_task_retries": -1}  # the watchdog sets the limit
 
@@ -76,6 +77,9 @@ class Parts:
 
         waits = self.proxies.home_url(), self.workers.ready(), self.learners.call("node")
         await asyncio.gather(*map(of, self._named), *waits)
+
+    async def take_store_times(self) -> Metrics:
+        return await self._named["store"].take_times.remote() if "store" in self._named else {}
 
     def end(self) -> None:
         """Those that Ray would otherwise try to restart for ever, once their placement group has gone."""

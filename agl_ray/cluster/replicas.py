@@ -18,7 +18,7 @@ from agl_ray.cluster.pulse import Pulse
 from agl_ray.cluster.site import Site
 from agl_ray.engines import EngineSettings, Replica, start_engine
 from agl_ray.model.files import model_folder
-from agl_ray.types.training import Channel, Ids, Reply, Sampling, Weights
+from agl_ray.types.training import Channel, Ids, Metrics, Reply, Sampling, Weights
 
 LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
 MAX_IN_FLIGHT = 4096  # Serve's default of 5 would starve the batch
@@ -66,6 +66,9 @@ class EngineHost(LaneEnd):
     async def notices(self) -> list[str]:
         return self._engine.notices
 
+    async def take_times(self) -> Metrics:
+        return self._replica.take_times()
+
     async def check_health(self) -> None:
         self._checks += 1
         self._engine.check_health()
@@ -101,6 +104,9 @@ class BundleGuest(LaneEnd):
 
     async def notices(self) -> list[str]:
         return await self._host.notices.remote()
+
+    async def take_times(self) -> Metrics:
+        return await self._host.take_times.remote()
 
     async def check_health(self) -> None:
         await self._host.check_health.remote()

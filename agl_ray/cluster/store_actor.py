@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from agl_ray.cluster.site import Site, actor_named
 from agl_ray.serving import access
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.store.wire import PREFIX
+from agl_ray.types.training import Metrics
 
 
 class StoreActor:
@@ -24,6 +26,7 @@ class StoreActor:
 
         pulse = Pulse(site, "store")
         access.adopt(token)
+        self._busy_s = 0.0
         if isinstance(address, str):
             self._store: LightningStore = LightningStoreClient(address)
             pulse.progress = lambda: None
@@ -32,7 +35,14 @@ class StoreActor:
             serve_http(pulse, "store", store_app(self._store), *address, f"{PREFIX}/resources/latest")
 
     async def perform_many(self, requests: list[bytes]) -> list[bytes]:
-        return [await self._outcome(request) for request in requests]
+        began = time.perf_counter()
+        outcomes = [await self._outcome(request) for request in requests]
+        self._busy_s += time.perf_counter() - began
+        return outcomes
+
+    async def take_times(self) -> Metrics:
+        seconds, self._busy_s = self._busy_s, 0.0
+        return {"time/store_s": seconds}
 
     async def _outcome(self, request: bytes) -> bytes:
         try:

@@ -38,7 +38,9 @@ class Deaths:
         self._by_role: Counter[str] = Counter()
         self._strikes: Counter[tuple[str, int]] = Counter()
 
-    def note(self, role: str, index: int, error: BaseException | None = None, strike: bool = True) -> None:
+    def note(
+        self, role: str, index: int, error: BaseException | None = None, strike: bool = True, news: str | None = None
+    ) -> None:
         """Raises RunError at a part's fifth strike within one step."""
         name, hang = part_name(role, index), self.hangs.pop((role, index), None)
         self.noted[role] += 1
@@ -51,7 +53,7 @@ class Deaths:
                 "\n\nThe same command resumes the run."
             )
         if not hang:
-            self._terminal.say(f"{name} died, and is replaced.")
+            self._terminal.say(f"{name} {news or 'died, and is replaced.'}")
 
     def end_step(self) -> Metrics:
         counts: Metrics = {f"restarts/{role}": count for role, count in self._by_role.items()}

@@ -270,9 +270,9 @@ class LearnerConfig(Section):
     packing: Literal["tree", "flat"] = "tree"
     """`tree` computes a shared prefix once. `flat` shares only between the turns of one rollout."""
     pack_tokens: Count | None = None
-    """Tokens in one forward pass; a longer call gets a pass to itself. Unset, chosen from the device."""
+    """Tokens in one forward pass; a longer call gets a pass to itself. Unset, chosen from the memory there is."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Recompute activations to save memory. `auto` does so for packs of more than 1,024 tokens."""
+    """Recompute activations to save memory. `auto` does so in as few layers as lets each pack fit."""
 
 
 class WorkersConfig(Section):

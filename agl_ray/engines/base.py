@@ -1,5 +1,6 @@
 """What every engine does. tests/test_engines.py holds each to it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -21,6 +22,7 @@ class Engine(Protocol):
     """`load` and `sleep` are called only while nothing is being generated."""
 
     notices: list[str]
+    seconds: Counter[str]  # spent on "prefill" and "decode", if it can tell them apart. The reader may clear it
 
     async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
         """Samples from all that the grammar allows, at the given temperature. Cancelling it stops the work."""

@@ -6,10 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from agl_ray.chat.grammar import next_mask
 from agl_ray.model.masking import mask_logits
 from agl_ray.types.training import Ids, Reply, Sampling
+
+_BLOCK = 128
 
 
 class Request:
@@ -57,18 +60,26 @@ def sample(logits: torch.Tensor, requests: Sequence[Request]) -> tuple[list[int]
     """One token for each request, and its logprob. Temperature 0 takes the likeliest, with its logprob at 1."""
     temperatures = torch.tensor([request.sampling.temperature for request in requests], device=logits.device)
     greedy = temperatures == 0
-    logits = logits.float() / temperatures.masked_fill(greedy, 1)[:, None]
+    logits = logits.float().div_(temperatures.masked_fill(greedy, 1)[:, None])
     if bound := [row for row, request in enumerate(requests) if request.matcher]:
         masks = torch.from_numpy(np.stack([next_mask(requests[row].matcher) for row in bound]))
         logits[bound] = mask_logits(logits[bound], masks.to(logits.device))
-    logprobs = logits.log_softmax(-1)
-    cumulative = logprobs.exp().cumsum_(-1)
+    probabilities = logits.softmax(-1)
+    # A running sum over the whole vocabulary is slow, so a block is drawn first, and then a token of it.
+    padding = -logits.shape[1] % _BLOCK
+    blocks = (pad(probabilities, (0, padding)) if padding else probabilities).unflatten(1, (-1, _BLOCK))
+    chosen = _draw(blocks.sum(-1), requests)
+    tokens = chosen * _BLOCK + _draw(blocks[range(len(requests)), chosen], requests)
+    if greedy.any():
+        tokens[greedy] = probabilities[greedy].argmax(-1)
+    return tokens.tolist(), probabilities.gather(1, tokens[:, None])[:, 0].log().tolist()
+
+
+def _draw(weights: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+    cumulative = weights.double().cumsum(-1)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
         raise FloatingPointError("The model's logits are not finite: its weights have diverged. Lower train.lr.")
-    # Draws lie in (0, total], so the search never lands on a token of probability 0.
-    draws = torch.tensor([[1 - request.random.random()] for request in requests], device=logits.device)
-    tokens = torch.searchsorted(cumulative, draws * totals)
-    if greedy.any():
-        tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    # Draws lie in (0, total], so the search never lands on a weight of 0.
+    draws = totals.new_tensor([[1 - request.random.random()] for request in requests])
+    return torch.searchsorted(cumulative, draws * totals)[:, 0]

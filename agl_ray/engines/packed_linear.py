@@ -19,8 +19,10 @@ class PackedLinear(nn.Module):
 
 
 def pack_linear_layers(model: nn.Module) -> None:
-    """Does nothing where torch has no oneDNN."""
+    """Does nothing where torch has no oneDNN, or oneDNN lacks the model's precision."""
     if not torch.backends.mkldnn.is_available():
+        return
+    if next(model.parameters()).dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
     for parent in list(model.modules()):
         for name, layer in parent.named_children():

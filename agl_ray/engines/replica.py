@@ -1,10 +1,11 @@
 """Keeps an engine on the weights that its requests ask for."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from agl_ray.engines.base import Engine
-from agl_ray.types.training import Channel, Ids, Reply, Sampling, Weights
+from agl_ray.types.training import Channel, Ids, Metrics, Reply, Sampling, Weights
 
 
 class Replica:
@@ -24,6 +25,7 @@ class Replica:
         self._in_flight = 0
         self._idle = asyncio.Event()
         self._idle.set()
+        self._busy_s, self._counted_at = 0.0, time.perf_counter()
 
     @property
     def is_busy(self) -> bool:
@@ -37,11 +39,13 @@ class Replica:
         async with self._gate:
             await self._gate.wait_for(lambda: not self._asleep)
             version = self._held.version
+            self._count_time()
             self._in_flight += 1
             self._idle.clear()
         try:
             return await self._engine.generate(prompt, sampling), version
         finally:
+            self._count_time()
             self._in_flight -= 1
             if not self._in_flight:
                 self._idle.set()
@@ -68,6 +72,17 @@ class Replica:
             if not self._asleep:
                 self._asleep, self._loaded = True, False
                 await self._engine.sleep()
+
+    def take_times(self) -> Metrics:
+        """Since the last call: how long it had a request, and what the engine did meanwhile."""
+        self._count_time()
+        seconds, self._busy_s = {"sampler": self._busy_s, **self._engine.seconds}, 0.0
+        self._engine.seconds.clear()
+        return {f"time/{name}_s": each for name, each in seconds.items()}
+
+    def _count_time(self) -> None:
+        before, self._counted_at = self._counted_at, time.perf_counter()
+        self._busy_s += bool(self._in_flight) * (self._counted_at - before)
 
     async def _folder_of(self, weights: Weights) -> str:
         return await asyncio.to_thread(self._fetch, weights.path) if weights.path else self._base_folder

@@ -1,42 +1,25 @@
-"""Decodes many requests in one forward pass, and prefills a prefix that they share once.
+"""Decodes many requests in one forward pass. A prefix that they share is computed, held and read once.
 
-Each running request owns a row of one KV tensor, so a decode step reads the cache in place. A new request copies the
-longest prefix that another row, or a finished request, already has, and computes only the rest. The model is stock
-transformers with our attention function, which does the cache's work: the forward pass is one flat run of tokens.
+The model is stock transformers with our attention function, which does the cache's work: the forward pass is one flat
+run of tokens.
 """
 
-from dataclasses import dataclass
+import functools
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from torch import Tensor
 
+from agl_ray.engines.cohorts import Cohort, plan_cohorts
 from agl_ray.engines.decoding import Request
+from agl_ray.engines.prefix_cache import Cached, PrefixCache, Slots
+from agl_ray.model.attention import OWN_ATTENTION
 from agl_ray.model.loading import attention_windows, layer_kinds
-from agl_ray.types.training import Ids, shared_length
 
-_ATTENTION = "agl_shared_batch"
-_PREFILL_TOKENS = 2048  # in one pass; the request that crosses the limit still gets in whole
+_PREFILL_TOKENS = 1024  # in one pass; the request that crosses the limit still gets in whole
 _MAX_ROWS = 256
-_MAX_FINISHED = 256
-
-
-@dataclass(frozen=True, eq=False)
-class _Finished:
-    ids: Ids
-    kv: torch.Tensor  # [layer, 2, head, token, dim]
-
-
-@dataclass(frozen=True, eq=False)
-class _Prefill:
-    """A new row. Its first `start` tokens come from `donor`: a row before it, or a finished request."""
-
-    row: int
-    donor: int | _Finished
-    start: int
-    end: int
+_MAX_SLOTS = 2**19
 
 
 class SharedBatch:
@@ -44,141 +27,111 @@ class SharedBatch:
         """Raises NotImplementedError for a model whose attention this does not reproduce."""
         config = model.config.get_text_config()
         windows = attention_windows(config)
-        AttentionInterface.register(_ATTENTION, _attention)
-        model.set_attn_implementation(_ATTENTION)
-        self.requests: list[Request] = []  # by row; those with a prefill to do are last
+        model.set_attn_implementation(OWN_ATTENTION)
+        self.requests: list[Request] = []
         self.computed_tokens = 0
         self._model = model
         self._windows = [windows[kind] for kind in layer_kinds(config)]
-        self._prefills: list[_Prefill] = []
-        self._finished: list[_Finished] = []  # oldest first
-        self._decode_lengths = torch.empty(0)
-        self._decode_masks: dict[int | None, torch.Tensor] = {}
+        self._slots: dict[Request, Slots] = {}
+        self._unfilled: dict[Request, int] = {}  # where the prefill of a new request begins
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        # [layer, key or value, row, head, token, dim]
-        self._kv = torch.zeros(len(self._windows), 2, 0, heads, 0, dim, dtype=model.dtype, device=model.device)
-        tokens = memory_bytes // (len(self._windows) * 2 * heads * dim * self._kv.element_size())
-        # Growing the rows holds two copies for a moment.
-        self._row_budget, self._finished_budget = tokens * 2 // 5, tokens // 5
+        self._slot_shape = (
+            2,
+            heads,
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        )
+        slot_bytes = len(self._windows) * int(np.prod(self._slot_shape)) * model.dtype.itemsize
+        self._allocate(min(max(0, memory_bytes) // slot_bytes, _MAX_SLOTS))
 
     def admit(self, request: Request) -> bool:
-        rows = len(self.requests) + 1
-        too_big = rows * max(each.max_length for each in [request, *self.requests]) > self._row_budget
-        prefilling = sum(prefill.end - prefill.start for prefill in self._prefills)
-        if self.requests and (too_big or rows > _MAX_ROWS or prefilling >= _PREFILL_TOKENS):
+        prefilling = sum(len(each.ids) - start for each, start in self._unfilled.items())
+        if len(self.requests) == _MAX_ROWS or prefilling >= _PREFILL_TOKENS:
             return False
+        if request.max_length > self._cache.size and not self.requests:
+            self._allocate(request.max_length)
+        running = [Cached(each.ids, slots) for each, slots in self._slots.items()]
         # The last token is always computed, since its logits are needed.
-        wanted = request.ids[:-1]
-        donors: list[tuple[int, int | _Finished]] = [(0, rows - 1)]
-        donors += [(shared_length(wanted, other.ids), row) for row, other in enumerate(self.requests)]
-        donors += [(shared_length(wanted, finished.ids), finished) for finished in self._finished]
-        start, donor = max(donors, key=lambda pair: pair[0])
-        if isinstance(donor, _Finished):
-            self._finished.remove(donor)
-            self._finished.append(donor)
-        self._prefills.append(_Prefill(rows - 1, donor, start, len(request.ids)))
+        if not (claimed := self._cache.claim(request.ids[:-1], request.max_length, running)):
+            return False
+        self._slots[request], self._unfilled[request] = claimed
         self.requests.append(request)
         return True
 
-    def forward(self) -> torch.Tensor:
-        lengths = [len(request.ids) for request in self.requests]
-        self._make_room(len(lengths), max(lengths))
-        decoding = len(lengths) - len(self._prefills)
-        starts = [length - 1 for length in lengths[:decoding]] + [prefill.start for prefill in self._prefills]
-        tokens = np.concatenate([request.ids[start:] for request, start in zip(self.requests, starts, strict=True)])
-        positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, lengths, strict=True)])
-        device = self._kv.device
-        self._decode_lengths = torch.tensor(lengths[:decoding], device=device)
-        self._decode_masks = {}
-        logits = self._model(
-            input_ids=torch.tensor(tokens, dtype=torch.long, device=device)[None],
-            position_ids=torch.tensor(positions, device=device)[None],
-            logits_to_keep=torch.tensor(np.cumsum(np.subtract(lengths, starts)) - 1, device=device),
+    def forward(self) -> Tensor:
+        sequences = [self._slots[request][: len(request.ids)] for request in self.requests]
+        starts = [self._unfilled.pop(request, len(request.ids) - 1) for request in self.requests]
+        tokens = [request.ids[start:] for request, start in zip(self.requests, starts, strict=True)]
+        new = [(np.arange(start, len(slots)), slots[start:]) for slots, start in zip(sequences, starts, strict=True)]
+        positions, written = (self._tensor(np.concatenate(each)) for each in zip(*new, strict=True))
+        readers = [_Reader(cohort, positions, self._kv) for cohort in plan_cohorts(sequences, starts)]
+        self.computed_tokens += len(positions)
+        return self._model(
+            input_ids=self._tensor(np.concatenate(tokens))[None],
+            position_ids=positions[None],
+            logits_to_keep=self._tensor(np.cumsum(list(map(len, tokens))) - 1),
             use_cache=False,
-            agl_batch=self,
+            agl_attend=functools.partial(self._attend, written, readers),
         ).logits[0]
-        self.computed_tokens += len(tokens)
-        self._prefills = []
-        return logits
 
     def remove(self, request: Request) -> None:
-        """Keeps the request's KV for later turns, and fills its row with the last one. Call it after `forward`."""
-        row, last = self.requests.index(request), len(self.requests) - 1
-        ids = request.ids[:-1]  # the newest token has no KV yet
-        self._remember(_Finished(ids, self._kv[:, :, row, :, : len(ids)].clone()))
-        if row != last:
-            self.requests[row] = self.requests[last]
-            length = len(self.requests[row].ids)
-            self._kv[:, :, row, :, :length] = self._kv[:, :, last, :, :length]
-        self.requests.pop()
+        """Call it after `forward`."""
+        self.requests.remove(request)
+        self._cache.finish(Cached(request.ids[:-1], self._slots.pop(request)))  # the newest token has no KV yet
 
-    def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-    ) -> torch.Tensor:
-        """Writes one layer's new keys and values, each [head, token, dim], and attends. Returns [token, head, dim]."""
-        cache, new, window = self._kv[layer], torch.stack([key, value]), self._windows[layer]
-        if new.shape[1::2] != cache.shape[2::2]:
+    def _attend(
+        self, written: Tensor, readers: "list[_Reader]", layer: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        cache, new = self._kv[layer], torch.stack([key.transpose(0, 1), value.transpose(0, 1)], 1)
+        if new.shape[1:] != cache.shape[1:]:
             raise NotImplementedError("its keys and values do not have the shape that its config gives")
-        at = len(self._decode_lengths)
-        outputs = [self._decode(cache, query[:, :at], new[:, :, :at], window, scale)] if at else []
-        for prefill in self._prefills:
-            row, start, end = cache[:, prefill.row], prefill.start, prefill.end
-            donor = prefill.donor.kv[layer] if isinstance(prefill.donor, _Finished) else cache[:, prefill.donor]
-            own = slice(at, at := at + end - start)
-            row[:, :, :start] = donor[:, :, :start]
-            row[:, :, start:end] = new[:, :, own]
-            mask = _visible(torch.arange(start, end, device=query.device), end, window)
-            output = scaled_dot_product_attention(
-                query[None, :, own], row[:1, :, :end], row[1:, :, :end], mask, scale=scale, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+        cache.index_copy_(0, written, new)
+        output = torch.empty_like(query)
+        for reader in readers:
+            output.index_copy_(1, reader.tokens, reader.attend(query, cache, self._windows[layer]))
+        return output
 
-    def _decode(
-        self, cache: torch.Tensor, query: torch.Tensor, new: torch.Tensor, window: int | None, scale: float | None
-    ) -> torch.Tensor:
-        heads, rows, dim = query.shape
-        positions = self._decode_lengths - 1
-        if window not in self._decode_masks:
-            self._decode_masks[window] = _visible(positions, int(positions.max()) + 1, window)[:, None, None]
-        mask = self._decode_masks[window]
-        cache[:, torch.arange(rows, device=query.device), :, positions] = new.permute(2, 0, 1, 3)
-        keys, values = cache[:, :rows, :, : mask.shape[-1]]
-        # Query heads that share a KV head act as its tokens, so the cache is read once.
-        grouped = query.transpose(0, 1).reshape(rows, keys.shape[1], -1, dim)
-        return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(rows, heads, dim)
+    def _allocate(self, slots: int) -> None:
+        self._cache = PrefixCache(slots)
+        # [layer, slot, key or value, head, dim]
+        shape = len(self._windows), slots, *self._slot_shape
+        self._kv = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
 
-    def _make_room(self, rows: int, length: int) -> None:
-        old = self._kv
-        layers, _, old_rows, heads, old_length, dim = old.shape
-        if rows <= old_rows and length <= old_length:
-            return
-        longest_possible = max(request.max_length for request in self.requests)
-        length = min(longest_possible, 2 * length)
-        rows = max(rows, min(_MAX_ROWS, max(old_rows, rows * 3 // 2), self._row_budget // longest_possible))
-        # Zeros, because attention would spread a NaN even from a masked slot.
-        self._kv = old.new_zeros(layers, 2, rows, heads, length, dim)
-        rows, length = min(rows, old_rows), min(length, old_length)
-        self._kv[:, :, :rows, :, :length] = old[:, :, :rows, :, :length]
-
-    def _remember(self, new: _Finished) -> None:
-        kept = [old for old in self._finished if shared_length(old.ids, new.ids) < len(old.ids)]
-        self._finished = [*kept[1 - _MAX_FINISHED :], new]
-        while sum(len(finished.ids) for finished in self._finished) > self._finished_budget:
-            del self._finished[0]
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self._kv.device)
 
 
-def _visible(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
-    distance = positions[:, None] - torch.arange(length, device=positions.device)
-    return (distance >= 0) & (distance < (window or length))
+class _Reader:
+    """One cohort's attention, with what is the same in every layer."""
 
+    def __init__(self, cohort: Cohort, positions: Tensor, kv: Tensor) -> None:
+        heads, device = kv.shape[3], kv.device
+        places = torch.from_numpy(cohort.tokens).to(device)
+        self.tokens, self._positions = places.flatten(), positions[places]
+        self._shared_length = len(cohort.shared)
+        # The rows to gather from a layer's cache, in the order [key or value, head, slot].
+        offsets = torch.arange(2 * heads, device=device)[:, None]
+        self._shared, self._own = (
+            (torch.tensor(slots, device=device).flatten() * 2 * heads + offsets).flatten()
+            for slots in (cohort.shared, cohort.own)
+        )
+        self._masks: dict[int | None, Tensor] = {}
 
-def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **options: Any
-) -> tuple[torch.Tensor, None]:
-    if "agl_batch" not in options or key.shape != value.shape:
-        raise NotImplementedError("its attention layers do not follow transformers' attention interface")
-    if extras := [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]:
-        raise NotImplementedError(f"its attention uses {extras[0]}")
-    return options["agl_batch"].attend(module.layer_idx, query[0], key[0], value[0], options.get("scaling"))[None], None
+    def attend(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        """Query heads that share a KV head act as its tokens, so each key is read once."""
+        (heads, _, group, dim), (rows, queries) = query.shape, self._positions.shape
+        query, cache = query.index_select(1, self.tokens), cache.view(-1, dim)
+        keys, values = cache.index_select(0, self._own).view(2, heads * rows, -1, dim)
+        scores = torch.bmm(query.view(heads * rows, -1, dim), keys.mT).view(heads, rows * queries * group, -1)
+        if split := self._shared_length:
+            shared_keys, shared_values = cache.index_select(0, self._shared).view(2, heads, -1, dim)
+            scores = torch.cat([torch.bmm(query.view(heads, -1, dim), shared_keys.mT), scores], -1)
+        if window not in self._masks:
+            distance = self._positions.view(-1, 1, 1) - torch.arange(scores.shape[-1], device=query.device)
+            hidden = (distance < 0) | (distance >= (window or scores.shape[-1]))
+            self._masks[window] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
+        scores.view(heads, rows * queries, group, -1).add_(self._masks[window])
+        weights = scores.softmax(-1)
+        output = torch.bmm(weights[..., split:].reshape(heads * rows, queries * group, -1), values).view(heads, -1, dim)
+        if split:
+            output += torch.bmm(weights[..., :split], shared_values)
+        return output.view_as(query)

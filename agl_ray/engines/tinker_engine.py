@@ -1,6 +1,7 @@
 """The engine that samples from a Tinker service, through its SDK."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -39,6 +40,7 @@ class TinkerEngine:
 
     def __init__(self, service: "tinker.ServiceClient", base_model: str) -> None:
         self.notices: list[str] = []
+        self.seconds: Counter[str] = Counter()
         self._service = service
         self._closed = False
         with service_errors(f"sample from {base_model}", cure="Set model_name to a model that it serves."):

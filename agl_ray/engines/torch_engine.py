@@ -3,12 +3,11 @@
 import asyncio
 import gc
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from agl_ray.chat.grammar import Grammars
@@ -18,7 +17,7 @@ from agl_ray.engines.packed_linear import pack_linear_layers
 from agl_ray.engines.separate_batch import SeparateBatch
 from agl_ray.engines.shared_batch import SharedBatch
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import load_model, pick_device, pick_dtype
+from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
 from agl_ray.types.training import Channel, Ids, Reply, Sampling
 
 # A pass costs almost as much for one request as for dozens, so an idle engine lets a burst arrive before it starts.
@@ -30,6 +29,7 @@ _CPU_MEMORY_SHARE = 0.2
 class TorchEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self.notices: list[str] = []
+        self.seconds: Counter[str] = Counter()
         self._settings = settings
         self._device = pick_device()
         self._dtype = pick_dtype(settings.precision, self._device)
@@ -98,7 +98,10 @@ class TorchEngine:
             while self._waiting and batch.admit(self._waiting[0]):
                 self._waiting.popleft()
             if running := list(batch.requests):
+                began, before = time.perf_counter(), batch.computed_tokens
                 tokens, logprobs = sample(batch.forward(), running)
+                spent, decoding = time.perf_counter() - began, len(running) / (batch.computed_tokens - before)
+                self.seconds.update({"decode": spent * decoding, "prefill": spent * (1 - decoding)})
                 replies = map(Request.append, running, tokens, logprobs)
                 finished = {request: reply for request, reply in zip(running, replies, strict=True) if reply}
                 ended |= finished
@@ -135,7 +138,7 @@ class TorchEngine:
         self.batch = self._new_batch()
 
     def _pack(self) -> None:
-        if self._shares and self._device.type == "cpu" and self._dtype == torch.float32:
+        if self._shares and self._device.type == "cpu":
             pack_linear_layers(self._model)
 
     def _unload(self) -> None:
@@ -147,7 +150,7 @@ class TorchEngine:
     def _new_batch(self) -> Batch:
         if not self._shares:
             return SeparateBatch(self._model)
+        memory = device_memory(self._device)
         if self._device.type == "cpu":
-            return SharedBatch(self._model, int(psutil.virtual_memory().total * _CPU_MEMORY_SHARE))
-        allowed = int(torch.cuda.mem_get_info(self._device)[1] * self._settings.gpu_memory)
-        return SharedBatch(self._model, allowed - self._model.get_memory_footprint())
+            return SharedBatch(self._model, int(memory * _CPU_MEMORY_SHARE))
+        return SharedBatch(self._model, int(memory * self._settings.gpu_memory) - self._model.get_memory_footprint())

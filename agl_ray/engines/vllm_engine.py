@@ -1,6 +1,7 @@
 """vLLM, by token id."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -50,6 +51,7 @@ class VllmEngine:
 
         device = pick_device()
         self.notices: list[str] = []
+        self.seconds: Counter[str] = Counter()
         self._on_cpu = device.type == "cpu"
         self._frees_memory = settings.shares_gpu and not self._on_cpu  # vLLM's CPU build cannot
         self._asleep = False

@@ -14,7 +14,9 @@ from transformers import AutoTokenizer
 
 from agl_ray.chat.grammar import Grammars
 from agl_ray.config import Config
+from agl_ray.learner.costs import Costs
 from agl_ray.learner.critic import Critic
+from agl_ray.learner.meter import Meter, useful_flops
 from agl_ray.learner.network import Network
 from agl_ray.learner.objective import policy_loss
 from agl_ray.learner.sharding import Rank, join_ranks
@@ -23,14 +25,9 @@ from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.rl.gae import with_advantages
 from agl_ray.rl.losses import clipped_value_loss, kl_estimate, truncated_importance
 from agl_ray.rl.packs import Floats, Pack, Sample, samples_of
-from agl_ray.rl.plan import plan_packs
 from agl_ray.rl.updates import Update, combine_metrics
 from agl_ray.types.training import Metrics, Trajectory
 
-_GPU_PACK_TOKENS = 16384
-# A dense mask pays for every pair of nodes, so CPU packs are only as large as sharing needs.
-_CPU_PACK_TOKENS = (512, 4096)
-_CHECKPOINT_ABOVE_TOKENS = 1024
 _TOKEN_MEANS = (
     "policy/entropy",
     "policy/clip_fraction",
@@ -41,7 +38,8 @@ _TOKEN_MEANS = (
 
 
 class Learner:
-    def __init__(self, config: Config, rank: Rank, checkpoint: Path | None = None) -> None:
+    def __init__(self, config: Config, rank: Rank, checkpoint: Path | None = None, thrift: int = 0) -> None:
+        """`thrift` is how often the run's learner has run out of memory."""
         self._config, self._rank, algorithm = config, rank, config.algorithm
         self._device, self._base = pick_device(), model_folder(config.model.name)
         self._grammars, self._policy_loss = Grammars(self._base), policy_loss(algorithm)
@@ -63,13 +61,17 @@ class Learner:
         self._networks = list(
             filter(None, [self._actor, self._reference, self.critic.network if self.critic else None])
         )
+        dtype = pick_dtype(config.model.precision, self._device)
+        self._costs = Costs(config.learner, self._networks, dtype, self._device, thrift)
+        self._meter = Meter(self._device, dtype, rank.count)
 
     def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
         """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
         # So a checkpoint needs no random state: a loss of the user's draws the same numbers when a step is replayed.
         torch.manual_seed(int(np.random.SeedSequence([self._config.run.seed, self.version]).generate_state(1)[0]))
+        self._meter.reset()
         batches, metrics = self.prepare(trajectories, updates)
-        return metrics | combine_metrics([self._update(batch) for batch in batches])
+        return metrics | combine_metrics([self._update(batch) for batch in batches]) | self._meter.metrics()
 
     def prepare(
         self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]
@@ -157,10 +159,11 @@ class Learner:
     def _update(self, samples: Sequence[Sample]) -> Metrics:
         """`train/updated` is 0 if the policy had no gradient, or no finite one."""
         metrics, norms = self.backward(samples), {}
-        if metrics["tokens/computed"] and not self._warming_up:
-            norms["train/grad_norm"] = self._actor.update()
-        if metrics["tokens/computed"] and self.critic:
-            norms["critic/grad_norm"] = self.critic.update()
+        with self._meter.timing("optimizer"):
+            if metrics["tokens/computed"] and not self._warming_up:
+                norms["train/grad_norm"] = self._actor.update()
+            if metrics["tokens/computed"] and self.critic:
+                norms["critic/grad_norm"] = self.critic.update()
         metrics |= norms | {"train/updated": int(math.isfinite(norms.get("train/grad_norm", math.nan)))}
         if not all(map(math.isfinite, norms.values())):
             metrics["train/nonfinite_gradient"] = 1
@@ -171,10 +174,14 @@ class Learner:
     def _pass_over(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
         packs = self._plan(samples)
         sums = torch.zeros(5 + len(_TOKEN_MEANS), dtype=torch.float64)
-        with torch.set_grad_enabled(learn):
+        with torch.set_grad_enabled(learn), self._meter.timing("forward_backward"):
             for pack in packs[self._rank.index]:
                 sums += self._run_pack(pack)
-        dist.all_reduce(sums)
+            dist.all_reduce(sums)
+        if learn and not self._warming_up:
+            self._meter.flops += useful_flops(self.policy, samples)
+        if learn and self.critic and self.critic.network:
+            self._meter.flops += useful_flops(self.critic.network.module, samples, head=False)
         loss, value_loss, tokens, fresh_tokens, gap, *totals = sums.tolist()
         nodes = sum(pack.nodes for of_rank in packs for pack in of_rank)
         metrics: Metrics = {"tokens/computed": nodes, "train/loss": loss} if learn else {}
@@ -194,19 +201,15 @@ class Learner:
 
     def _run_pack(self, pack: Pack) -> Tensor:
         """Adds the pack's gradient. Returns its losses, and the sums over its tokens that `_pass_over` unpacks."""
-        algorithm, recompute, targets = (
-            self._config.algorithm,
-            self._config.learner.activation_checkpointing,
-            pack.targets,
-        )
+        algorithm, targets = self._config.algorithm, pack.targets
         for network in self._networks:
-            large = pack.tokens.size > _CHECKPOINT_ABOVE_TOKENS
-            network.module.recomputes_activations = large if recompute == "auto" else recompute
+            network.module.recomputed_blocks = self._costs.recomputed_blocks(pack)
         old, advantages, weights = map(self._tensor, (targets.old_logprobs, targets.advantages, targets.weights))
         owners, masks = self._tensor(targets.owners), self._masks(pack)
         reference = self._reference_logprobs(pack, masks) if self._kl_loss_coef else None
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
-            logprobs, entropies, hidden = self.policy(pack, masks, entropy_gradient=algorithm.entropy_coef > 0)
+            logprobs, entropies, hidden = self.policy(pack, masks)
+        entropies = entropies if algorithm.entropy_coef else entropies.detach()
 
         def tokens_of(holds: Callable[[Sample], bool]) -> Tensor:
             return self._tensor(np.array(list(map(holds, targets.samples))))[owners]
@@ -240,7 +243,8 @@ class Learner:
         }
         table = None
         for pack in self._plan(samples)[self._rank.index]:
-            figures = torch.stack(score(pack)).float().cpu()
+            with self._meter.timing("forward_backward"):
+                figures = torch.stack(score(pack)).float().cpu()
             self.packs_done += 1
             table = torch.zeros(len(figures), ends[-1]) if table is None else table
             if pack.nodes:
@@ -273,11 +277,8 @@ class Learner:
             return self.policy(pack, masks).logprobs
 
     def _plan(self, samples: Sequence[Sample]) -> list[list[Pack]]:
-        size = self._config.learner.pack_tokens or _GPU_PACK_TOKENS
-        if self._device.type == "cpu" and not self._config.learner.pack_tokens:
-            smallest, largest = _CPU_PACK_TOKENS
-            size = min(max(smallest, 2 * max((len(sample.inputs) for sample in samples), default=0)), largest)
-        return plan_packs(samples, tree=self._tree, pack_tokens=size, ranks=self._rank.count)
+        with self._meter.timing("packing"):
+            return self._costs.plan(samples, self._tree, dense=self._tree and self.policy.has_dense_masks)
 
     def _masks(self, pack: Pack) -> Tensor | None:
         """What the sampler could choose from at each output token, if a grammar bound any of the calls."""

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from agl_ray.config import Config
 from agl_ray.learner.lora import Lora
 from agl_ray.learner.policy import Policy
-from agl_ray.learner.selfcheck import check_head, why_no_trees
-from agl_ray.learner.sharding import gather_weights, shard
+from agl_ray.learner.selfcheck import check_head, skip_empty_blocks, why_no_trees
+from agl_ray.learner.sharding import gather_weights, reshard, shard
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import load_model, pick_device, pick_dtype
 
@@ -38,21 +38,26 @@ class Network:
         self.lora = None
         if adapted:
             self.lora = Lora(module.model, config.model, config.run.seed, checkpoint and checkpoint / "adapter")
-        if tree and not self.why_no_trees and device.type == "cuda" and module.model._supports_flex_attn:
-            module.model.set_attn_implementation("flex_attention")
+        if tree and not self.why_no_trees:
+            skip_empty_blocks(module, device)
         shard(module, device, pick_dtype(config.model.precision, device))
         self.optimizer = None
         if role != "reference":
             lr = config.critic.lr if role == "critic" else config.train.lr
             self.optimizer = Optimizer(self.trained(), lr, config, checkpoint and checkpoint / "optimizer")
 
+    @property
+    def bytes_held(self) -> int:
+        """By all ranks together. A trained weight has a gradient, two moments and a copy to compute with."""
+        return sum(each.numel() * (18 if each.requires_grad else 6) for each in self.module.parameters())
+
     def trained(self) -> dict[str, Tensor]:
-        self.module.reshard()  # type: ignore[operator]
+        reshard(self.module)
         return {name: each for name, each in self.module.model.named_parameters() if each.requires_grad}
 
     def update(self) -> float:
         assert self.optimizer
-        self.module.reshard()  # type: ignore[operator]
+        reshard(self.module)
         return self.optimizer.update()
 
     def save(self, folder: Path) -> None:
@@ -65,13 +70,13 @@ class Network:
         dcp.save(self.optimizer.state(), checkpoint_id=folder / "optimizer")
 
     def write_model(self, folder: Path, dtype: torch.dtype) -> None:
-        self.module.reshard()  # type: ignore[operator]
+        reshard(self.module)
         if state := gather_weights(self.module.model.state_dict(keep_vars=True), dtype):
             self.module.model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
         dist.barrier()
 
     def move(self, device: torch.device) -> None:
-        self.module.reshard()  # type: ignore[operator]
+        reshard(self.module)
         self.module.to(device)
         for state in self.optimizer.state().values() if self.optimizer else ():
             state.update({name: tensor.to(device) for name, tensor in state.items()})

@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agl_ray.learner.masks import tree_masks
-from agl_ray.model.masking import mask_logits
+from agl_ray.learner.token_scores import token_scores
+from agl_ray.learner.tree_attention import TreeAttention
+from agl_ray.model.attention import OWN_ATTENTION
 from agl_ray.rl.packs import Pack
 
-LOGITS_PER_CHUNK = 2**25  # 128 MiB in fp32
+LOGITS_PER_CHUNK = 2**26
 _FLEX_BLOCK = 128
 
 
@@ -34,18 +36,21 @@ class Policy(nn.Module):
         self.model = model.eval()  # no dropout: the learner must reproduce the sampler
         self.config = model.config.get_text_config()
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self.recomputes_activations = False
-        for block in self.blocks:  # transformers' own checkpointing needs training mode, and so brings dropout
-            block.forward = functools.partial(self._run_block, block.forward)
+        self.recomputed_blocks = 0  # the first so many keep no activations; if any, nor does the head
+        # transformers' own checkpointing needs training mode, and so brings dropout.
+        for index, block in enumerate(self.blocks):
+            block.forward = functools.partial(self._run_block, index, block.forward)
 
-    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.recomputes_activations and torch.is_grad_enabled():
+    @property
+    def has_dense_masks(self) -> bool:
+        return self.config._attn_implementation not in (OWN_ATTENTION, "flex_attention")
+
+    def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index < self.recomputed_blocks and torch.is_grad_enabled():
             return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
         return forward(*args, **kwargs)
 
-    def forward(
-        self, pack: Pack, masks: Tensor | None = None, entropy_gradient: bool = False, only_hidden: bool = False
-    ) -> Scores:
+    def forward(self, pack: Pack, masks: Tensor | None = None, only_hidden: bool = False) -> Scores:
         """At each of the pack's targets, among the tokens that `masks` allow."""
         hidden = self._hidden_states(pack)
         targets = pack.targets
@@ -55,32 +60,28 @@ class Policy(nn.Module):
         hidden = hidden[sources]
         if only_hidden:
             return Scores(hidden.new_empty(0), hidden.new_empty(0), hidden)
-        # Only nodes that predict a trained token get logits, and never more than a chunk of them at once.
+        # Only nodes that predict a trained token get logits.
         rows = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
         parts = hidden.split(rows), ids.split(rows), temperatures.split(rows)
         chunks = list(zip(*parts, repeat(None) if masks is None else masks.split(rows), strict=False))
-        scores = [checkpoint(self._score, *chunk, entropy_gradient, use_reentrant=False) for chunk in chunks[:-1]]
-        scores.append(self._score(*chunks[-1], entropy_gradient))
+        score = (
+            functools.partial(checkpoint, self._score, use_reentrant=False) if self.recomputed_blocks else self._score
+        )
+        scores = [*(score(*chunk) for chunk in chunks[:-1]), self._score(*chunks[-1])]
         logprobs, entropies = zip(*scores, strict=True)
         return Scores(torch.cat(logprobs), torch.cat(entropies), hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(hidden).float()
+        logits = self.model.get_output_embeddings()(hidden)
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         if scale != 1:
-            logits = logits * scale
+            logits = logits.float() * scale
         if cap := getattr(self.config, "final_logit_softcapping", None):
-            logits = (logits / cap).tanh() * cap
+            logits = (logits.float() / cap).tanh() * cap
         return logits
 
-    def _score(
-        self, hidden: Tensor, ids: Tensor, temperatures: Tensor, masks: Tensor | None, entropy_gradient: bool
-    ) -> tuple[Tensor, Tensor]:
-        logits = self.logits(hidden).div(temperatures[:, None])
-        logprobs = (logits if masks is None else mask_logits(logits, masks)).log_softmax(-1)
-        with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
-            entropies = -torch.einsum("tv,tv->t", logprobs.exp(), logprobs)
-        return logprobs.gather(1, ids[:, None])[:, 0], entropies
+    def _score(self, hidden: Tensor, ids: Tensor, temperatures: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
+        return token_scores(self.logits(hidden), ids, temperatures, masks)
 
     def _hidden_states(self, pack: Pack) -> Tensor:
         """[nodes, width of the model]"""
@@ -91,7 +92,11 @@ class Policy(nn.Module):
         if pack.subtree_end is not None:
             inputs["position_ids"] = depths = torch.from_numpy(pack.positions).to(embedding.device)
             subtree_end = torch.from_numpy(pack.subtree_end).to(embedding.device)
-            inputs["attention_mask"] = tree_masks(self.config, subtree_end, depths[0], embedding.dtype)
+            tree = self.config, subtree_end, depths[0], embedding.dtype
+            if self.config._attn_implementation == OWN_ATTENTION:
+                inputs["agl_attend"] = TreeAttention(*tree)
+            else:
+                inputs["attention_mask"] = tree_masks(*tree)
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
 

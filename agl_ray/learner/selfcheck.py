@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from agl_ray.learner.policy import Policy
+from agl_ray.model.attention import OWN_ATTENTION
 from agl_ray.model.loading import attention_windows
 from agl_ray.rl.packs import Sample, flat_pack, tree_pack
 from agl_ray.types import InputError
@@ -34,12 +35,14 @@ def check_head(policy: Policy) -> None:
 
 
 @torch.no_grad()
-def why_no_trees(policy: Policy) -> str | None:
-    """The reason why a prefix tree would be wrong for this model, if there is one."""
+def why_no_trees(policy: Policy, attention: str | None = None) -> str | None:
+    """The reason why a prefix tree would be wrong for this model, if there is one. It may first get a new attention."""
     samples = _samples()
     flat = policy(flat_pack([[sample] for sample in samples])).logprobs
     try:
         attention_windows(policy.config)
+        if attention:
+            policy.model.set_attn_implementation(attention)
         tree = policy(tree_pack(samples)).logprobs
     except NotImplementedError as error:
         return str(error)
@@ -48,3 +51,13 @@ def why_no_trees(policy: Policy) -> str | None:
     gap = float((tree - flat).abs().mean())
     tolerance = 1e-4 if policy.model.dtype == torch.float32 else 0.1
     return None if gap < tolerance else f"a tree changes its logprobs by {gap:.2g}"
+
+
+def skip_empty_blocks(policy: Policy, device: torch.device) -> None:
+    """Gives the model an attention that does so, if it can take one. If not, a tree has a dense mask."""
+    model, own = policy.model, policy.config._attn_implementation
+    if device.type == "cpu":
+        if why_no_trees(policy, OWN_ATTENTION):
+            model.set_attn_implementation(own)
+    elif model._supports_flex_attn:
+        model.set_attn_implementation("flex_attention")

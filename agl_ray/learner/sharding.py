@@ -53,7 +53,15 @@ def shard(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
         for parameter in module.parameters():
             if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()
-        fully_shard(module, mesh=mesh, mp_policy=precision)
+        # A lone rank has nothing to gather, and so keeps its cast of the weights for the backward pass.
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=None if mesh.size() > 1 else False)
+
+
+def reshard(policy: Policy) -> None:
+    """Drops the weights that a forward pass has left gathered."""
+    module: Any
+    for module in [*policy.blocks, policy]:
+        module.reshard()
 
 
 def gather_weights(shards: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:

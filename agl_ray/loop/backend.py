@@ -47,6 +47,9 @@ class Backend(Protocol):
     async def roll_out(self) -> None:
         """Has the workers run all that is queued. It returns in a moment, and they go on."""
 
+    async def take_times(self) -> Metrics:
+        """The seconds that the busiest replica and the store have worked since the last call."""
+
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         """One optimiser step for each update. The sampler may be paused until `publish`."""
 

@@ -41,9 +41,11 @@ async def train(
         step = Step(number, backend.store, run, terminal)
         saving = _due(number, config.train.save_every, last)
 
+        await backend.take_times()  # validation is no part of a step
         groups = await batches.sample(step)
         if groups is None:
             return await end_with(number - 1)
+        step.metrics |= await backend.take_times()
         updates = assign_credit(groups)
         with step.phase("learn"):
             step.metrics |= await backend.learn(updates)

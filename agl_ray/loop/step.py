@@ -29,6 +29,8 @@ class Step:
     async def commit(self, trained: Sequence[str]) -> None:
         if "time/learn_s" in self.metrics:
             self.metrics["time/step_s"] = sum(self.metrics[f"time/{name}_s"] for name in _TRAINING_PHASES)
+        if "time/sampler_s" in self.metrics:
+            self.metrics["time/agents_s"] = max(0, self.metrics["time/sample_s"] - self.metrics["time/sampler_s"])
         if "conversations/given" in self.metrics:  # nothing was sampled or rewarded
             self.metrics.pop("policy/logprob_gap", None)
         await self._store.commit_step(self._run.id, self.number, self.metrics, trained)

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
+
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def pick_device() -> torch.device:
@@ -21,6 +24,14 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
             native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
         precision = "bf16" if native else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def device_memory(device: torch.device) -> int:
+    """In bytes. For a CPU, the machine's or its container's limit."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [file.read_text().strip() for file in _CGROUP_LIMITS if file.is_file()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def load_model(folder: Path | str, dtype: torch.dtype | str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from agl_ray.store.database import UNSET, Database, given
 from agl_ray.store.paging import FilterLogic, Page, contains, one_of, query_table
 from agl_ray.types import Attempt, AttemptStatus, PaginatedResult, Worker
-from agl_ray.types.rollouts import WorkerStatus
+from agl_ray.types.statuses import WorkerStatus
 
 
 def update_worker(db: Database, worker_id: str, heartbeat_stats: dict[str, Any] | None = UNSET) -> Worker:

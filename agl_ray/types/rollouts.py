@@ -6,12 +6,11 @@ from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 
+from agl_ray.types.statuses import AttemptStatus, RolloutStatus, WorkerStatus
+
 T_co = TypeVar("T_co", covariant=True)
 
 RolloutMode = Literal["train", "val", "test"]
-RolloutStatus = Literal["queuing", "preparing", "running", "requeuing", "succeeded", "failed", "cancelled"]
-AttemptStatus = Literal["preparing", "running", "succeeded", "failed", "timeout", "unresponsive"]
-WorkerStatus = Literal["idle", "busy", "unknown"]
 RolloutRawResult = float | Sequence[Any] | None  # what an agent returns: a reward, spans, or nothing
 
 

@@ -5,22 +5,27 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import GetPydanticSchema
-from pydantic_core import core_schema
 
-from agl_ray.types.rollouts import RolloutStatus
+from agl_ray.types.statuses import RolloutStatus
 
 
-def _from_list(item: core_schema.CoreSchema, dtype: type) -> GetPydanticSchema:
+@dataclass(frozen=True)
+class _FromList:
     """Over HTTP an array is a list."""
-    schema = core_schema.no_info_after_validator_function(
-        lambda values: np.array(values, dtype), core_schema.list_schema(item)
-    )
-    return GetPydanticSchema(lambda *_: schema)
+
+    dtype: type
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        item = core_schema.int_schema(ge=0, lt=2**31) if self.dtype is np.int32 else core_schema.float_schema()
+        return core_schema.no_info_after_validator_function(
+            lambda values: np.array(values, self.dtype), core_schema.list_schema(item)
+        )
 
 
-Ids = Annotated[NDArray[np.int32], _from_list(core_schema.int_schema(ge=0, lt=2**31), np.int32)]
-Logprobs = Annotated[NDArray[np.float32], _from_list(core_schema.float_schema(), np.float32)]
+Ids = Annotated[NDArray[np.int32], _FromList(np.int32)]
+Logprobs = Annotated[NDArray[np.float32], _FromList(np.float32)]
 Message = dict[str, Any]  # as in OpenAI's chat format, with text as its content
 FinishReason = Literal["stop", "length"]
 Metrics = dict[str, float]
@@ -226,7 +231,7 @@ class Notice:
     count: int
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     """The length of the longest common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])

@@ -12,7 +12,7 @@ from agl_ray.types.training import Reply, Sampling
 def script_engine(reply_ids: Callable[[Sampling], list[int]]) -> None:
     class InstantEngine:
         def __init__(self, settings):
-            self.notices = []
+            self.notices, self.seconds = [], {}
 
         async def generate(self, prompt, sampling):
             ids = reply_ids(sampling)

@@ -73,6 +73,9 @@ class LocalBackend:
             self._work.cancel()
             await asyncio.wait([self._work])
 
+    async def take_times(self):
+        return self.replica.take_times()
+
     async def learn(self, updates):
         names = list({name for update in updates for name in update})
         return self.learner.learn(await self.store.get_trajectories(names), updates)

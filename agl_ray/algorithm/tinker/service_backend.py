@@ -87,6 +87,9 @@ class ServiceBackend:
             raise RunError("A runner failed.")
         await asyncio.sleep(_POLL_S)
 
+    async def take_times(self) -> Metrics:
+        return self._replica.take_times()
+
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         trajectories = await self.store.get_trajectories(list({key for update in updates for key in update}))
         metrics = combine_metrics([await asyncio.to_thread(self._learner.step, trajectories, each) for each in updates])

@@ -1,0 +1,126 @@
+"""A random model of 1.5B parameters: trees against rows, the sampler against the learner, and their speeds.
+
+It needs only torch, transformers and what peft brings. `ratio` is the tree's speed over one row a call.
+"""
+
+import asyncio
+import gc
+import json
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from agl_ray.engines import EngineSettings, start_engine
+from agl_ray.learner.meter import matmul_rate, useful_flops
+from agl_ray.learner.policy import Policy
+from agl_ray.learner.selfcheck import skip_empty_blocks, why_no_trees
+from agl_ray.learner.sharding import Rank, gather_weights, join_ranks, reshard, shard
+from agl_ray.model.loading import load_model, pick_device, pick_dtype
+from agl_ray.rl.packs import Sample
+from agl_ray.rl.plan import plan_packs
+from agl_ray.types.training import Call, Sampling
+
+MODEL = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
+EPISODES = {"groups": 4, "size": 8, "briefing": 600, "turns": 8, "reply": 24}
+PACK_TOKENS = 8192
+PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}  # dense bf16, from the data sheets
+DEVICE = pick_device()
+DTYPE = pick_dtype("auto" if DEVICE.type == "cuda" else "fp32", DEVICE)
+TOLERANCE = 0.05 if torch.bfloat16 == DTYPE else 1e-4
+
+
+def write_model(folder: str, sizes: dict[str, int]) -> None:
+    torch.manual_seed(0)
+    with DEVICE:
+        config = Qwen2Config(num_attention_heads=12, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
+        AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(folder)
+
+
+async def play(
+    folder: str, groups: int, size: int, briefing: int, turns: int, reply: int
+) -> tuple[list[Sample], float]:
+    """The calls, and the tokens sampled a second."""
+    precision, random = "bf16" if torch.bfloat16 == DTYPE else "fp32", np.random.default_rng(0)
+    engine = start_engine(EngineSettings("torch", folder, precision, 4096, 0.3, shares_gpu=False))
+    briefings = random.integers(0, 256, (groups, briefing), np.int32)
+
+    async def episode(number: int) -> list[Sample]:
+        prompt, advantage, samples = briefings[number // size], random.normal(), []
+        for turn in range(turns):
+            answer = await engine.generate(prompt, Sampling(reply, 1.0, number * turns + turn, ()))
+            call = Call(prompt, np.array(answer.ids, np.int32), np.array(answer.logprobs, np.float32), 1.0, 0, "length")
+            samples.append(Sample(str(number), call, advantage, 1 / (groups * size * turns * reply)))
+            prompt = np.concatenate([prompt, call.output_ids, random.integers(0, 256, reply, np.int32)])
+        return samples
+
+    began = time.perf_counter()
+    samples = [sample for each in await asyncio.gather(*map(episode, range(groups * size))) for sample in each]
+    rate = len(samples) * reply / (time.perf_counter() - began)
+    await engine.sleep()
+    engine.close()
+    return samples, rate
+
+
+def learn(folder: str, samples: list[Sample], tree: bool) -> tuple[torch.Tensor, dict[str, float]]:
+    """The gradient, and the figures of a second pass, which compiles nothing."""
+    policy = Policy(load_model(folder, DTYPE))
+    if tree:
+        if reason := why_no_trees(policy):
+            sys.exit(f"FAILED: this model gets no trees: {reason}")
+        skip_empty_blocks(policy, DEVICE)
+    shard(policy, DEVICE, DTYPE)
+    (packs,) = plan_packs(samples, tree=tree, pack_tokens=PACK_TOKENS, ranks=1)
+    for _ in range(2):
+        reshard(policy)
+        policy.zero_grad()
+        began, gaps = time.perf_counter(), []
+        for pack in packs:
+            logprobs, targets = policy(pack).logprobs, pack.targets
+            (logprobs * torch.from_numpy(-targets.advantages * targets.weights).to(DEVICE)).sum().backward()
+            gaps.append((logprobs.detach() - torch.from_numpy(targets.sampled_logprobs).to(DEVICE)).abs())
+        gap = float(torch.cat(gaps).mean())  # which also waits for the device
+        seconds = time.perf_counter() - began
+    reshard(policy)
+    gradients = gather_weights({name: each.grad for name, each in policy.named_parameters()}, torch.float32)
+    rate, nodes = useful_flops(policy, samples) / seconds, sum(pack.nodes for pack in packs)
+    figures = {"seconds": seconds, "tokens_s": nodes / seconds, "logprob_gap": gap}
+    figures["share_of_matmul"] = rate / matmul_rate(DEVICE, DTYPE)
+    if DEVICE.type == "cuda":
+        figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        if peak := PEAK_FLOPS.get(torch.cuda.get_device_name()):
+            figures["share_of_peak"] = rate / peak
+    return torch.cat([each.flatten() for each in gradients.values()]), figures
+
+
+def main(sizes: dict[str, int], episodes: dict[str, int]) -> None:
+    join_ranks(Rank(), DEVICE)
+    figures, tree_gradient = {}, None
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(folder, sizes)
+        samples, sampled_s = asyncio.run(play(folder, **episodes))
+        apart = [replace(sample, rollout_id=str(number)) for number, sample in enumerate(samples)]
+        for layout, each in (("tree", samples), ("merged", samples), ("row_a_call", apart)):
+            gc.collect()
+            if DEVICE.type == "cuda":
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+            gradient, figures[layout] = learn(folder, each, layout == "tree")
+            tree_gradient = gradient if tree_gradient is None else tree_gradient
+            figures[layout]["gradient_gap"] = float(gradient.dist(tree_gradient) / gradient.norm())
+            print(f"{layout:10}", *(f"{key}={value:.4g}" for key, value in figures[layout].items()), flush=True)
+    ratio = figures["row_a_call"]["seconds"] / figures["tree"]["seconds"]
+    print(json.dumps({"ratio": round(ratio, 2), "sampled_tokens_s": round(sampled_s)} | figures))
+    gaps = {
+        f"{layout}'s {key}": each[key] for layout, each in figures.items() for key in ("logprob_gap", "gradient_gap")
+    }
+    if wrong := [name for name, gap in gaps.items() if not gap < TOLERANCE]:
+        sys.exit(f"FAILED: over {TOLERANCE}: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main(MODEL, EPISODES)
