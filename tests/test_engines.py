@@ -5,6 +5,7 @@ import importlib.util
 import json
 import socket
 from collections import Counter
+from unittest import mock
 
 import jsonschema
 import numpy as np
@@ -229,6 +230,22 @@ class TestTorchEngine:
         for prompt, reply in zip(prompts, replies, strict=True):
             assert_plain(model, prompt, reply)
         assert max(widths) == 3  # of 38 tokens each, in 128 slots
+
+    async def test_memory_that_cannot_be_had_fails_only_its_request_and_a_failed_pass_allocates_none(
+        self, tiny, model, monkeypatch
+    ):
+        from agl_ray.engines.shared_batch import SharedBatch
+
+        engine = start(tiny())
+        engine.batch = SharedBatch(engine._model, memory_bytes=2**16)
+        monkeypatch.setattr(SharedBatch, "_allocate", mock.Mock(side_effect=torch.OutOfMemoryError("no room")))
+        requests = (engine.generate(ids(length), sampling()) for length in (200, 20))
+        too_long, fitting = await asyncio.gather(*requests, return_exceptions=True)
+        assert isinstance(too_long, torch.OutOfMemoryError)
+        assert_plain(model, ids(20), fitting)
+        with engine._model.register_forward_hook(mock.Mock(side_effect=ValueError)), pytest.raises(ValueError):
+            await engine.generate(ids(30), sampling())
+        assert_plain(model, ids(30), await engine.generate(ids(30), sampling()))
 
     async def test_diverged_weights_are_an_error_that_says_so(self, tiny, tmp_path):
         broken = plain_model(tiny())

@@ -44,6 +44,14 @@ def test_the_longest_unused_is_forgotten_first():
     assert [found(prompts[n]) for n in (0, 1, 2, 0, 3, 0, 2, 1)] == [0, 0, 0, 4, 0, 4, 4, 0]
 
 
+def test_a_request_that_must_wait_evicts_nothing():
+    cache, (old, running, waiting) = PrefixCache(12), (np.full(4, token, np.int32) for token in range(3))
+    cache.finish(Cached(old, cache.claim(old, 4, [])[0]))
+    others = [Cached(running, cache.claim(running, 6, [])[0])]
+    assert cache.claim(waiting, 7, others) is None
+    assert cache.claim(old, 4, others)[1] == 4
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 300), st.booleans()), min_size=1, max_size=12))
 def test_every_token_is_in_one_cohort_and_finds_its_own_history_there(rows):
     trunks = [np.arange(0), np.arange(700), np.arange(1000, 2500)]

@@ -80,7 +80,7 @@ def loss(logprobs, advantages, **_):
 """)
     settings = "algorithm.loss=greedy:loss", "learner.pack_tokens=44", "data.val=null"
     output = succeeds(agl("train", write_project(tmp_path, tiny()), *settings))
-    assert "Learner rank 0 ran out of memory, and starts again with packs half the size." in output
+    assert "Learner rank 0 ran out of memory, and starts again with half as much for activations." in output
     assert [step["train/updated"] for step in read_lines(tmp_path / "run/metrics.jsonl")] == [1, 1]
 
 

@@ -22,8 +22,8 @@ _IDLE_CHECK_S = 1.0
 
 
 class _RankLost(Exception):
-    def __init__(self, index: int, error: BaseException) -> None:
-        self.index, self.error = index, error
+    def __init__(self, index: int, error: BaseException, in_step: bool = False) -> None:
+        self.index, self.error, self.starved = index, error, in_step and is_out_of_memory(error)
 
 
 class Learners:
@@ -105,8 +105,8 @@ class Learners:
     def _replace(self, loss: _RankLost) -> None:
         for rank in self._ranks:
             ray.kill(rank)
-        self._thrift += (starved := is_out_of_memory(loss.error))
-        news = "ran out of memory, and starts again with packs half the size." if starved else None
+        self._thrift += loss.starved
+        news = "ran out of memory, and starts again with half as much for activations." if loss.starved else None
         self._deaths.note("learner", loss.index, loss.error, news=news)
         self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
 
@@ -123,4 +123,4 @@ class Learners:
                 await asyncio.wait(calls, timeout=1)  # a peer's complaint may come before the news of the death
                 errors = {n: each for n, call in enumerate(calls) if call.done() and (each := call.exception())}
                 index = max(errors, key=lambda n: (is_out_of_memory(errors[n]), is_death(errors[n])))
-                raise _RankLost(index, errors[index]) from None
+                raise _RankLost(index, errors[index], method == "step") from None

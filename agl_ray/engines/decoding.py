@@ -55,6 +55,9 @@ class Batch(Protocol):
 
     def remove(self, request: Request) -> None: ...
 
+    def clear(self) -> None:
+        """Forgets every request and token. It allocates nothing on the device."""
+
 
 def sample(logits: torch.Tensor, requests: Sequence[Request]) -> tuple[list[int], list[float]]:
     """One token for each request, and its logprob. Temperature 0 takes the likeliest, with its logprob at 1."""

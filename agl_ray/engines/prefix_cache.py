@@ -31,11 +31,10 @@ class PrefixCache:
         if filled and donor in self._finished:
             self._finished.remove(donor)
             self._finished.append(donor)
+        if self._free < length - filled and self._unpinned(shared, running) < length - filled:
+            return None
         self._users[shared] += 1
-        while self.size - np.count_nonzero(self._users) < length - filled:
-            if not self._finished:
-                self._users[shared] -= 1
-                return None
+        while self._free < length - filled:
             self._forget(self._finished[0])
         # The lowest, so that the system need never supply the memory of the rest.
         fresh = np.flatnonzero(self._users[: np.count_nonzero(self._users) + length] == 0)[: length - filled]
@@ -50,6 +49,17 @@ class PrefixCache:
         self._finished.append(Cached(done.ids, done.slots[: len(done.ids)]))
         if len(self._finished) > _MAX_FINISHED:
             self._forget(self._finished[0])
+
+    @property
+    def _free(self) -> int:
+        return self.size - int(np.count_nonzero(self._users))
+
+    def _unpinned(self, shared: Slots, running: list[Cached]) -> int:
+        """The slots that would be free if every finished sequence were forgotten."""
+        pinned = np.zeros(self.size, bool)
+        for slots in (shared, *(each.slots for each in running)):
+            pinned[slots] = True
+        return self.size - int(np.count_nonzero(pinned))
 
     def _forget(self, old: Cached) -> None:
         self._finished.remove(old)

@@ -29,6 +29,9 @@ class SeparateBatch:
         self.requests.remove(request)
         self._caches.pop(request, None)
 
+    def clear(self) -> None:
+        self.requests, self.computed_tokens, self._caches = [], 0, {}
+
     def _next_logits(self, request: Request) -> torch.Tensor:
         cache = self._caches.get(request, {})
         new = torch.tensor(request.ids[-1:] if cache else request.ids, dtype=torch.long, device=self._model.device)

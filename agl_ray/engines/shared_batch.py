@@ -78,6 +78,10 @@ class SharedBatch:
         self.requests.remove(request)
         self._cache.finish(Cached(request.ids[:-1], self._slots.pop(request)))  # the newest token has no KV yet
 
+    def clear(self) -> None:
+        self.requests, self.computed_tokens, self._slots, self._unfilled = [], 0, {}, {}
+        self._cache = PrefixCache(self._cache.size)
+
     def _attend(
         self, written: Tensor, readers: "list[_Reader]", layer: int, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
@@ -85,16 +89,16 @@ class SharedBatch:
         if new.shape[1:] != cache.shape[1:]:
             raise NotImplementedError("its keys and values do not have the shape that its config gives")
         cache.index_copy_(0, written, new)
-        output = torch.empty_like(query)
+        output = torch.empty_like(query, dtype=value.dtype)
         for reader in readers:
             output.index_copy_(1, reader.tokens, reader.attend(query, cache, self._windows[layer]))
         return output
 
     def _allocate(self, slots: int) -> None:
-        self._cache = PrefixCache(slots)
         # [layer, slot, key or value, head, dim]
         shape = len(self._windows), slots, *self._slot_shape
         self._kv = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
+        self._cache = PrefixCache(slots)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.long, device=self._kv.device)
@@ -121,16 +125,18 @@ class _Reader:
         (heads, _, group, dim), (rows, queries) = query.shape, self._positions.shape
         query, cache = query.index_select(1, self.tokens), cache.view(-1, dim)
         keys, values = cache.index_select(0, self._own).view(2, heads * rows, -1, dim)
-        scores = torch.bmm(query.view(heads * rows, -1, dim), keys.mT).view(heads, rows * queries * group, -1)
+        scores = torch.bmm(query.view(heads * rows, -1, dim), keys.float().mT).view(heads, rows * queries * group, -1)
         if split := self._shared_length:
             shared_keys, shared_values = cache.index_select(0, self._shared).view(2, heads, -1, dim)
-            scores = torch.cat([torch.bmm(query.view(heads, -1, dim), shared_keys.mT), scores], -1)
+            scores = torch.cat([torch.bmm(query.view(heads, -1, dim), shared_keys.float().mT), scores], -1)
         if window not in self._masks:
-            distance = self._positions.view(-1, 1, 1) - torch.arange(scores.shape[-1], device=query.device)
+            first = 0 if window else int(self._positions.min())  # every query sees the keys before it
+            distance = self._positions.view(-1, 1, 1) - torch.arange(first, scores.shape[-1], device=query.device)
             hidden = (distance < 0) | (distance >= (window or scores.shape[-1]))
             self._masks[window] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
-        scores.view(heads, rows * queries, group, -1).add_(self._masks[window])
-        weights = scores.softmax(-1)
+        mask = self._masks[window]
+        scores.view(heads, rows * queries, group, -1)[..., -mask.shape[-1] :].add_(mask)
+        weights = scores.softmax(-1).to(values.dtype)
         output = torch.bmm(weights[..., split:].reshape(heads * rows, queries * group, -1), values).view(heads, -1, dim)
         if split:
             output += torch.bmm(weights[..., :split], shared_values)

@@ -24,6 +24,7 @@ from agl_ray.types.training import Channel, Ids, Reply, Sampling
 _QUIET_S = 0.03
 _LONGEST_GATHER_S = 1.0
 _CPU_MEMORY_SHARE = 0.2
+_CHECK_BYTES = 2**26
 
 
 class TorchEngine:
@@ -95,8 +96,7 @@ class TorchEngine:
         try:
             for request in abandoned.intersection(batch.requests):
                 batch.remove(request)
-            while self._waiting and batch.admit(self._waiting[0]):
-                self._waiting.popleft()
+            ended |= self._admit(batch)
             if running := list(batch.requests):
                 began, before = time.perf_counter(), batch.computed_tokens
                 tokens, logprobs = sample(batch.forward(), running)
@@ -109,8 +109,20 @@ class TorchEngine:
                     batch.remove(request)
         except Exception as error:
             ended = dict.fromkeys(batch.requests, error) | ended
-            self.batch = self._new_batch()
+            batch.clear()
         return ended
+
+    def _admit(self, batch: Batch) -> dict[Request, Exception]:
+        """As many as there is room for. Returns those whose memory could not be had."""
+        refused: dict[Request, Exception] = {}
+        while self._waiting:
+            try:
+                if not batch.admit(self._waiting[0]):
+                    break
+            except RuntimeError as error:
+                refused[self._waiting[0]] = error
+            self._waiting.popleft()
+        return refused
 
     def _start(self, folder: str) -> None:
         """Loads the model, and checks on a small case that shared decoding gives what the model itself gives."""
@@ -120,17 +132,20 @@ class TorchEngine:
             with torch.inference_mode():
                 expected = self._model(torch.tensor(np.stack(prompts), device=self._device).long()).logits[:, -1]
                 self._pack()
-                batch = self._new_batch()
+                batch = SharedBatch(self._model, _CHECK_BYTES)
                 for prompt in prompts:
                     batch.admit(Request(prompt, Sampling(1, 1.0, 0, ())))
                 gap = (batch.forward().float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
             if not gap < (1e-3 if self._dtype == torch.float32 else 0.25):
                 raise NotImplementedError(f"its logprobs move by {gap:.2g} when requests share a pass")
-            self.batch = self._new_batch()
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, AttributeError, TypeError) as error:
             self.notices.append(f"The torch engine decodes this model's requests one by one, which is slow: {error}.")
             self._shares = False
             self._load(folder)
+        else:
+            self.batch = self._new_batch()
 
     def _load(self, folder: str) -> None:
         self._model = load_model(folder, self._dtype).to(self._device)

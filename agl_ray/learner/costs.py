@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from agl_ray.config.schema import LearnerConfig
 from agl_ray.learner.network import Network
+from agl_ray.learner.policy import LOGITS_PER_CHUNK
 from agl_ray.model.loading import device_memory
 from agl_ray.rl.packs import Pack, Sample
 from agl_ray.rl.plan import plan_packs
@@ -23,15 +24,20 @@ class Costs:
     ) -> None:
         """`thrift` is how often this run's learner has run out of memory. Each time halves what activations get."""
         self._config, self._device, self._ranks = config, device, dist.get_world_size()
+        self._may_recompute = config.activation_checkpointing is not False
         model = networks[0].module.config
-        self._layers = len(networks[0].module.blocks)
+        self._layers = max(1, len(networks[0].module.blocks))
         width = model.hidden_size
-        inner = getattr(model, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) else 4 * width
+        inner = getattr(model, "moe_intermediate_size", None) or getattr(model, "intermediate_size", None)
+        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(model, "num_experts_per_tok", None) or 1)
         trained = sum(network.optimizer is not None for network in networks)
         # What the backward pass keeps: norms in fp32, attention's inputs and output, and the gated feed-forward.
         self._block_bytes = trained * (8 * width + (8 * width + 4 * inner) * dtype.itemsize)
-        self._target_bytes = model.vocab_size * dtype.itemsize
+        eager = model._attn_implementation == "eager"  # which keeps scores and weights
+        self._pair_bytes = trained * eager * getattr(model, "num_attention_heads", 0) * (4 + 2 * dtype.itemsize)
+        # Logits that are scaled or capped are kept in fp32, before and after.
+        self._logit_bytes = 8 if networks[0].module.alters_logits else dtype.itemsize
+        self._target_bytes = model.vocab_size * self._logit_bytes
         held = sum(network.bytes_held for network in networks) / self._ranks
         spare = torch.tensor(max(0.0, device_memory(device) - held) * _ACTIVATIONS_SHARE[device.type])
         dist.all_reduce(spare, dist.ReduceOp.MIN)  # every rank must arrive at the same plan
@@ -45,7 +51,9 @@ class Costs:
         if self._config.pack_tokens:
             sizes = {self._largest}
         elif dense:
-            sizes = {min(max(512, 2 * longest), self._largest)}
+            sizes = {min(max(512, 2 * longest), self._largest, self._most if self._may_recompute else fitting)}
+        elif not self._may_recompute:
+            sizes = {min(fitting, self._largest)}
         else:
             sizes = {min(fitting, self._largest), *(min(each * longest, self._most) for each in (2, 4))}
             sizes = {size for size in sizes if size >= min(fitting, self._largest)}
@@ -56,14 +64,17 @@ class Costs:
         """How many of the model's blocks must compute their activations again for the pack to fit."""
         if self._config.activation_checkpointing != "auto":
             return self._layers * self._config.activation_checkpointing
-        block = pack.tokens.size * self._block_bytes
-        excess = self._layers * block + len(pack.targets.ids) * self._target_bytes - self._budget
-        return min(self._layers, max(0, math.ceil(excess / block)))
+        block = pack.tokens.size * (self._block_bytes + pack.tokens.shape[1] * self._pair_bytes)
+        excess, logits = self._layers * block - self._budget, len(pack.targets.ids) * self._target_bytes
+        if excess + logits <= 0:
+            return 0
+        excess += min(logits, LOGITS_PER_CHUNK * self._logit_bytes)  # only one chunk of them is then kept
+        return min(self._layers, max(1, math.ceil(excess / block)))
 
     @property
     def _most(self) -> int:
         """The tokens that fit when every block is recomputed: each keeps its input, an eighth or less of the rest."""
-        return int(self._budget / (self._block_bytes * (2 + self._layers / 8)))
+        return max(1, int(self._budget / (self._block_bytes * (2 + self._layers / 8))))
 
     def _cost(self, pack: Pack) -> float:
         return _PACK_COST + pack.tokens.size * (1 + self.recomputed_blocks(pack) / self._layers / 3)

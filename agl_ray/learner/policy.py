@@ -35,6 +35,9 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model.eval()  # no dropout: the learner must reproduce the sampler
         self.config = model.config.get_text_config()
+        times, over = (getattr(self.config, key, None) or 1 for key in ("logit_scale", "logits_scaling"))
+        self._scale, self._cap = times / over, getattr(self.config, "final_logit_softcapping", None)
+        self.alters_logits = self._scale != 1 or bool(self._cap)
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self.recomputed_blocks = 0  # the first so many keep no activations; if any, nor does the head
         # transformers' own checkpointing needs training mode, and so brings dropout.
@@ -73,11 +76,10 @@ class Policy(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.model.get_output_embeddings()(hidden)
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
-        if scale != 1:
-            logits = logits.float() * scale
-        if cap := getattr(self.config, "final_logit_softcapping", None):
-            logits = (logits.float() / cap).tanh() * cap
+        if self._scale != 1:
+            logits = logits.float() * self._scale
+        if self._cap:
+            logits = (logits.float() / self._cap).tanh() * self._cap
         return logits
 
     def _score(self, hidden: Tensor, ids: Tensor, temperatures: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -92,11 +94,11 @@ class Policy(nn.Module):
         if pack.subtree_end is not None:
             inputs["position_ids"] = depths = torch.from_numpy(pack.positions).to(embedding.device)
             subtree_end = torch.from_numpy(pack.subtree_end).to(embedding.device)
-            tree = self.config, subtree_end, depths[0], embedding.dtype
+            tree = self.config, subtree_end, depths[0]
             if self.config._attn_implementation == OWN_ATTENTION:
                 inputs["agl_attend"] = TreeAttention(*tree)
             else:
-                inputs["attention_mask"] = tree_masks(*tree)
+                inputs["attention_mask"] = tree_masks(*tree, embedding.dtype)
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
 

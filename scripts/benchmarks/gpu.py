@@ -97,6 +97,10 @@ def learn(folder: str, samples: list[Sample], tree: bool) -> tuple[torch.Tensor,
     return torch.cat([each.flatten() for each in gradients.values()]), figures
 
 
+def norm(vector: torch.Tensor) -> float:
+    return sum(float(part.double().square().sum()) for part in vector.split(2**24)) ** 0.5
+
+
 def main(sizes: dict[str, int], episodes: dict[str, int]) -> None:
     join_ranks(Rank(), DEVICE)
     figures, tree_gradient = {}, None
@@ -111,7 +115,7 @@ def main(sizes: dict[str, int], episodes: dict[str, int]) -> None:
                 torch.cuda.reset_peak_memory_stats()
             gradient, figures[layout] = learn(folder, each, layout == "tree")
             tree_gradient = gradient if tree_gradient is None else tree_gradient
-            figures[layout]["gradient_gap"] = float(gradient.dist(tree_gradient) / gradient.norm())
+            figures[layout]["gradient_gap"] = norm(gradient - tree_gradient) / norm(gradient)
             print(f"{layout:10}", *(f"{key}={value:.4g}" for key, value in figures[layout].items()), flush=True)
     ratio = figures["row_a_call"]["seconds"] / figures["tree"]["seconds"]
     print(json.dumps({"ratio": round(ratio, 2), "sampled_tokens_s": round(sampled_s)} | figures))
