@@ -271,6 +271,9 @@ async def test_a_folder_that_is_in_use_or_holds_other_files_is_refused(fit, tmp_
         assert read_status(tmp_path / "run")["state"] == "running"
         with pytest.raises(agl.InputError, match="another process is training"):
             await fit(agents.letters)
+        with pytest.raises(agl.InputError, match="another process is training"):
+            config = {"model": {"name": "never fetched"}, "run": {"dir": str(tmp_path / "run")}}
+            agl.Trainer(algorithm=agl.GRPO(config)).fit(agents.letters, ["a"])
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/config.yaml").write_text("precious")
     with pytest.raises(agl.InputError, match="holds other files"):

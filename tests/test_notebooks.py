@@ -115,7 +115,7 @@ while len(two.metrics()) < done + 2:
 two.stop(save=False)
 assert (one.state, two.state) == ("interrupted", "interrupted")
 assert set(one.rollouts().task) == {"one1", "one2"} and set(two.rollouts().task) == {"two1", "two2"}
-assert len(one.rollouts(last=3)) == 3
+assert list(two.rollouts(last=3).status) == ["succeeded"] * 3  # and none that the stop cut short
 assert max(one.metrics()["policy/logprob_gap"].max(), two.metrics()["policy/logprob_gap"].max()) < 1e-3
 import pytest
 pytest.raises(agl.InputError, one.chat, "Hello").match("Resume it")

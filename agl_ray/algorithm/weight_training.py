@@ -80,6 +80,7 @@ class WeightTraining(Algorithm, ABC):
             if needs_runners := own_tasks and self._needs_rollouts(tasks, val_tasks):
                 _check_runners(hosting, self.config, config)
             run = RunFolder(lasting_folder(config.run.dir), self.shares_folder)
+            run.refuse_if_live()
             config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run.path)})})
             proxy = hosting.proxy_settings(config)
             crew = hosting.crew and hosting.crew.with_concurrency(config.rollout.concurrency)

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ class RunFolder:
         with marker:
             # Tried more than once, because `is_live` holds the lock for an instant.
             if not any(_lock(marker, fcntl.LOCK_EX, wait_s) for wait_s in (0, 0.1, 0.2)):
-                raise InputError(f"run.dir: another process is training in {self.path}. Stop it, or name a new folder.")
+                raise self._in_use()
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.checkpoints.drop_staging()
             if self.lacks_space():
@@ -117,6 +117,15 @@ class RunFolder:
     def is_live(self) -> bool:
         with self._marker.open() as marker:
             return not _lock(marker, fcntl.LOCK_SH, 0)
+
+    def refuse_if_live(self) -> None:
+        """`claim` decides, but only after the model has been read."""
+        with suppress(OSError):
+            if self.is_live():
+                raise self._in_use()
+
+    def _in_use(self) -> InputError:
+        return InputError(f"run.dir: another process is training in {self.path}. Stop it, or name a new folder.")
 
     def register(self, role: str, index: int, url: str | None = None) -> None:
         """Lists the calling process for `agl status`, in place of any that had its role before."""

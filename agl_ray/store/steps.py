@@ -218,9 +218,12 @@ def export_rollouts(db: Database, run_id: str, after: str | None = None) -> list
 
 
 def rollout_before_last(db: Database, run_id: str, count: int) -> str | None:
-    """What `export_rollouts` must start after, to give the newest `count`."""
-    sql = "SELECT rollout_id FROM rollouts CROSS JOIN groups USING (group_id) WHERE run_id = ?"
-    return db.value(f"{sql} ORDER BY rollouts.rowid DESC LIMIT 1 OFFSET ?", run_id, count)
+    """What `export_rollouts` must start after, to give the newest `count` that have succeeded or failed."""
+    sql = (
+        "SELECT rollout_id FROM rollouts CROSS JOIN groups USING (group_id) "
+        "WHERE run_id = ? AND status IN ('succeeded', 'failed') ORDER BY rollouts.rowid DESC LIMIT 1 OFFSET ?"
+    )
+    return db.value(sql, run_id, count)
 
 
 def _exported(record: CallRecord, turn: Turn | None) -> dict[str, Any]:

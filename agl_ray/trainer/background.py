@@ -50,7 +50,7 @@ class BackgroundRun:
         return DataFrame(steps, columns=None if steps else ["step"]).set_index("step")
 
     def rollouts(self, last: int = 1000) -> "DataFrame":
-        """The newest rollouts, oldest first."""
+        """The newest rollouts that have succeeded or failed, oldest first."""
         from pandas import DataFrame
 
         if not isinstance(last, int) or last < 1:

@@ -65,7 +65,8 @@ class Driver:
                 rows: list[dict[str, Any]] = []
                 after = await store.rollout_before_last(self._run.id, last)
                 while len(rows) < last and (page := await store.export_rollouts(self._run.id, after)):
-                    rows, after = [*rows, *map(_row, page)], page[-1]["rollout_id"]
+                    rows += [_row(each) for each in page if each["status"] in ("succeeded", "failed")]
+                    after = page[-1]["rollout_id"]
                 return rows[:last]
 
             return run_coroutine(read())
