@@ -1,10 +1,23 @@
 import functools
+import os
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Each of xdist's processes keeps to its own cores, since torch's threads wait for one another."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]] or cores)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that neither process is left with one at the end."""
+    items.sort(key=lambda item: "hello_learns" not in item.name)
 
 
 @pytest.fixture(scope="session")

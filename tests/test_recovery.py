@@ -70,7 +70,7 @@ def loss(**tensors):
 
 
 @pytest.mark.full
-def test_a_learner_that_runs_out_of_memory_halves_its_packs_and_carries_on(tiny, tmp_path):
+def test_a_learner_that_runs_out_of_memory_halves_its_activations_and_carries_on(tiny, tmp_path):
     (tmp_path / "greedy.py").write_text("""
 import torch
 def loss(logprobs, advantages, **_):

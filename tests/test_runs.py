@@ -129,6 +129,7 @@ def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, 
     assert step["rollouts/retried"] >= 2
 
 
+@pytest.mark.full
 def test_fit_trains_an_agent_defined_in_the_script_from_a_running_event_loop(tmp_path, tiny):
     (tmp_path / "script.py").write_text(
         f"""
@@ -195,6 +196,7 @@ def agent(task, llm):
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["train/reward"] == 3.5
 
 
+@pytest.mark.full
 @pytest.mark.skipif(torch.cuda.is_available(), reason="these run on a head without GPUs")
 class TestOnAHead:
     @pytest.fixture(scope="class")
@@ -225,7 +227,6 @@ class TestOnAHead:
         assert "./configs/hello.yaml" in uploaded
         assert "heavy" not in uploaded
 
-    @pytest.mark.full
     def test_two_ranks_and_two_replicas_train_and_resume_as_one(self, head, tmp_path, tiny):
         config = write_project(tmp_path, tiny(), "TwoTurns", tasks=list(range(16)))
         wide = ["learner.ranks=2", "sampler.replicas=2", "rollout.workers=2", "algorithm.group_size=2"]
@@ -254,9 +255,8 @@ def ray_status(env):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPUs here are only Ray's book-keeping")
-@pytest.mark.parametrize(
-    ("gpus", "layout"), [(1, "shared GPUs"), pytest.param(2, "their own GPUs", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("gpus", "layout"), [(1, "shared GPUs"), (2, "their own GPUs")])
 def test_gpu_layouts_are_placed_and_take_turns(tmp_path, tiny, gpus, layout):
     with ray_head("--num-cpus=2", f"--num-gpus={gpus}") as (env, _):
         assert layout in succeeds(agl("train", write_project(tmp_path, tiny()), env=env))
