@@ -57,7 +57,7 @@ def _export_weights(run: RunFolder, kind: str, target: Path) -> None:
 
 
 def _export_rollouts(run: RunFolder, target: Path) -> None:
-    with run.open_store(url := run.store_url()) as store:
+    with run.open_store(url := run.store_url(), to_read=True) as store:
         try:
             held = run_coroutine(asyncio.wait_for(store.get_steps(run.id), _STORE_WAIT_S))
         except TimeoutError:

@@ -17,6 +17,7 @@ import yaml
 
 from agl_ray.loop.checkpoints import Checkpoints
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
+from agl_ray.store.sqlite import SqliteReader
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
 
@@ -93,11 +94,11 @@ class RunFolder:
             return None
 
     @contextmanager
-    def open_store(self, url: str | None) -> Iterator[LightningStore]:
+    def open_store(self, url: str | None, *, to_read: bool = False) -> Iterator[LightningStore]:
         if url:
             yield LightningStoreClient(url)
         else:
-            with closing(SqliteLightningStore(self.store)) as store:
+            with closing((SqliteReader if to_read else SqliteLightningStore)(self.store)) as store:
                 yield store
 
     def logged_steps(self) -> list[Metrics]:

@@ -64,8 +64,9 @@ class Database:
         self._connection.close()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._connection.execute("BEGIN")
+    def transaction(self, *, writes: bool = True) -> Iterator[None]:
+        # SQLite waits for another process only here. A read that later turned into a write would fail at once.
+        self._connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         with self._connection:  # commits, or rolls back on an exception
             yield
 

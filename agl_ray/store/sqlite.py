@@ -58,6 +58,18 @@ class SqliteLightningStore(LightningStore):
         self._next_watch = began + max(_WATCHDOG_S, (time.monotonic() - began) / _WATCHDOG_SHARE)
 
 
+class SqliteReader(SqliteLightningStore):
+    """Looks into a file that another process may be writing, and never holds that process up."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self._db.run("PRAGMA query_only = ON")
+
+    async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
+        with self._lock, self._db.transaction(writes=False):
+            return OPERATIONS[name](self._db, *args, **kwargs)
+
+
 class InMemoryLightningStore(SqliteLightningStore):
     """The same store without a file. It is always thread-safe and evicts nothing, so the arguments have no effect."""
 

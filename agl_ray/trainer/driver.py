@@ -59,7 +59,7 @@ class Driver:
         return self._run.logged_steps()
 
     def rollouts(self, last: int) -> list[dict[str, Any]]:
-        with self._run.open_store(self._run.store_url()) as store:
+        with self._run.open_store(self._run.store_url(), to_read=True) as store:
 
             async def read() -> list[dict[str, Any]]:
                 rows: list[dict[str, Any]] = []

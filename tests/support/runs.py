@@ -99,6 +99,7 @@ def ray_head(*options):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "PYTHONUNBUFFERED": "1",
+            "GRPC_ENABLE_FORK_SUPPORT": "0",  # or the child that serves a ray:// client now and then dies as it forks
         }
         succeeds(subprocess.run([RAY, "get-auth-token", "--generate"], env=env, capture_output=True, text=True))
         command = [RAY, "start", "--head", "--block", f"--temp-dir={name}", f"--port={port}"]
