@@ -9,6 +9,9 @@ import pytest
 from tests.support.runs import succeeds
 
 PROGRAM = """
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+import ray
 import asyncio, json, os
 from ray import serve
 from agl_ray.cluster.lanes import LaneEnd, LaneRouter, Lanes
@@ -49,6 +52,10 @@ async def main(lanes):
 with ray_session():
     serve.start(proxy_location="Disabled")
     asyncio.run(asyncio.wait_for(main(Lanes(serve.run(Scripted.bind(), route_prefix=None), 2)), 60))
+
+with mock.patch("ray.init") as init, ThreadPoolExecutor() as threads:
+    threads.submit(ray.put, 1).exception()
+    assert not init.called, "a thread that is left over must not start another Ray"
 """
 
 

@@ -36,6 +36,7 @@ def ray_backend(plan: Plan, terminal: Terminal) -> Iterator["RayBackend"]:
         own_cluster = stack.enter_context(ray_session())
         site = Site.of(plan.run, config.model.name)
         sampler = Sampler(site, config.sampler.replicas)
+        stack.callback(sampler.close)
         if not own_cluster:
             sampler.delete()  # what a killed driver left would hold resources
             release(site.tag)

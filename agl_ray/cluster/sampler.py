@@ -64,6 +64,11 @@ class Sampler:
                 return await self._handle.broadcast(method, *arguments).results_async(return_exceptions=True)
             await asyncio.sleep(1)
 
+    def close(self) -> None:
+        """Ends the handle's reports to Serve's controller."""
+        if (handle := vars(self).pop("_handle", None)) is not None:
+            handle.shutdown()
+
     def delete(self) -> None:
         """Also the apps of this run's earlier launches."""
         with _SERVE_LOCK:

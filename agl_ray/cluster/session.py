@@ -17,7 +17,7 @@ from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import auto_init_hook, ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from agl_ray.types import RunError
@@ -74,7 +74,15 @@ def ray_session() -> Iterator[bool]:
                 _Connection.stack.close()
 
 
+class _OnMainThread:
+    def __bool__(self) -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+
 def _connect() -> None:
+    # Any call into Ray starts a cluster if there is none. Serve leaves threads behind, which would do that after a run.
+    if auto_init_hook.enable_auto_connect is True:
+        vars(auto_init_hook)["enable_auto_connect"] = _OnMainThread()
     _Connection.private = not joins_a_cluster()
     if _Connection.private:
         _Connection.stack.enter_context(_private_cluster())
