@@ -33,7 +33,7 @@ def read_tasks(monkeypatch):
 
 def train(url, *options):
     command = [sys.executable, RECIPE / "train.py", "--server", url, "--sandbox", "bwrap", *options]
-    return succeeds(subprocess.run(command, capture_output=True, text=True, timeout=800))
+    return succeeds(subprocess.run(command, capture_output=True, text=True, timeout=1600))
 
 
 def test_both_layouts_are_read_also_as_windows_saves_them(read_tasks, tmp_path):

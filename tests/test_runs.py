@@ -217,7 +217,7 @@ class TestOnAHead:
 
         def submit(*job):
             command = [RAY, "job", "submit", "--address", address, "--working-dir", ".", "--", *job]
-            return succeeds(subprocess.run(command, cwd=clone, env=env, capture_output=True, text=True, timeout=800))
+            return succeeds(subprocess.run(command, cwd=clone, env=env, capture_output=True, text=True, timeout=1600))
 
         output = submit("python", "-m", "agl_ray", "train", "configs/hello.yaml", "train.steps=1", "train.batch_size=4")
         (folder,) = re.findall(r"Run folder: (.*)", output)

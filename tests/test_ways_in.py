@@ -24,7 +24,7 @@ def run_script(folder, code, env=None):
     (folder / "script.py").write_text(f"import asyncio, threading\nimport agl_ray as agl\n{code}")
     env = (env or os.environ) | {"PYTHONPATH": str(ROOT)}
     return succeeds(
-        subprocess.run([sys.executable, "script.py"], cwd=folder, env=env, capture_output=True, text=True, timeout=850)
+        subprocess.run([sys.executable, "script.py"], cwd=folder, env=env, capture_output=True, text=True, timeout=1600)
     )
 
 

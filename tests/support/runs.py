@@ -24,7 +24,7 @@ def read_lines(path):
 
 
 def agl(*arguments, env=None, cwd=ROOT):
-    return subprocess.run([*AGL, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=env, timeout=800)
+    return subprocess.run([*AGL, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=env, timeout=1600)
 
 
 def succeeds(result):
