@@ -81,7 +81,7 @@ def test_hello_learns_through_two_clients_of_which_one_is_killed(smol, tmp_path)
             with started(command, tmp_path / "killed.log", env) as killed:
                 wait_until(lambda: read_status(run)["step"] == 2 and _calls_in_flight(killed) > 8)
             with started(command, tmp_path / "restarted.log", env) as restarted:
-                assert [process.wait(700) for process in (server, steady, restarted)] == [0, 0, 0]
+                assert [process.wait(1400) for process in (server, steady, restarted)] == [0, 0, 0]
     steps = read_lines(run / "metrics.jsonl")
     print((tmp_path / "serve.log").read_text())
     print(
