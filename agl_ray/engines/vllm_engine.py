@@ -58,6 +58,8 @@ class VllmEngine:
         placement: dict[str, Any] = {"gpu_memory_utilization": settings.gpu_memory}
         if self._on_cpu:
             placement = {"kv_cache_memory_bytes": 2**30, "block_size": 32, "enforce_eager": True}
+            if settings.tensor_parallel > 1:  # or it wants a NUMA node for each part
+                os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         arguments = AsyncEngineArgs(
             model=str(model_folder(settings.model)),
             dtype=str(pick_dtype(settings.precision, device)).removeprefix("torch."),
