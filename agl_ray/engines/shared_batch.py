@@ -32,6 +32,7 @@ class SharedBatch:
         self.computed_tokens = 0
         self._model = model
         self._windows = [windows[kind] for kind in layer_kinds(config)]
+        self._cache: PrefixCache
         self._slots: dict[Request, Slots] = {}
         self._unfilled: dict[Request, int] = {}  # where the prefill of a new request begins
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
