@@ -22,6 +22,7 @@ from tests.support.batches import (
     relative_error,
     step,
 )
+from tests.test_learner import EXACT, start
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +38,16 @@ def passes_of_first_block(learner, batch):
 
 
 def test_little_memory_means_more_passes_and_the_same_gradient(tiny, batch, monkeypatch):
-    config = learner_config(tiny())
-    assert passes_of_first_block(Learner(config, Rank()), batch) == 1
+    assert passes_of_first_block(start(tiny()), batch) == 1
     monkeypatch.setattr(costs, "device_memory", lambda _: 0)
-    starved = Learner(config, Rank())
+    starved = start(tiny())
     assert passes_of_first_block(starved, batch) > 2
-    assert relative_error(gradient_of(starved), plain_gradient(tiny(), *batch)) < 1e-4
+    assert relative_error(gradient_of(starved), plain_gradient(tiny(), *batch)) < EXACT
 
 
 def test_running_out_of_memory_halves_even_a_given_pack_size(tiny, batch):
     halved = Learner(learner_config(tiny(), "learner.pack_tokens=80"), Rank(), thrift=1)
-    small, large = (Learner(learner_config(tiny(), f"learner.pack_tokens={size}"), Rank()) for size in (40, 80))
+    small, large = (start(tiny(), f"learner.pack_tokens={size}") for size in (40, 80))
     counts = [passes_of_first_block(learner, batch) for learner in (halved, small, large)]
     assert counts[0] == counts[1] > counts[2]
 
@@ -66,6 +66,6 @@ def test_useful_flops_are_those_that_torch_counts_less_the_masked_ones(tiny, bat
 
 
 def test_a_step_reports_its_times_and_its_rate(tiny, batch):
-    metrics = step(Learner(learner_config(tiny()), Rank()), *batch)
+    metrics = step(start(tiny()), *batch)
     keys = "time/packing_s", "time/forward_backward_s", "time/optimizer_s", "learner/flops_s", "learner/matmul_share"
     assert all(metrics[key] > 0 for key in keys)

@@ -55,8 +55,8 @@ class Costs:
         elif not self._may_recompute:
             sizes = {min(fitting, self._largest)}
         else:
-            sizes = {min(fitting, self._largest), *(min(each * longest, self._most) for each in (2, 4))}
-            sizes = {size for size in sizes if size >= min(fitting, self._largest)}
+            least = min(fitting, self._largest)
+            sizes = {least, *(max(least, min(each * longest, self._most)) for each in (2, 4))}
         plans = [plan_packs(samples, tree=tree, pack_tokens=size, ranks=self._ranks) for size in sorted(sizes)]
         return min(plans, key=lambda plan: sum(map(self._cost, plan[0])))
 
