@@ -5,10 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-from training import train
+from training import rollouts_by_step, train
 
-from agl_ray.cli.export import export_run
 from agl_ray.config import load_config
 from agl_ray.learner.learner import Learner
 from agl_ray.learner.sharding import Rank
@@ -29,14 +27,7 @@ SETTINGS = [
 def sample_calls(folder: Path) -> list[tuple[str, Call]]:
     (tasks := folder / "tasks.jsonl").write_text(json.dumps({"sub_task_name": "power-component", "variation_idx": 0}))
     train(CONFIG, folder / "run", *SETTINGS, f"data.train={tasks}")
-    export_run(folder / "run", None, folder / "rollouts.jsonl")
-
-    def read(call: dict) -> Call:
-        ids = (np.array(call[key], np.int32) for key in ("prompt_ids", "output_ids"))
-        return Call(*ids, np.array(call["logprobs"], np.float32), 1.0, 0, call["finish_reason"])
-
-    lines = map(json.loads, (folder / "rollouts.jsonl").read_text().splitlines())
-    return [(line["rollout_id"], read(call)) for line in lines for call in line["calls"]]
+    return [(each["rollout_id"], call) for each in rollouts_by_step(folder / "run")[1] for call in each["calls"]]
 
 
 def main() -> None:
