@@ -5,5 +5,5 @@ The names in `__init__.pyi` are imported on first use, so an agent loads no torc
 
 from agl_ray._lazy import names_of_stub
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 __all__, __getattr__, __dir__ = names_of_stub(__name__, __file__)

@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import agl_ray as agl
-from agl_ray.cli.train import agent_of
+from agl_ray.cli.inputs import agent_of
 from agl_ray.config import load_config
 from agl_ray.config.tasks import check_tasks
 from agl_ray.litagent.imports import AgentName, resolve_agent

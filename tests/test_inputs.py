@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from agl_ray import InputError
 from agl_ray.cli import app
-from agl_ray.cli.train import agent_of
+from agl_ray.cli.inputs import agent_of
 from agl_ray.config import load_config
 from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_tasks, load_tasks
@@ -117,6 +117,8 @@ def test_a_hub_name_may_choose_a_subset_and_a_split(monkeypatch):
         ("a.jsonl", '"fine"\n"café"'.encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.json", b"1\n2\n", "name it .jsonl"),
         ("a.csv", b"a,b\n1,2\n1,2,3\n", "line 3: its cells do not match"),
+        ("a.csv", b"My tasks\n\nid;text\n1;one\n2;two\n", "line 3: .* no title above it"),
+        ("a.csv", b"My tasks;\nid;text\n1;one\n", "line 2: .* no title above it"),
         ("a.csv", b"a,a\n1,2\n", "two columns are called 'a'"),
         ("a.csv", b'a,b\n1,"never closed\n', "line 2"),
         ("a.parquet", b"not parquet", "cannot be read as parquet"),
@@ -153,6 +155,7 @@ def refused(tmp_path, tiny, monkeypatch):
         ("train.setps=3", "train.setps: unknown key. Did you mean train.steps?"),
         ("lr=0.1", "lr: unknown key. Did you mean train.lr or critic.lr?"),
         ("train.steps=many", "train.steps: 'many' will not do: it should be a valid integer"),
+        ("train.steps=010", "train.steps: '010' will not do"),
         ("train.steps=true", "train.steps: True will not do"),
         ("train.lr=.nan", "train.lr: nan will not do"),
         ("train=3", "train"),
@@ -184,6 +187,14 @@ def test_a_bad_config_file_exits_with_2(refused, tmp_path, text, message):
     if text is not None:
         (tmp_path / "bad.yaml").write_text(text)
     assert message in refused(file=tmp_path / "bad.yaml")
+
+
+def test_a_code_in_a_config_stays_text(tmp_path):
+    text = "\ufeffmodel: {name: m}\r\n\r\nagent: [é, 007, 1:30, 0, 10]\r\nagent_config: {id: 010, rate: 0.5}\r\n"
+    (file := tmp_path / "CONFIG.YAML").write_bytes(text.encode())
+    config = load_config(file, ["run.dir=007"])
+    assert (config.agent, config.run.dir) == (["é", "007", "1:30", "0", "10"], "007")
+    assert config.agent_config == {"id": "010", "rate": 0.5}
 
 
 def test_an_agent_that_fails_to_import_shows_its_own_error(refused, tmp_path):

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.cli.status import read_status
 from agl_ray.config import load_config
 from agl_ray.loop.batches import Batches
 from agl_ray.loop.checkpoints import Checkpoints
 from agl_ray.loop.run_folder import RunFolder
+from agl_ray.loop.view import FolderView
 from tests.support import agents
 from tests.support.batches import relative_error
 from tests.support.local import LocalBackend
@@ -80,7 +80,7 @@ async def test_a_run_in_which_nothing_works_stops_at_once_with_the_agents_error(
     with pytest.raises(agl.RunError, match=shown) as raised:
         await fit(agent, "train.steps=50", "algorithm.group_size=2", "rollout.max_attempts=2")
     assert "rollouts of step 1" in str(raised.value)
-    assert read_status(tmp_path / "run")["state"] == "failed"
+    assert FolderView(tmp_path / "run").status()["state"] == "failed"
 
 
 async def test_an_agent_that_never_calls_the_model_is_told_so_and_can_be_mended(fit):
@@ -268,7 +268,7 @@ async def test_a_finished_run_goes_on_with_more_steps_but_not_with_another_shape
 
 async def test_a_folder_that_is_in_use_or_holds_other_files_is_refused(fit, tmp_path):
     with RunFolder(tmp_path / "run").claim():
-        assert read_status(tmp_path / "run")["state"] == "running"
+        assert FolderView(tmp_path / "run").status()["state"] == "running"
         with pytest.raises(agl.InputError, match="another process is training"):
             await fit(agents.letters)
         with pytest.raises(agl.InputError, match="another process is training"):

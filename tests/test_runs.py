@@ -46,6 +46,11 @@ def status_of(run):
     return json.loads(succeeds(agl("status", run, "--json")))
 
 
+def read(url):
+    with urllib.request.urlopen(url) as response:
+        return response.read().decode()
+
+
 def assert_trained_on_fresh_weights(run, steps):
     _, *trained = read_lines(run / "metrics.jsonl")
     assert [(step["step"], step["train/updated"]) for step in trained] == [(n + 1, 1) for n in range(steps)]
@@ -57,6 +62,7 @@ def test_hello_learns_and_its_exported_model_gives_the_recorded_logprobs(tmp_pat
     run, model, rollouts = tmp_path / "run", tmp_path / "model", tmp_path / "rollouts.jsonl"
     result = agl("train", ROOT / "configs/hello.yaml", f"run.dir={run}", "model.precision=fp32")
     assert len(succeeds(result).splitlines() + result.stderr.splitlines()) < 18  # none of Ray's logs
+    assert "finding" not in result.stdout and json.loads(succeeds(agl("explain", run, "--json")))["findings"] == []
     summary = json.loads((run / "summary.json").read_text())
     assert summary["val_reward_first"] < 0.5 and summary["val_reward_last"] >= 0.9
     for step in read_lines(run / "metrics.jsonl")[1:]:
@@ -86,15 +92,21 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(tmp_path, tiny):
         roles = {process["role"]: process["pid"] for process in status["processes"]}
         assert set(roles) == {"driver", "store", "proxy", "sampler", "worker", "learner"}
         assert {*roles.values(), *map(int, pids.read_text().split())} <= {each.pid for each in [driver, *family]}
-        with urllib.request.urlopen(f"{status['store_url']}/v1/agl/statistics") as response:
-            assert json.load(response)["total_rollouts"] == 2 + 4
+        assert json.loads(read(f"{status['store_url']}/v1/agl/statistics"))["total_rollouts"] == 2 + 4
+        assert {
+            part["role"] for part in json.loads(read(status["dashboard_url"] + "/dashboard/api/health"))["parts"]
+        } == {*roles}
+        wait_until(
+            lambda: re.search(r'^ray_agl_metric{.*key="val/succeeded".*} 2.0$', read(status["metrics_url"]), re.M), 90
+        )
         assert_keeps_to_this_machine([driver, *family], but=roles["sampler"])
 
         os.killpg(driver.pid, signal.SIGINT)
         assert driver.wait(60) == 130
         assert [process for process in family if is_running(process)] == []
     assert "Traceback" not in (tmp_path / "log").read_text()
-    assert status_of(run) == {"state": "interrupted", "step": 0, "proxy_url": None, "store_url": None, "processes": []}
+    urls = dict.fromkeys(f"{role}_url" for role in ("proxy", "store", "dashboard", "metrics"))
+    assert status_of(run) == {"state": "interrupted", "step": 0, **urls, "processes": []}
 
     pids.unlink()
     succeeds(agl("train", config))

@@ -152,9 +152,9 @@ Trainer(algorithm=algorithm, n_workers=1).fit(EMPO2Agent(environment), tasks, va
 
 @pytest.mark.full
 def test_a_launcher_for_agent_lightning_runs_empo2_and_survives_the_death_of_its_memory(tiny, tmp_path):
-    from agl_ray.cli.status import read_status
     from agl_ray.config.schema import TipsConfig
     from agl_ray.loop.explorations import mode_of
+    from agl_ray.loop.view import FolderView
 
     seed = next(seed for seed in range(99) if mode_of(3, seed, TipsConfig()) == "off-policy")
     (tmp_path / "launch.py").write_text(LAUNCHER)
@@ -162,7 +162,12 @@ def test_a_launcher_for_agent_lightning_runs_empo2_and_survives_the_death_of_its
     with subprocess.Popen([sys.executable, "launch.py", tiny("long"), str(seed)], cwd=tmp_path) as driver:
         wait_until(lambda: driver.poll() is not None or (metrics.exists() and len(read_lines(metrics)) > 1))
         jvms = [each for each in psutil.Process(driver.pid).children(recursive=True) if each.name() == "java"]
-        os.kill(next(each["pid"] for each in read_status(tmp_path / "run")["processes"] if each["role"] == "memory"), 9)
+        os.kill(
+            next(
+                each["pid"] for each in FolderView(tmp_path / "run").status()["processes"] if each["role"] == "memory"
+            ),
+            9,
+        )
         assert driver.wait(300) == 0
     _, first, _, last = read_lines(metrics)
     assert last["tips/stored"] > first["tips/stored"] > 0

@@ -195,13 +195,13 @@ async def test_spans_and_calls_come_back_in_one_order(store):
 
 async def test_a_long_chat_takes_space_in_proportion_to_its_tokens(store, tmp_path):
     rollout, prompt = await store.start_rollout("task"), []
-    for turn in range(1, 41):
+    for turn in range(1, 101):
         prompt += [turn] * 50
         await store.add_call(*ids_of(rollout), record_of(turn, prompt, [0] * 10), turn - 1 or None)
         prompt += [0] * 10
     with closing(sqlite3.connect(tmp_path / "store.db")) as db:
-        assert db.execute("SELECT sum(length(new_ids) + length(output_ids)) FROM calls").fetchone() == (4 * 40 * 60,)
-    assert (await store.get_call_ids(*ids_of(rollout), 40)).tolist() == prompt
+        assert db.execute("SELECT sum(length(new_ids) + length(output_ids)) FROM calls").fetchone() == (4 * 100 * 60,)
+    assert (await store.get_call_ids(*ids_of(rollout), 100)).tolist() == prompt
 
 
 few_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6)

@@ -33,7 +33,7 @@ class Swarm:
         await self.store.take_episodes("run", number, RULE, None)
         self.now += takes_s
         await self.store.publish_weights("run", Weights(number, None))
-        await self.store.commit_step("run", number, {}, [])
+        await self.store.commit_step("run", number, {}, {})
         return sorted(len(group.outcomes) for group in await self.store.get_groups("run", number, "train"))
 
     async def pool(self):

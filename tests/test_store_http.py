@@ -63,7 +63,7 @@ async def test_calls_groups_and_steps_cross_http_unchanged(client, store):
     assert await client.get_groups("r", 1, "train") == await store.get_groups("r", 1, "train")
     (call,) = (await client.get_trajectories([rollout.rollout_id]))[rollout.rollout_id].calls
     assert (call.output_ids.tolist(), call.output_ids.dtype, call.logprobs.tolist()) == ([3, 4], "int32", [-3, -4])
-    await client.commit_step("r", 1, {"count": 3, "mean": 0.5}, [rollout.rollout_id])
+    await client.commit_step("r", 1, {"count": 3, "mean": 0.5}, {rollout.rollout_id: [1.0]})
     assert json.dumps(await client.get_steps("r")) == '[{"step": 1, "count": 3, "mean": 0.5}]'
     assert (await client.get_steps("other"), await client.get_groups("other", 1, "train")) == ([], [])
 

@@ -185,7 +185,7 @@ class StoreAndModel(RuleBasedStateMachine):
         taken = [[(each.rollout_id, each.reward) for each in group.outcomes] for group in self.taken()]
         chosen = [group for group in finished if [(each.id, each.reward) for each in group.rollouts] in taken]
         assert len(chosen) == len(taken) == SIZE
-        self.send("commit_step", "run", self.step, {}, [each.id for group in chosen for each in group.rollouts])
+        self.send("commit_step", "run", self.step, {}, {each.id: [] for group in chosen for each in group.rollouts})
         self.pool, self.trained = [each for each in self.pool if each not in chosen], self.trained + chosen
         position, done = self.ask("get_data_position", "run", self.step), {group.task for group in self.trained}
         behind, ahead = ({SIZE * step - SIZE + place for step, place in each} for each in vars(position).values())

@@ -8,7 +8,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from agl_ray.cli.status import read_status
+from agl_ray.loop.view import FolderView
 from agl_ray.swarm import AgentJetJob, SwarmClient, SwarmStopped
 from tests.support.runs import AGL, ROOT, free_port, is_running, read_lines, started, wait_until
 from tests.test_swarm import ask, play
@@ -34,7 +34,7 @@ def test_a_job_starts_the_server_and_resumes_it_after_a_kill(tiny, tmp_path, mon
         client.auto_sync_train_config_and_start_engine(job)
         play(client, "a", 0), play(client, "a", 1), play(client, "b", 0)
         (folder,) = (tmp_path / "runs").iterdir()
-        wait_until(lambda: read_status(folder)["step"] == 1)
+        wait_until(lambda: FolderView(folder).status()["step"] == 1)
         episode = client.episode({"task_id": "b"})
         ask(in_flight := episode.__enter__())
     with serve(tmp_path, port, *arguments) as server:
@@ -66,7 +66,7 @@ def test_a_forced_restart_begins_a_new_run_and_a_stop_saves_it(tiny, tmp_path):
         client.stop_engine()
         assert is_running(server)
     first, second = sorted((tmp_path / "runs").iterdir())
-    assert [read_status(run)["step"] for run in (first, second)] == [0, 1]
+    assert [FolderView(run).status()["step"] for run in (first, second)] == [0, 1]
     assert (second / "checkpoints/step-000001").is_dir()
 
 
@@ -79,7 +79,7 @@ def test_hello_learns_through_two_clients_of_which_one_is_killed(smol, tmp_path)
         wait_until(lambda: (run / "metrics.jsonl").exists() and read_lines(run / "metrics.jsonl"))
         with started(command, tmp_path / "steady.log", env) as steady:
             with started(command, tmp_path / "killed.log", env) as killed:
-                wait_until(lambda: read_status(run)["step"] == 2 and _calls_in_flight(killed) > 8)
+                wait_until(lambda: FolderView(run).status()["step"] == 2 and _calls_in_flight(killed) > 8)
             with started(command, tmp_path / "restarted.log", env) as restarted:
                 assert [process.wait(1400) for process in (server, steady, restarted)] == [0, 0, 0]
     steps = read_lines(run / "metrics.jsonl")

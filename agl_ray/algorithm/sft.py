@@ -31,10 +31,10 @@ class SFT(WeightTraining):
         imitate = self.config.algorithm.imitate
         return is_conversation(tasks[0]) if imitate == "auto" else imitate == "conversations"
 
-    def _needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
+    def needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
         return val_tasks is not None or not self._has_conversations(tasks)
 
-    def _demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
+    def demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
         from agl_ray.chat.conversations import as_calls
 
         self._given = self._has_conversations(tasks)

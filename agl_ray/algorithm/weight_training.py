@@ -23,11 +23,14 @@ from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.episodes import Episodes
 from agl_ray.loop.explorations import Explorations
 from agl_ray.loop.launch import launch
+from agl_ray.loop.loggers import check_loggers, logging_to_services
 from agl_ray.loop.loop import train
 from agl_ray.loop.run_folder import RunFolder, read_json
 from agl_ray.loop.terminal import Terminal
+from agl_ray.loop.view import FolderView
 from agl_ray.rl.advantages import Advantages
 from agl_ray.rl.updates import Update, plan_updates
+from agl_ray.serving import LOOPBACK, HttpServer
 from agl_ray.store import LightningStoreClient, LightningStoreServer
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group
@@ -74,10 +77,11 @@ class WeightTraining(Algorithm, ABC):
         if self.config.train.max_staleness and not own_tasks:
             raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
         check_plugins(self.config)
+        check_loggers(self.config)
         self._check_tasks(hosting, tasks, val_tasks)
         with _reachable(hosting) as store_url:
             config = hosting.applied_to(self.config, store_url)
-            if needs_runners := own_tasks and self._needs_rollouts(tasks, val_tasks):
+            if needs_runners := own_tasks and self.needs_rollouts(tasks, val_tasks):
                 _check_runners(hosting, self.config, config)
             run = RunFolder(lasting_folder(config.run.dir), self.shares_folder)
             run.refuse_if_live()
@@ -85,7 +89,7 @@ class WeightTraining(Algorithm, ABC):
             proxy = hosting.proxy_settings(config)
             crew = hosting.crew and hosting.crew.with_concurrency(config.rollout.concurrency)
             codec = read_model(config.model.name, config.sampler.max_context)
-            demonstrate = self._demonstrator(codec, tasks) if own_tasks else None
+            demonstrate = self.demonstrator(codec, tasks) if own_tasks else None
             if demonstrate and config.train.max_staleness:
                 raise InputError("train.max_staleness: nothing is sampled for given conversations. Leave the key out.")
             others = {name: each for name, each in hosting.resources.items() if name != "main_llm"}
@@ -114,7 +118,7 @@ class WeightTraining(Algorithm, ABC):
         given |= {} if val_tasks is None else {"data.val": val_tasks}
         for key, each in given.items():
             check_tasks(key, each)
-        if not hosting.desk and not self._needs_rollouts(tasks, None):
+        if not hosting.desk and not self.needs_rollouts(tasks, None):
             del given["data.train"]
         if checker := hosting.crew and getattr(resolve_in_driver(hosting.crew.agent), "task_checker", None):
             with checker() as check:
@@ -140,7 +144,12 @@ class WeightTraining(Algorithm, ABC):
             with launch(run, config) as notes:
                 self._introduce(plan, terminal, notes)
                 if not run.is_finished(config.train.steps, validates):
-                    with self._backend(plan, terminal) as backend, _sigterm_sets(hosting.finish):
+                    with (
+                        self._backend(plan, terminal) as backend,
+                        _dashboard(run, terminal),
+                        logging_to_services(run, config, terminal),
+                        _sigterm_sets(hosting.finish),
+                    ):
                         run_coroutine(backend.supervise(training), stop_at_once)
                 if hosting.finish.is_set() and not run.is_finished(config.train.steps, validates):
                     if saved := run.checkpoints.newest_step():
@@ -148,10 +157,10 @@ class WeightTraining(Algorithm, ABC):
                     raise KeyboardInterrupt
             terminal.finish(read_json(run.summary), run)
 
-    def _needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
+    def needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
         return True
 
-    def _demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
+    def demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
         """What gives the calls of a training task, if no agent does."""
         return None
 
@@ -177,6 +186,19 @@ class WeightTraining(Algorithm, ABC):
             terminal.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
         if resumed_at := plan.run.checkpoints.newest_step():
             terminal.say(f"It has a checkpoint of step {resumed_at} of {plan.config.train.steps}.")
+
+
+@contextmanager
+def _dashboard(run: RunFolder, terminal: Terminal) -> Iterator[None]:
+    from agl_ray.dashboard import dashboard_app
+
+    server = HttpServer(dashboard_app([FolderView(run.path)]), LOOPBACK, 0, "dashboard")
+    try:
+        run.register("dashboard", 0, server.url)
+        terminal.say(f"Dashboard: {server.url}")
+        yield
+    finally:
+        server.stop()
 
 
 @contextmanager

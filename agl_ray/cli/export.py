@@ -4,77 +4,142 @@ import asyncio
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
+from agl_ray.cli.model_card import model_card
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.run_folder import RunFolder
-from agl_ray.store import LightningStore
+from agl_ray.loop.view import FolderView
 from agl_ray.types import InputError
 
-_STORE_WAIT_S = 5
+Page = list[dict[str, Any]]
 _EXPORT_START = b'{"rollout_id"'
 
 
-def export_run(path: Path, model: Path | None, rollouts: Path | None, adapter: Path | None = None) -> None:
-    run = RunFolder.existing(path)
-    if not (model or rollouts or adapter):
-        raise InputError("Say what to export: --model DIR, --adapter DIR or --rollouts FILE.")
-    if rollouts and rollouts.resolve().parent == run.path.resolve() and rollouts.name in run.file_names():
-        raise InputError(f"--rollouts: {rollouts} is one of the run's own files. Name another.")
-    if rollouts and rollouts.is_file():
-        with rollouts.open("rb") as file:
-            if not _EXPORT_START.startswith(file.read(len(_EXPORT_START))):
-                raise InputError(f"--rollouts: {rollouts} is already there, and is no earlier export. Name another.")
-    if model:
-        _export_weights(run, "model", model)
-    if adapter:
-        _export_weights(run, "adapter", adapter)
-    if rollouts:
-        _export_rollouts(run, rollouts)
+def export_run(
+    path: Path, model: Path | None, rollouts: Path | None, adapter: Path | None = None, chats: Path | None = None
+) -> None:
+    view = FolderView(path)
+    folders = {kind: target for kind, target in (("model", model), ("adapter", adapter)) if target}
+    files = {kind: target for kind, target in (("rollouts", rollouts), ("chats", chats)) if target}
+    if not (targets := [*folders.values(), *files.values()]):
+        raise InputError("Say what to export: --model DIR, --adapter DIR, --rollouts FILE or --chats FILE.")
+    if len({target.resolve() for target in targets}) < len(targets):
+        raise InputError("Two exports have the same path. Give each its own.")
+    for kind, target in files.items():
+        _check_file(view.run, kind, target)
+    for kind, target in folders.items():
+        _export_weights(view.run, kind, target)
+    for kind, target in files.items():
+        run_coroutine(_export_rows(view, kind, target))
+
+
+def weights_of(run: RunFolder, step: int | None, scratch: Path) -> tuple[int, Path]:
+    """A checkpoint's step and its Hugging Face folder, which for LoRA is written to `scratch`. None is the newest."""
+    step, checkpoint = _checkpoint(run, step)
+    if (checkpoint / "model").is_dir():
+        return step, checkpoint / "model"
+    from agl_ray.learner.lora import write_merged
+
+    write_merged(checkpoint / "adapter", scratch)
+    return step, scratch
+
+
+def _checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
+    if not (newest := run.checkpoints.newest_step()):
+        raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
+    if remote := run.checkpoints.remote_weights():
+        raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
+    if (step := step or newest) not in (kept := run.checkpoints.by_step()):
+        raise InputError(f"--step: the run has checkpoints only of step {', '.join(map(str, kept))}. Choose one, or 0.")
+    return step, kept[step]
 
 
 def _export_weights(run: RunFolder, kind: str, target: Path) -> None:
-    step, checkpoint = run.checkpoints.newest_step(), run.checkpoints.newest()
-    if checkpoint is None:
-        raise InputError(f"--{kind}: {run.path} has no checkpoint yet. One is written every train.save_every steps.")
-    if remote := run.checkpoints.remote_weights():
-        raise InputError(f"--{kind}: a Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
+    step, checkpoint = _checkpoint(run, None)
     if kind == "adapter" and not (checkpoint / kind).is_dir():
         raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
     with _written_aside(f"--{kind}", target) as aside:
-        if (checkpoint / kind).is_dir():
-            shutil.copytree(checkpoint / kind, aside, copy_function=shutil.copyfile)
-        else:
-            from agl_ray.learner.lora import write_merged
-
-            write_merged(checkpoint / "adapter", aside)
+        if (source := checkpoint / kind if kind == "adapter" else weights_of(run, step, aside)[1]) != aside:
+            shutil.copytree(source, aside, copy_function=shutil.copyfile)
+        card = model_card(run.read_config(), run.logged_steps(), step, is_adapter=kind == "adapter")
+        (aside / "README.md").write_text(card, encoding="utf-8")
     print(f"Wrote the {kind} of step {step} to {target}")
 
 
-def _export_rollouts(run: RunFolder, target: Path) -> None:
-    with run.open_store(url := run.store_url(), to_read=True) as store:
-        try:
-            held = run_coroutine(asyncio.wait_for(store.get_steps(run.id), _STORE_WAIT_S))
-        except TimeoutError:
-            raise InputError(f"--rollouts: they are in the store at {url}, which does not answer. Start it.") from None
-        if not held and run.logged_steps():
-            raise InputError(f"--rollouts: the store does not hold this run. Start `agl store` at {url} on its file.")
-        with _written_aside("--rollouts", target) as aside, aside.open("w", encoding="utf-8") as file:
-            count = run_coroutine(_write_rollouts(store, run.id, file))
-    print(f"Wrote {count} rollouts to {target}")
+def _check_file(run: RunFolder, kind: str, target: Path) -> None:
+    if target.resolve().parent == run.path.resolve() and target.name in run.file_names():
+        raise InputError(f"--{kind}: {target} is one of the run's own files. Name another.")
+    if kind == "chats" and _is_parquet(target):
+        raise InputError("--chats: they are JSON lines, so end the name in .jsonl. --rollouts can write parquet.")
+    if target.is_file() and not _is_earlier_export(target):
+        raise InputError(f"--{kind}: {target} is already there, and is no earlier export. Name another.")
 
 
-async def _write_rollouts(store: LightningStore, run_id: str, file: TextIO) -> int:
-    count, last = 0, None
-    while page := await store.export_rollouts(run_id, last):
-        file.writelines(json.dumps(line) + "\n" for line in page)
-        count, last = count + len(page), page[-1]["rollout_id"]
-    return count
+def _is_parquet(file: Path) -> bool:
+    return file.suffix.lower() == ".parquet"
+
+
+def _is_earlier_export(file: Path) -> bool:
+    with file.open("rb") as opened:
+        if _EXPORT_START.startswith(opened.read(len(_EXPORT_START))):
+            return True
+    import pyarrow.parquet
+
+    with suppress(ValueError, OSError):
+        return {"rollout_id", "calls"} <= set(pyarrow.parquet.read_schema(file).names)
+    return False
+
+
+async def _export_rows(view: FolderView, kind: str, target: Path) -> None:
+    async with view.reading() as store:
+        if view.run.logged_steps() and not await store.get_steps(view.run_id):
+            raise InputError(f"--{kind}: the store does not hold this run. Start `agl store` on the run's own file.")
+        pages = _pages(store.export_chats if kind == "chats" else store.export_rollouts, view.run_id)
+        with _written_aside(f"--{kind}", target) as aside:
+            if _is_parquet(target):
+                from agl_ray.cli.parquet import write_parquet
+
+                written = f"{await write_parquet(pages, aside)} rollouts"
+            else:
+                written = await (_write_chats if kind == "chats" else _write_rollouts)(pages, aside)
+    print(f"Wrote {written} to {target}")
+
+
+async def _pages(read: Callable[[str, str | None], Awaitable[Page]], run_id: str) -> AsyncIterator[Page]:
+    last = None
+    while page := await read(run_id, last):
+        last = page[-1]["rollout_id"]
+        yield page
+        await asyncio.sleep(0)  # so that Ctrl-C arrives
+
+
+async def _write_rollouts(pages: AsyncIterator[Page], file: Path) -> str:
+    count = 0
+    with file.open("w", encoding="utf-8") as lines:
+        async for page in pages:
+            lines.writelines(json.dumps(line) + "\n" for line in page)
+            count += len(page)
+    return f"{count} rollouts"
+
+
+async def _write_chats(pages: AsyncIterator[Page], file: Path) -> str:
+    count = left_out = 0
+    with file.open("w", encoding="utf-8") as lines:
+        async for page in pages:
+            for rollout in page:
+                chats = rollout["chats"] if rollout["reward"] is not None else []
+                about = {key: rollout[key] for key in ("rollout_id", "group_id", "mode", "reward")}
+                lines.writelines(
+                    json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n" for chat in chats
+                )
+                count, left_out = count + len(chats), left_out + (not chats)
+    return f"{count} conversations" + f" (none of {left_out} rollouts that lack a reward or a call)" * bool(left_out)
 
 
 @contextmanager

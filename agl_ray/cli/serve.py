@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agl_ray.algorithm.by_name import algorithm_of
 from agl_ray.algorithm.hosting import Hosting
-from agl_ray.cli.train import agent_of
+from agl_ray.cli.inputs import agent_of
 from agl_ray.config.tasks import load_tasks
 from agl_ray.litagent.imports import resolve_in_driver
 from agl_ray.runner import LitAgentRunner

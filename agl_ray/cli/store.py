@@ -1,9 +1,7 @@
 """`agl store`: the store alone, without Ray."""
 
-import signal
-import threading
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from agl_ray.serving import HttpServer, listen
@@ -27,11 +25,6 @@ def serve_store(host: str, port: int, file: Path | None, backend: str, origins: 
             path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--db: {file} cannot be made: {error.strerror}. Name another file.") from None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with closing(SqliteLightningStore(path or ":memory:")) as store, suppress(KeyboardInterrupt):
+    with closing(SqliteLightningStore(path or ":memory:")) as store:
         server = HttpServer(store_app(store, origins), host, port, "store")
-        try:
-            print(f"The store is at {server.url}, and keeps its data in {path or 'memory only'}", flush=True)
-            threading.Event().wait()
-        finally:
-            server.stop()
+        server.run_until_stopped(f"The store is at {server.url}, and keeps its data in {path or 'memory only'}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import ray
 
 from agl_ray.cluster.failures import as_run_error
+from agl_ray.cluster.gauges import export_to_prometheus
 from agl_ray.cluster.parts import Parts
 from agl_ray.cluster.placement import Layout, fit_to_cluster, release, reserve
 from agl_ray.cluster.replicas import LEARNER_HAS_GPU
@@ -34,6 +35,7 @@ def ray_backend(plan: Plan, terminal: Terminal) -> Iterator["RayBackend"]:
         stack.enter_context(as_run_error("A part of the run"))
         terminal.activity("starting Ray")
         own_cluster = stack.enter_context(ray_session())
+        export_to_prometheus(plan.run)
         site = Site.of(plan.run, config.model.name)
         sampler = Sampler(site, config.sampler.replicas)
         stack.callback(sampler.close)

@@ -1,6 +1,5 @@
 """Decides what each part reserves, and refuses at once a run that cannot fit."""
 
-import importlib.util
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,8 +53,7 @@ class Groups:
 
 
 def check_engine(config: Config) -> None:
-    if config.sampler.engine == "vllm" and not importlib.util.find_spec("vllm"):
-        raise InputError("sampler.engine: vLLM is not installed. Install agl-ray[vllm], or set sampler.engine=torch.")
+    config.sampler.check_engine()
     if (key := _key_for_own_vllm(config)) and config.sampler.share_gpus is True:
         raise InputError(f"{key}: such replicas need GPUs of their own. Leave out sampler.share_gpus.")
 
@@ -93,9 +91,7 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
             f"(learner.ranks={ranks} + sampler.replicas={replicas}) x {MODEL_CPU}. "
             f"The cluster has {free.get('CPU', 0):g} free of {total.get('CPU', 0):g}. Lower those keys or add CPUs."
         )
-    engine = config.sampler.engine
-    if engine == "auto":
-        engine = "vllm" if gpus and importlib.util.find_spec("vllm") else "torch"
+    engine = config.sampler.engine_on(gpus)
     if apart and engine != "vllm":
         raise InputError(f"{apart}: only vLLM can do that. Set sampler.engine=vllm, or leave the key out.")
     return Layout(engine, gpus, shares, config.train.max_staleness > 0)

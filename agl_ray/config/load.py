@@ -20,6 +20,7 @@ from agl_ray.types import InputError
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any] | DictConfig
 MAX_CONFIG_BYTES = 2**20
+_CODE = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+)")
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
 
@@ -80,9 +81,17 @@ def _read(path: Path) -> DictConfig:
     try:
         if not isinstance(yaml.compose(text, Loader=yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
-        return typing.cast(DictConfig, OmegaConf.create(text))
+        return typing.cast(DictConfig, OmegaConf.create(_with_codes_quoted(text)))
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
+
+
+def _with_codes_quoted(text: str) -> str:
+    """YAML would read 007 as 7, 010 as 8 and 1:30 as 90. They stay text, which a key that wants a number refuses."""
+    for token in reversed(list(yaml.scan(text))):
+        if isinstance(token, yaml.ScalarToken) and token.plain and _CODE.fullmatch(token.value):
+            text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'
+    return text
 
 
 def _escaped(value: Any) -> Any:
@@ -103,11 +112,11 @@ def _plain(source: Any) -> Any:
 
 
 def _override(text: str) -> DictConfig:
-    key, equals, _ = text.partition("=")
+    key, equals, value = text.partition("=")
     if not (key and equals):
         raise InputError(f"{text!r} is not an override. Write key=value, such as train.steps=20.")
     try:
-        return OmegaConf.from_dotlist([text.lstrip("+")])  # Hydra marks a new key so
+        return OmegaConf.from_dotlist([f"{key.lstrip('+')}={_with_codes_quoted(value)}"])  # Hydra marks a new key so
     except yaml.YAMLError:
         raise InputError(f"{key}: the value in {text!r} is not valid YAML. Put it in quotes.") from None
 

@@ -1,6 +1,7 @@
 """Every config key, with its default and its meaning."""
 
 import re
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
 )
 
 from agl_ray.types.episodes import Until
+from agl_ray.types.errors import InputError
 
 UNTIL_STOPPED = 1_000_000  # steps
 Count = Annotated[int, Field(ge=1)]
@@ -144,6 +146,11 @@ class AlgorithmConfig(Section):
     def uses_step_rewards(self) -> bool:
         return self.name in ("ppo", "gigpo") or self.advantage is not None
 
+    @property
+    def computes_every_rollout(self) -> bool:
+        """Otherwise one whose advantage is zero adds nothing to the loss."""
+        return bool(self.name == "ppo" or self.kl_coef or self.entropy_coef or ":" in self.loss)
+
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, given: Any) -> Any:
@@ -263,6 +270,13 @@ class SamplerConfig(Section):
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] = 0.8
     """The share of its GPU that a replica may fill."""
 
+    def check_engine(self) -> None:
+        if self.engine == "vllm" and not find_spec("vllm"):
+            raise InputError("sampler.engine: vLLM is not installed. Install agl-ray[vllm], or choose torch.")
+
+    def engine_on(self, gpus: bool) -> Literal["vllm", "torch"]:
+        return self.engine if self.engine != "auto" else "vllm" if gpus and find_spec("vllm") else "torch"
+
 
 class LearnerConfig(Section):
     ranks: Count = 1
@@ -322,6 +336,8 @@ class RunConfig(Section):
     """Fixes the order of tasks and each call's random numbers."""
     checkpoint_url: Text | None = None
     """A folder or fsspec URL that gets a copy of each checkpoint. A run whose folder is lost resumes from it."""
+    loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+    """Any of `tensorboard`, `wandb` and `mlflow`. Each gets every step's metrics."""
     silence_s: Annotated[float, Field(ge=5)] = 60.0
     """A part that gives no sign of life for this long is replaced."""
     stall_s: Annotated[float, Field(ge=5)] = 1800.0

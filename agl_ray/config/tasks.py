@@ -19,7 +19,8 @@ from agl_ray.types.tasks import MAX_TASK_BYTES, encode_task
 
 MAX_TEXT_FILE_BYTES = 2**30
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?")
-_SPLITS = {"data.train": ["train"], "data.val": ["validation", "val", "test"]}
+_DELIMITERS = ",;\t|"
+_SPLITS = {"data.train": ["train"], "data.val": ["validation", "val", "test"], "--tasks": ["test", "validation"]}
 
 
 def load_tasks(key: str, source: str) -> Dataset[Any]:
@@ -98,8 +99,11 @@ def _read_table(path: Path) -> list[dict[str, str]]:
         return _parse_table(path, "\n" + text[hint.end() :], hint[1])
     if path.suffix.lower() == ".tsv":
         return _parse_table(path, text, "\t")
-    header = re.sub(r'"[^"]*"', "", text.lstrip()[:65536]).splitlines()[:1]
-    return _parse_table(path, text, max(",;\t|", key="".join(header).count))
+    # The first rows that are not blank, without what is in quotes.
+    header, *body = [*filter(str.strip, re.sub(r'"[^"]*"', "q", text.lstrip()[:65536]).splitlines())][:20] or [""]
+    # A title has no delimiter, and would pass for the name of a lone column. If every row has one, the rows decide.
+    shared = [each for each in _DELIMITERS if len(body) > 1 and all(each in row for row in body[-len(body) // 2 :])]
+    return _parse_table(path, text, max([*shared, *_DELIMITERS], key=header.count))
 
 
 def _parse_table(path: Path, text: str, delimiter: str) -> list[dict[str, str]]:

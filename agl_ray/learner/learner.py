@@ -61,9 +61,9 @@ class Learner:
         self._networks = list(
             filter(None, [self._actor, self._reference, self.critic.network if self.critic else None])
         )
-        dtype = pick_dtype(config.model.precision, self._device)
-        self._costs = Costs(config.learner, self._networks, dtype, self._device, thrift)
-        self._meter = Meter(self._device, dtype, rank.count)
+        self._dtype = pick_dtype(config.model.precision, self._device)
+        self._costs = Costs(config.learner, self._networks, self._dtype, self._device, thrift)
+        self._meter = Meter(self._device, self._dtype, rank.count)
 
     def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
         """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
@@ -117,7 +117,7 @@ class Learner:
 
     def export(self, folder: Path) -> None:
         """Writes the weights for the sampler, in the precision that it computes in."""
-        self._actor.write_model(folder, pick_dtype(self._config.model.precision, self._device))
+        self._actor.write_model(folder, self._dtype)
 
     def save(self, folder: Path) -> None:
         self._actor.save(folder)
@@ -152,16 +152,17 @@ class Learner:
         )
 
     def _useful(self, samples: Sequence[Sample]) -> list[Sample]:
-        algorithm = self._config.algorithm
-        always = self.critic or algorithm.kl_coef or algorithm.entropy_coef or ":" in algorithm.loss
-        return [sample for sample in samples if always or sample.advantage]
+        return [sample for sample in samples if self._config.algorithm.computes_every_rollout or sample.advantage]
 
     def _update(self, samples: Sequence[Sample]) -> Metrics:
         """`train/updated` is 0 if the policy had no gradient, or no finite one."""
         metrics, norms = self.backward(samples), {}
         with self._meter.timing("optimizer"):
             if metrics["tokens/computed"] and not self._warming_up:
+                before = self._actor.some_weights().to(self._dtype)
                 norms["train/grad_norm"] = self._actor.update()
+                changed = self._actor.some_weights().to(self._dtype) != before
+                metrics["train/weights_changed"] = float(changed.float().mean())
             if metrics["tokens/computed"] and self.critic:
                 norms["critic/grad_norm"] = self.critic.update()
         metrics |= norms | {"train/updated": int(math.isfinite(norms.get("train/grad_norm", math.nan)))}

@@ -55,6 +55,14 @@ class Network:
         reshard(self.module)
         return {name: each for name, each in self.module.model.named_parameters() if each.requires_grad}
 
+    def some_weights(self) -> Tensor:
+        """A copy of the same few trained weights each time: this rank's first, of several matrices."""
+        matrices = [each.detach() for each in self.trained().values() if each.dim() == 2][1:]  # less the embedding
+        shards = (
+            each.to_local() if isinstance(each, DTensor) else each for each in matrices[:: len(matrices) // 16 + 1]
+        )
+        return torch.cat([shard.flatten()[:1024] for shard in shards])
+
     def update(self) -> float:
         assert self.optimizer
         reshard(self.module)

@@ -2,11 +2,13 @@
 
 import math
 import threading
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from agl_ray.config import Config
+from agl_ray.findings import RECENT_ROLLOUTS, Evidence, diagnose
+from agl_ray.findings.rollouts import gist, most_typical
 from agl_ray.loop import scores
 from agl_ray.loop.backend import Backend
 from agl_ray.loop.order import refill_tasks, tasks_of_step
@@ -54,11 +56,12 @@ class Batches:
         self._stopping = stopping or threading.Event()
         self.validates = val_tasks is not None
         self._tasks, self._val_tasks = tasks, () if val_tasks is None else val_tasks
-        self._run_id, self._demonstrate = run.id, demonstrate
+        self._folder, self._run_id, self._demonstrate = run, run.id, demonstrate
         self._config, self._backend, self._terminal = config, backend, terminal
+        self._rules = rules_of(config)
         self._anything_worked = False
         self._dead_steps = 0
-        self._lowest_reward = scores.lowest_reward(run.steps)
+        self._recent: deque[Group] = deque(maxlen=math.ceil(RECENT_ROLLOUTS / config.algorithm.group_size))
 
     async def sample(self, step: Step) -> list[Group] | None:
         """None if the run is to end before this step."""
@@ -72,7 +75,7 @@ class Batches:
                 await self._judge(step, "train", groups)
         except _Stopped:
             return None
-        step.metrics |= scores.train_metrics(groups, self._failure_reward(groups))
+        self._score(step, groups)
         step.metrics |= scores.staleness_metrics(groups, step.number)
         return self._refilled(step, groups) if self._config.algorithm.refill_rounds else groups
 
@@ -89,6 +92,15 @@ class Batches:
             return False
         step.metrics |= scores.val_metrics(groups, self._failure_reward(groups))
         return True
+
+    def report_findings(self) -> None:
+        """Each once. The errors of rollouts have been shown in full already."""
+        for finding in diagnose(Evidence(self._config, self._folder.steps, self._recent, ended=False)):
+            self._terminal.finding(finding)
+
+    def _score(self, step: Step, groups: list[Group]) -> None:
+        step.metrics |= scores.train_metrics(groups, self._failure_reward(groups))
+        self._recent += groups
 
     def _tasks_of(self, step: int) -> list[Any]:
         seed = self._config.run.seed if self._config.train.shuffle else None
@@ -108,22 +120,13 @@ class Batches:
             taking = await store.take_groups(self._run_id, number, train.batch_size, train.max_staleness, train.steps)
             for ahead in taking.to_queue:
                 tasks = [self._as_given(task, ahead) for task in self._tasks_of(ahead)]
-                await store.queue_groups(self._run_id, ahead, tasks, self._config.algorithm.group_size, *self._rules())
+                await store.queue_groups(self._run_id, ahead, tasks, self._config.algorithm.group_size, *self._rules)
             if taking.taken:
-                self._count_stale(step, taking.stale)
+                if taking.stale or train.max_staleness:
+                    step.metrics["groups/stale"] = taking.stale
                 break
             await self._roll_out(f"step {number}: {taking.finished}/{train.batch_size} groups")
         return await self._finished(step, "train")
-
-    def _count_stale(self, step: Step, count: int) -> None:
-        if count or self._config.train.max_staleness:
-            step.metrics["groups/stale"] = count
-        if count:
-            self._terminal.warn_once(
-                "stale",
-                f"{count} groups took longer than train.max_staleness allows, and are sampled again. "
-                "(Counted as groups/stale.)",
-            )
 
     async def _with_refills(self, step: Step, groups: list[Group]) -> list[Group]:
         size, algorithm = self._config.train.batch_size, self._config.algorithm
@@ -156,27 +159,14 @@ class Batches:
         return (informative or groups)[:size]
 
     def _failure_reward(self, groups: list[Group]) -> float:
-        """What a failure counts as in a score."""
-        rewards = [outcome.reward for outcome in scores.outcomes_of(groups) if outcome.reward is not None]
-        self._lowest_reward = min([self._lowest_reward, *rewards])
-        chosen = self._config.rollout.failure_reward
-        return self._lowest_reward if chosen is None else chosen
+        return scores.failure_reward(self._config, self._folder.steps, groups)
 
     async def _run(
         self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0
     ) -> list[Group]:
         """Adds groups to a batch that has `after` already. Returns all of them."""
-        await self._backend.store.open_batch(self._run_id, step.number, mode, tasks, group_size, *self._rules(), after)
+        await self._backend.store.open_batch(self._run_id, step.number, mode, tasks, group_size, *self._rules, after)
         return await self._finished(step, mode)
-
-    def _rules(self) -> tuple[RolloutConfig, int, str | None]:
-        config = self._config
-        retries = RolloutConfig(
-            timeout_seconds=config.rollout.timeout_s,
-            max_attempts=config.rollout.max_attempts,
-            retry_condition=["failed", "timeout", "unresponsive"],
-        )
-        return retries, config.run.seed, config.algorithm.agent_match
 
     async def _finished(self, step: Step, mode: RolloutMode) -> list[Group]:
         batch = self._run_id, step.number, mode
@@ -217,6 +207,9 @@ class Batches:
             return
         # The same command then tries again, once the agent is mended.
         await store.discard_unfinished_steps(self._run_id)
+        groups = [Group("", outcomes)]
+        for finding in diagnose(Evidence(self._config, [], groups, ended=True, training=False)):
+            self._terminal.finding(finding)
         problem, count = _commonest_problem(outcomes)
         raise RunError(
             f"None of the {len(outcomes)} {mode} rollouts of step {step.number} worked. "
@@ -227,7 +220,7 @@ class Batches:
         if any(map(_problem, outcomes)):
             problem, count = _commonest_problem(outcomes)
             self._terminal.warn_once(
-                f"problem {_gist(problem)}",
+                f"problem {gist(problem)}",
                 f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",
             )
         if count := sum(outcome.second_chance for outcome in outcomes):
@@ -254,6 +247,16 @@ class Batches:
             )
 
 
+def rules_of(config: Config) -> tuple[RolloutConfig, int, str | None]:
+    """What the store needs to queue a batch: when to retry, the seed, and whose calls count."""
+    retries = RolloutConfig(
+        timeout_seconds=config.rollout.timeout_s,
+        max_attempts=config.rollout.max_attempts,
+        retry_condition=["failed", "timeout", "unresponsive"],
+    )
+    return retries, config.run.seed, config.algorithm.agent_match
+
+
 def _drops_rewards(outcome: Outcome) -> bool:
     """Not so if its total is their sum."""
     summed = math.fsum(turn.reward or 0 for turn in outcome.turns)
@@ -267,12 +270,6 @@ def _problem(outcome: Outcome) -> str | None:
     return _EXCLUDED_CALLS if outcome.excluded_calls else _FOREIGN_CALLS if outcome.foreign_calls else _NO_CALLS
 
 
-def _gist(problem: str) -> str:
-    """What two reports of one fault have in common: the last line, up to any details."""
-    return problem.splitlines()[-1].partition(":")[0]
-
-
-def _commonest_problem(outcomes: list[Outcome]) -> tuple[str, int]:
-    problems = list(filter(None, map(_problem, outcomes)))
-    ((gist, count),) = Counter(map(_gist, problems)).most_common(1)
-    return next(problem for problem in problems if _gist(problem) == gist), count
+def _commonest_problem(outcomes: list[Outcome]) -> tuple[str | None, int]:
+    typical, count = most_typical(outcomes, _problem)
+    return _problem(typical), count

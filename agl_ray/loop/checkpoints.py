@@ -29,6 +29,9 @@ class Checkpoints:
     def newest(self) -> Path | None:
         return next(reversed(self._all()), None)
 
+    def by_step(self) -> dict[int, Path]:
+        return {step_of(path): path for path in self._all()}
+
     def newest_step(self) -> int:
         """0 if there is no checkpoint."""
         return self._manifest().get("step", 0)

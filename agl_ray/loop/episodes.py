@@ -62,7 +62,7 @@ class Episodes(Batches):
         sizes = train.batch_size, config.algorithm.group_size
         self._rule = BatchRule(*sizes, swarm.batch_until, swarm.max_episodes, swarm.quiet_s, train.steps)
         self._eval_mode: RolloutMode = "test" if self.validates else "val"
-        self._store, self._folder, self._desk = backend.store, run, desk
+        self._store, self._desk = backend.store, desk
         self._clocks_run = False
         desk.opening = Opening(backend.store, run.id, run.path, run.url_of("proxy") or "", self._rule, self._eval_mode)
 
@@ -91,7 +91,8 @@ class Episodes(Batches):
         outcomes = scores.outcomes_of(ended)
         self._explain(step, "train", outcomes)
         abandoned = len(scores.outcomes_of(groups)) - len(outcomes)
-        step.metrics |= scores.train_metrics(ended, self._failure_reward(ended)) | {
+        self._score(step, ended)
+        step.metrics |= {
             "episodes/abandoned": abandoned,
             "episodes/stale": sum(each.oldest_version not in (None, step.number - 1) for each in outcomes),
             "groups/short": sum(len(group.outcomes) < self._rule.group_size for group in ended),

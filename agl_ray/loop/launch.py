@@ -104,7 +104,7 @@ async def _prepare(run: RunFolder, config: Config, store: LightningStore, notes:
         await store.set_data_position(run.id, run.checkpoints.data_position())
         for metrics in run.logged_steps():
             if (number := int(metrics.pop("step"))) <= resumed_at:
-                await store.commit_step(run.id, number, metrics, [])
+                await store.commit_step(run.id, number, metrics, {})
         done = await store.get_steps(run.id)
     was_killed = read_json(run.summary).get("state") == "running"
     # Until a step is done no config is fixed, and whoever stopped the run may have mended its agent or its tasks.
@@ -130,9 +130,6 @@ def _check_resume(run: RunFolder, config: Config, steps_done: int) -> None:
 
 def _changes(run: RunFolder, config: Config, keys: tuple[str, ...]) -> str:
     """What was different before, among `keys` and the keys under them."""
-    try:
-        old = Config(**yaml.safe_load(run.config.read_text(encoding="utf-8")))
-    except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
-        raise InputError(f"run.dir: {run.config} is damaged ({error!r}). Restore it, or name a new run.dir.") from None
+    old = run.read_config()
     readers = {key: attrgetter(key) for key, _ in config_keys() if {key, key.partition(".")[0]} & set(keys)}
     return ", ".join(f"{key} was {read(old)!r}" for key, read in readers.items() if read(old) != read(config))

@@ -10,7 +10,7 @@ from agl_ray.loop.mirror import Mirror
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.step import Step
 from agl_ray.loop.terminal import Terminal
-from agl_ray.rl.updates import Update
+from agl_ray.rl.updates import Update, advantages_in
 from agl_ray.types import RunError
 from agl_ray.types.training import Group
 
@@ -29,7 +29,7 @@ async def train(
     async def end_with(number: int) -> None:
         """Gives a step that is already trained what the first and the last always get."""
         if await batches.validate(step := Step(number, backend.store, run, terminal)):
-            await step.commit(trained=[])
+            await step.commit(trained={})
         if number > run.checkpoints.newest_step():
             await backend.save(run.checkpoints.staging())
             await _promote(number, config, backend, run, terminal)
@@ -57,7 +57,8 @@ async def train(
         if _due(number, config.train.val_every, last):
             await batches.validate(step)
 
-        await step.commit(trained=[rollout_id for update in updates for rollout_id in update])
+        await step.commit(trained=advantages_in(updates, has_critic=config.algorithm.name == "ppo"))
+        batches.report_findings()
         if saving:  # only now, so that no checkpoint is ahead of the store
             await _promote(number, config, backend, run, terminal)
 

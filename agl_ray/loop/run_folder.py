@@ -8,13 +8,14 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from agl_ray.config import Config
 from agl_ray.loop.checkpoints import Checkpoints
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.store.sqlite import SqliteReader
@@ -39,6 +40,7 @@ class RunFolder:
         self.scratch = path / "live"  # of use only while the run is running
         self._marker = path / "run.json"
         self.steps: list[Metrics] = []
+        self.listeners: list[Callable[[int, Metrics], None]] = []  # each gets each figure of a step once
         self._clock_start = time.monotonic()
 
     @classmethod
@@ -86,6 +88,14 @@ class RunFolder:
         """The run's name in a store that others may share. A folder from before there were ids has the second."""
         return read_json(self._marker).get("id", "policy")
 
+    def read_config(self) -> Config:
+        try:
+            return Config(**yaml.safe_load(self.config.read_text(encoding="utf-8")))
+        except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
+            raise InputError(
+                f"run.dir: {self.config} is damaged ({error!r}). Restore it, or name a new run.dir."
+            ) from None
+
     def store_url(self) -> str | None:
         """Of the outside store, if the run has one."""
         try:
@@ -103,7 +113,10 @@ class RunFolder:
 
     def logged_steps(self) -> list[Metrics]:
         lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
-        return [json.loads(line) for line in lines if line.endswith("\n")]
+        try:
+            return [json.loads(line) for line in lines if line.endswith("\n") and line.strip()]
+        except ValueError as error:
+            raise InputError(f"{self.metrics} is damaged ({error}). Delete it: a resumed run writes it anew.") from None
 
     def _is_in_the_way(self, entry: Path) -> bool:
         return not self._may_share or entry.name in {*self.file_names(), self.scratch.name, "checkpoints"}
@@ -149,14 +162,19 @@ class RunFolder:
         write_whole(self.metrics, "".join(json.dumps(step) + "\n" for step in steps))
 
     def log_step(self, metrics: Metrics) -> None:
-        if self.steps and metrics["step"] <= self.steps[-1]["step"]:
-            others = [step for step in self.steps if step["step"] != metrics["step"]]
+        number, known = int(metrics["step"]), Metrics(step=metrics["step"])
+        if self.steps and number <= self.steps[-1]["step"]:
+            known = next((step for step in self.steps if step["step"] == number), known)
+            others = [step for step in self.steps if step is not known]
             self.restore_steps(sorted([*others, metrics], key=lambda step: step["step"]))
         else:
             self.steps.append(metrics)
             with self.metrics.open("a") as file:
                 print(json.dumps(metrics), file=file)
         self.write_summary("running")
+        if news := {key: value for key, value in metrics.items() if known.get(key) != value}:
+            for listener in self.listeners:
+                listener(number, news)
 
     def is_finished(self, steps: int, validating: bool) -> bool:
         return self.checkpoints.newest_step() >= steps and (self.is_validated(steps) or not validating)

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
+from agl_ray.config import Config
 from agl_ray.types.training import Group, Metrics, Outcome
 
 
@@ -27,6 +28,7 @@ def train_metrics(groups: Sequence[Group], failure_reward: float) -> Metrics:
     rewards = [[outcome.reward for outcome in group.outcomes if outcome.reward is not None] for group in groups]
     return {
         **_rewards("train", outcomes, failure_reward),
+        **_error(groups, failure_reward),
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
         "groups/constant_reward": sum(len(set(of_group)) == 1 for of_group in rewards),
@@ -50,9 +52,12 @@ def val_metrics(groups: Sequence[Group], failure_reward: float, prefix: str = "v
     return {**_rewards(prefix, outcomes, failure_reward), **_counts(prefix, outcomes)}
 
 
-def lowest_reward(steps: Sequence[Metrics]) -> float:
-    """Of all that a run has seen, and at most 0."""
-    return min([0.0, *(step.get(key, 0.0) for step in steps for key in ("train/reward_min", "val/reward_min"))])
+def failure_reward(config: Config, steps: Sequence[Metrics], groups: Sequence[Group]) -> float:
+    """What a failure counts as in a score. Unless the config says, the lowest reward so far, and at most 0."""
+    if config.rollout.failure_reward is not None:
+        return config.rollout.failure_reward
+    earlier = (step.get(f"{mode}/reward_min", 0.0) for step in steps for mode in ("train", "val", "test"))
+    return min([0.0, *earlier, *(outcome.reward or 0.0 for outcome in outcomes_of(groups))])
 
 
 def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
@@ -66,8 +71,16 @@ def _rewards(prefix: str, outcomes: Sequence[Outcome], failure_reward: float) ->
         f"{prefix}/reward": score(outcomes, failure_reward),
         f"{prefix}/reward_succeeded": statistics.fmean(rewards),
         f"{prefix}/reward_min": min(rewards),
+        f"{prefix}/reward_max": max(rewards),
         **_parts(prefix, [outcome for outcome in outcomes if outcome.reward is not None]),
     }
+
+
+def _error(groups: Sequence[Group], failure_reward: float) -> Metrics:
+    """The standard error of `train/reward`: over tasks, or over the rollouts of a lone one."""
+    units = [group.outcomes for group in groups] if groups[1:] else [[each] for each in outcomes_of(groups)]
+    means = [score(unit, failure_reward) for unit in units]
+    return {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if means[1:] else {}
 
 
 def _parts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:

@@ -1,7 +1,7 @@
 """One step's metrics, from its first phase to its commit."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from agl_ray.loop.run_folder import RunFolder
@@ -10,7 +10,6 @@ from agl_ray.store import LightningStore
 from agl_ray.types.training import Metrics
 
 _TRAINING_PHASES = ("sample", "learn", "publish")
-_LARGE_LOGPROB_GAP = 0.2  # several times what bf16 rounding gives
 
 
 class Step:
@@ -26,7 +25,8 @@ class Step:
         yield
         self.metrics[f"time/{name}_s"] = time.perf_counter() - began
 
-    async def commit(self, trained: Sequence[str]) -> None:
+    async def commit(self, trained: Mapping[str, list[float]]) -> None:
+        """`trained` has the advantages of the rollouts that it used."""
         if "time/learn_s" in self.metrics:
             self.metrics["time/step_s"] = sum(self.metrics[f"time/{name}_s"] for name in _TRAINING_PHASES)
         if "time/sampler_s" in self.metrics:
@@ -35,14 +35,6 @@ class Step:
             self.metrics.pop("policy/logprob_gap", None)
         await self._store.commit_step(self._run.id, self.number, self.metrics, trained)
         self._terminal.step(await self._log())
-        if self.metrics.get("train/nonfinite_gradient"):
-            self._terminal.warn_once(
-                "nonfinite", "A gradient was not finite, so its update was skipped. Lower train.lr."
-            )
-        if (gap := self.metrics.get("policy/logprob_gap", 0)) > _LARGE_LOGPROB_GAP:
-            self._terminal.warn_once(
-                "logprob_gap", f"Sampler and learner differ by {gap:.2f} in logprob. Try model.precision=fp32."
-            )
 
     async def amend(self) -> None:
         """Adds these metrics to a step that is done."""

@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.text import Text
 
 from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.findings import Finding
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.types.training import Metrics
+from agl_ray.utils.text import printable
 
 _MAX_WARNINGS = 50
 
@@ -22,6 +24,7 @@ class Terminal:
         )
         self._spinner = self._console.status("")
         self._warned: set[str] = set()
+        self._found: set[str] = set()
 
     def __enter__(self) -> "Terminal":
         if self._console.is_terminal:
@@ -45,6 +48,13 @@ class Terminal:
         if len(self._warned) > _MAX_WARNINGS:
             text = "Further warnings are not shown. `agl export --rollouts` has every rollout's error."
         self._console.print(f"warning: {printable(text)}", style="yellow")
+
+    def finding(self, finding: Finding) -> None:
+        if finding.code not in self._found:
+            self._found.add(finding.code)
+            look = f" Look at {finding.rollout_id}." if finding.rollout_id else ""
+            text = f"finding {finding.code}: {finding.evidence} {finding.cure}{look}"
+            self._console.print(printable(text), style="yellow")
 
     def step(self, metrics: Metrics) -> None:
         self.say(describe_step(metrics, self._steps))
@@ -87,11 +97,8 @@ def describe_step(metrics: Metrics, steps: int) -> str:
     elif "train/updated" in metrics:
         equal = "every group's rewards are equal" if metrics["tokens/skipped"] else "no rollout to train on"
         parts.append(f"no update: {'the gradient is not finite' if metrics['tokens/computed'] else equal}")
+    if stale := metrics.get("groups/stale"):
+        parts.append(f"({stale} stale groups sampled again)")
     if "time/step_s" in metrics:
         parts.append(f"{metrics['time/step_s']:.1f} s")
     return "  ".join(parts)
-
-
-def printable(text: str) -> str:
-    """Errors may quote a model or a task. Their control characters must not drive the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -39,6 +39,12 @@ def plan_updates(
     return [each for epoch in range(epochs) for each in random.Random(epoch).sample(updates, parts)]
 
 
+def advantages_in(updates: Sequence[Update], has_critic: bool) -> dict[str, list[float]]:
+    """Of each rollout: one for all its calls, or one each. None where a critic makes them, token by token."""
+    given = {name: credit.advantage for update in updates for name, credit in update.items()}
+    return {name: [] if has_critic else [*each] if isinstance(each, tuple) else [each] for name, each in given.items()}
+
+
 def combine_metrics(each: Sequence[Metrics]) -> Metrics:
     """Counts add up, and the rest are means. The gap is the first update's: only then are the weights the sampler's."""
     combined: Metrics = {}

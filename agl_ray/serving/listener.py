@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import os
 import resource
+import signal
 import socket
 import threading
 import weakref
@@ -77,6 +78,14 @@ class HttpServer:
         self._server.should_exit = True
         self._thread.join()
         self._listener.close()
+
+    def run_until_stopped(self, greeting: str) -> None:
+        """For a command: it returns after Ctrl-C or SIGTERM."""
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            print(greeting, flush=True)
+            threading.Event().wait()
+        self.stop()
 
     def _run(self) -> None:
         with untraced():

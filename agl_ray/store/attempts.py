@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from agl_ray.store import lifecycle, spans, workers
+from agl_ray.store import lifecycle, outcomes, spans, workers
 from agl_ray.store.database import UNSET, Database, given
 from agl_ray.store.paging import Page, equals, query_table
 from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
@@ -70,8 +70,10 @@ def _is_over(db: Database, attempt: Attempt) -> bool:
 def _report(db: Database, attempt: Attempt, status: AttemptStatus, may_retry: bool) -> None:
     if _is_over(db, attempt) and status in lifecycle.ATTEMPT_ENDINGS - {attempt.status}:
         lifecycle.change_attempt(db, attempt, metadata=(attempt.metadata or {}) | {"stale_report": status})
-    else:
-        lifecycle.move_attempt(db, attempt, status, may_retry=may_retry)
+        return
+    if status == "succeeded" and lifecycle.is_current(db, attempt):
+        outcomes.keep_reward(db, attempt.rollout_id, attempt.attempt_id)
+    lifecycle.move_attempt(db, attempt, status, may_retry=may_retry)
 
 
 def get_latest_attempt(db: Database, rollout_id: str) -> Attempt | None:

@@ -12,8 +12,10 @@ from uuid import uuid4
 from agl_ray.store import (
     ahead,
     attempts,
+    browse,
     calls,
     episodes,
+    exports,
     lifecycle,
     outcomes,
     resources,
@@ -126,8 +128,17 @@ class LightningStore(ABC):
     commit_step = _operation(steps.commit_step)
     amend_step = _operation(steps.amend_step)
     get_steps = _operation(steps.get_steps)
-    rollout_before_last = _operation(steps.rollout_before_last)
-    export_rollouts = _operation(steps.export_rollouts)
+
+    rollout_before_last = _operation(exports.rollout_before_last)
+    export_rollouts = _operation(exports.export_rollouts)
+    export_chats = _operation(exports.export_chats)
+
+    list_runs = _operation(browse.list_runs)
+    get_activity = _operation(browse.get_activity)
+    find_rollouts = _operation(browse.find_rollouts)
+    get_episode = _operation(browse.get_episode)
+    find_same_task = _operation(browse.find_same_task)
+    get_recent_groups = _operation(browse.get_recent_groups)
 
     queue_groups = _operation(ahead.queue_groups)
     take_groups = _operation(ahead.take_groups)

@@ -28,7 +28,7 @@ def get_trajectories(db: Database, rollout_ids: Sequence[str]) -> dict[str, Traj
     trajectories = {}
     for rollout_id in rollout_ids:
         attempt = rollout_id, lifecycle.find_attempt(db, rollout_id, "latest").attempt_id
-        trained = trained_sequence_ids(db, *attempt)
+        trained = _trained_sequence_ids(db, *attempt)
         kept = [_as_trained(record) for record in calls.get_calls(db, *attempt) if record.sequence_id in trained]
         trajectories[rollout_id] = Trajectory(rollout_id, kept)
     return trajectories
@@ -39,15 +39,24 @@ def _as_trained(record: CallRecord) -> Call:
     return record.call if ids is None else replace(record.call, prompt_ids=ids, off_policy=True)
 
 
-def trained_sequence_ids(db: Database, rollout_id: str, attempt_id: str) -> set[int]:
+def _trained_sequence_ids(db: Database, rollout_id: str, attempt_id: str) -> set[int]:
     stored, rows = spans.stored_spans(db, rollout_id, attempt_id), _call_rows(db, rollout_id, attempt_id)
     return {span.sequence_id for span in _trained_calls(db, rollout_id, attempt_id, stored, rows)[0]}
 
 
+def keep_reward(db: Database, rollout_id: str, attempt_id: str) -> None:
+    """Of an attempt that succeeds. A lone reward is the total, which spares the work of placing it."""
+    sql = "SELECT reward FROM spans WHERE rollout_id = ? AND attempt_id = ? AND reward NOT NULL LIMIT 2"
+    if given := db.all(sql, rollout_id, attempt_id):
+        reward = outcome_of(db, rollout_id, "succeeded").reward if given[1:] else given[0]["reward"]
+        db.update("rollouts", {"reward": reward}, rollout_id=rollout_id)
+
+
 def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
+    own = "WHERE rollout_id = attempts.rollout_id AND attempt_id = attempts.attempt_id"
     attempts = db.all(
-        "SELECT attempt_id, status, metadata, EXISTS (SELECT 1 FROM calls WHERE calls.rollout_id = attempts.rollout_id "
-        "AND calls.attempt_id = attempts.attempt_id AND received) AS answered "
+        f"SELECT attempt_id, status, metadata, EXISTS (SELECT 1 FROM calls {own} AND received) AS answered, "
+        f"EXISTS (SELECT 1 FROM notices {own} AND code = 'context_length_exceeded') AS too_long "
         "FROM attempts WHERE rollout_id = ? ORDER BY sequence_id",
         rollout_id,
     )
@@ -79,6 +88,7 @@ def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
         closing_reward=placed.closing,
         unplaced_rewards=placed.unplaced,
         tips=_tips(stored),
+        too_long=any(attempt["too_long"] for attempt in attempts[-1:]),
     )
 
 

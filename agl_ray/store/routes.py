@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from agl_ray.dashboard import dashboard_routes, views_of_store
 from agl_ray.serving import Refusal, access, read_body
 from agl_ray.store import otlp, wire
 from agl_ray.store.base import OPERATIONS, LightningStore
@@ -134,6 +135,7 @@ def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Sta
         route("POST", f"{wire.PREFIX}/waits/rollouts", wait),
         route("GET", f"{wire.PREFIX}/health", health),
         *(route(method, wire.PREFIX + path, rest(name)) for method, path, name in REST),
+        *dashboard_routes(lambda: views_of_store(store)),
     ]
     cors = Middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return Starlette(routes=routes, middleware=[cors] if allowed_origins else [])

@@ -5,7 +5,7 @@ APPLICATION_ID = 0x41474C52  # "AGLR"
 # Columns that hold JSON text, in any table.
 JSON_COLUMNS = frozenset(
     {"input", "config", "metadata", "resources", "heartbeat_stats", "span", "messages", "text", "message", "metrics"}
-    | {"reply", "tools"}
+    | {"reply", "tools", "advantage"}
 )
 
 _FORMAT_1 = """
@@ -193,6 +193,11 @@ CREATE INDEX pooled_groups ON groups (run_id) WHERE pooled;
 CREATE INDEX stale_groups ON groups (run_id, stale_in) WHERE stale_in IS NOT NULL;
 """
 
+_FORMAT_6 = """
+ALTER TABLE rollouts ADD COLUMN reward REAL;  -- as it succeeded, so that rollouts can be filtered by it
+ALTER TABLE rollouts ADD COLUMN advantage TEXT NOT NULL DEFAULT '[]';  -- one for all its trained calls, or one each
+"""
+
 # A new store goes through all of these, and an older one through those that it lacks.
-MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5)
+MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6)
 FORMAT_VERSION = len(MIGRATIONS)

@@ -5,20 +5,19 @@ A batch is the groups of one step and mode. They are logged before they run, so 
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agl_ray.emitter import emit_reward
 from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts
 from agl_ray.store.database import Database
 from agl_ray.types import RolloutConfig, RolloutMode
-from agl_ray.types.training import CallRecord, Group, Notice, Turn
+from agl_ray.types.training import CallRecord, Group, Notice
 
 _BATCH = (
     "groups JOIN rollouts USING (group_id) "
     "WHERE run_id = ? AND step = ? AND groups.mode = ? AND NOT discarded AND NOT pooled"
 )
-_EXPORT_PAGE = 200
 StoredMetrics = dict[str, int | float]
 
 
@@ -157,7 +156,7 @@ def forget_steps_after(db: Database, run_id: str, step: int) -> None:
     """Takes later steps out of the run's history. Their rollouts stay, as ones that were not trained on."""
     db.run("DELETE FROM steps WHERE run_id = ? AND step > ?", run_id, step)
     later = "SELECT group_id FROM groups WHERE run_id = ? AND step > ?"
-    db.run(f"UPDATE rollouts SET trained_in = NULL WHERE group_id IN ({later})", run_id, step)
+    db.run(f"UPDATE rollouts SET trained_in = NULL, advantage = '[]' WHERE group_id IN ({later})", run_id, step)
     discard_unfinished_steps(db, run_id)
     # These came from weights that the run will not arrive at again.
     called = "EXISTS (SELECT 1 FROM calls WHERE rollout_id = episodes.rollout_id AND version > ?2)"
@@ -169,10 +168,12 @@ def forget_steps_after(db: Database, run_id: str, step: int) -> None:
         attempts.finish_attempt(db, attempt.rollout_id, attempt.attempt_id, "failed", metadata=why)
 
 
-def commit_step(db: Database, run_id: str, step: int, metrics: StoredMetrics, trained: Sequence[str]) -> None:
-    """Records a step and the rollouts that it used. A step that is replayed after a resume keeps its first figures."""
-    for rollout_id in trained:
-        db.update("rollouts", {"trained_in": step}, rollout_id=rollout_id)
+def commit_step(
+    db: Database, run_id: str, step: int, metrics: StoredMetrics, trained: Mapping[str, list[float]]
+) -> None:
+    """Records a step, and the advantages of the rollouts that it used. A replayed step keeps its first figures."""
+    for rollout_id, advantage in trained.items():
+        db.update("rollouts", {"trained_in": step, "advantage": advantage}, rollout_id=rollout_id)
     if not db.insert("steps", {"run_id": run_id, "step": step, "metrics": metrics}, skip_duplicate=True):
         first = db.value("SELECT metrics FROM steps WHERE run_id = ? AND step = ?", run_id, step)
         db.update("steps", {"metrics": metrics | first}, run_id=run_id, step=step)
@@ -182,62 +183,9 @@ def amend_step(db: Database, run_id: str, step: int, metrics: StoredMetrics) -> 
     """Adds or replaces figures that became known after the step."""
     first = db.value("SELECT metrics FROM steps WHERE run_id = ? AND step = ?", run_id, step) or {}
     db.run("DELETE FROM steps WHERE run_id = ? AND step = ?", run_id, step)
-    commit_step(db, run_id, step, first | metrics, [])
+    commit_step(db, run_id, step, first | metrics, {})
 
 
 def get_steps(db: Database, run_id: str, first: int = 0) -> list[StoredMetrics]:
     rows = db.all("SELECT * FROM steps WHERE run_id = ? AND step >= ? ORDER BY step", run_id, first)
     return [{"step": row["step"], **row["metrics"]} for row in rows]
-
-
-def export_rollouts(db: Database, run_id: str, after: str | None = None) -> list[dict[str, Any]]:
-    """The next lines of `agl export --rollouts`, after the rollout `after`. Empty at the end."""
-    start = db.value("SELECT rowid FROM rollouts WHERE rollout_id = ?", after) or 0
-    sql = (
-        "SELECT rollouts.* FROM rollouts CROSS JOIN groups USING (group_id) "
-        "WHERE run_id = ? AND rollouts.rowid > ? ORDER BY rollouts.rowid LIMIT ?"
-    )
-    lines = []
-    for row in db.all(sql, run_id, start, _EXPORT_PAGE):
-        outcome = outcomes.outcome_of(db, row["rollout_id"], row["status"])
-        attempt = lifecycle.latest_attempt(db, row["rollout_id"])
-        latest = row["rollout_id"], attempt.attempt_id if attempt else ""
-        turns = {turn.sequence_id: turn for turn in outcome.turns}
-        lines.append(
-            {
-                **{name: row[name] for name in ("rollout_id", "group_id", "mode", "status")},
-                "task": row["input"],
-                "reward": outcome.reward,
-                "step": row["trained_in"],
-                "attempts": outcome.attempts,
-                "error": outcome.error,
-                "calls": [_exported(record, turns.get(record.sequence_id)) for record in calls.get_calls(db, *latest)],
-            }
-        )
-    return lines
-
-
-def rollout_before_last(db: Database, run_id: str, count: int) -> str | None:
-    """What `export_rollouts` must start after, to give the newest `count` that have succeeded or failed."""
-    sql = (
-        "SELECT rollout_id FROM rollouts CROSS JOIN groups USING (group_id) "
-        "WHERE run_id = ? AND status IN ('succeeded', 'failed') ORDER BY rollouts.rowid DESC LIMIT 1 OFFSET ?"
-    )
-    return db.value(sql, run_id, count)
-
-
-def _exported(record: CallRecord, turn: Turn | None) -> dict[str, Any]:
-    return {
-        "prompt_ids": record.call.prompt_ids.tolist(),
-        "output_ids": record.call.output_ids.tolist(),
-        "logprobs": record.call.logprobs.tolist(),
-        "version": record.call.version,
-        "text": record.text,
-        "temperature": record.call.temperature,
-        "finish_reason": record.call.finish_reason,
-        "grammar": record.call.grammar,
-        "excluded": turn is None,
-        "reward": turn and turn.reward,
-        "reward_parts": turn.parts if turn else {},
-        "train_prompt_ids": None if record.train_prompt_ids is None else record.train_prompt_ids.tolist(),
-    }

@@ -185,6 +185,7 @@ class Outcome:
     closing_reward: float = 0.0  # what `reward` adds to the rewards of its turns
     unplaced_rewards: int = 0  # they belong to no call that is trained on
     tips: Tips | None = field(default=None, hash=False)
+    too_long: bool = False  # a prompt of its last attempt did not fit the context
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How every benchmark reports its seeds, and watches a process."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a run's actors have huge pages, so every side gets them
 SEEDS = (0, 1, 2)
 _POLL_S = 0.5
 

@@ -16,7 +16,7 @@ import aiohttp
 from proxy_servers import MODEL
 from servers import server
 
-from agl_ray.cli.status import read_status
+from agl_ray.loop.view import FolderView
 from agl_ray.swarm import SwarmClient
 
 EPISODES, IN_FLIGHT, ROUNDS, SECONDS = 1000, 64, 3, 5
@@ -66,7 +66,10 @@ def main() -> None:
 
         client = SwarmClient(ours)
         episodes = [client.begin_episode()[1] for _ in range(EPISODES)]
-        attempts, proxy = query(run, "SELECT rollout_id, attempt_id FROM attempts"), read_status(run)["proxy_url"]
+        attempts, proxy = (
+            query(run, "SELECT rollout_id, attempt_id FROM attempts"),
+            FolderView(run).status()["proxy_url"],
+        )
         sides = {
             "ours": [(f"{proxy}/rollout/{rollout}/attempt/{attempt}/v1", {}) for rollout, attempt in attempts],
             "swarm": [(each.base_url, {"Authorization": f"Bearer {each.api_key}"}) for each in episodes],

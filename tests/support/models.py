@@ -22,6 +22,7 @@ _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_att
 _ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "long": ("llama", {}),
+    "smallest": ("llama", {"tie_word_embeddings": True, "hidden_size": 8, "intermediate_size": 8, "head_dim": 4}),
     "windowed": ("qwen3", {"use_sliding_window": True, "tie_word_embeddings": False, **_WINDOWED}),
     "capped": ("gemma2", {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0, **_WINDOWED}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
@@ -35,18 +36,15 @@ def write_tiny_model(folder, kind="llama", seed=0):
     config = AutoConfig.for_model(
         model_type,
         vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
         num_hidden_layers=2,
         num_attention_heads=2,
         num_key_value_heads=1,
-        head_dim=32,
         max_position_embeddings=4096 if kind == "long" else 512,
         initializer_range=0.15,  # large, so that a wrong mask or position changes the logits by much
         bos_token_id=None,
         pad_token_id=None,
         eos_token_id=END,
-        **options,
+        **{"hidden_size": 64, "intermediate_size": 128, "head_dim": 32} | options,
     )
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

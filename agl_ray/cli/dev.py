@@ -1,0 +1,87 @@
+"""`agl dev`: a few of the first step's rollouts, shown in full."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agl_ray.algorithm.plugins import check_plugins
+from agl_ray.algorithm.trial import TRIAL, Trial
+from agl_ray.algorithm.weight_training import WeightTraining, read_model
+from agl_ray.cli.inputs import read_algorithm, required_agent, training_tasks
+from agl_ray.cli.show import describe_episode, describe_findings
+from agl_ray.config.load import search_folders
+from agl_ray.config.tasks import check_tasks
+from agl_ray.findings import Evidence, diagnose
+from agl_ray.loop import scores
+from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.order import tasks_of_step
+from agl_ray.loop.terminal import Terminal
+from agl_ray.rl.packs import samples_of, tree_pack
+from agl_ray.rl.updates import Update, advantages_in
+from agl_ray.store import InMemoryLightningStore, LightningStore
+from agl_ray.types import RunError
+from agl_ray.types.training import Group
+
+
+def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
+    algorithm = read_algorithm(file, overrides)
+    config, every = algorithm.config, training_tasks(algorithm)
+    check_plugins(config)
+    check_tasks("data.train", every)
+    tasks = tasks_of_step(every, 1, min(count, len(every)), config.run.seed if config.train.shuffle else None)
+    store = InMemoryLightningStore()
+    with Terminal(1) as terminal:
+        if algorithm.needs_rollouts(every, None):
+            agent, trial = required_agent(config, search_folders(file)), Trial(config, store, terminal, None)
+            groups = run_coroutine(trial.play(agent, tasks, config.algorithm.group_size, "train"))
+        else:
+            groups = run_coroutine(_given(algorithm, store, tasks))
+        run_coroutine(_report(algorithm, store, groups, terminal))
+
+
+async def _given(algorithm: WeightTraining, store: LightningStore, tasks: list[Any]) -> list[Group]:
+    codec = read_model(algorithm.config.model.name, algorithm.config.sampler.max_context)
+    demonstrate = algorithm.demonstrator(codec, tasks)
+    assert demonstrate
+    await store.add_given_batch(TRIAL, 1, [(task, demonstrate(task)) for task in tasks])
+    return await store.get_groups(TRIAL, 1, "train")
+
+
+async def _report(algorithm: WeightTraining, store: LightningStore, groups: list[Group], terminal: Terminal) -> None:
+    config, has_critic = algorithm.config, algorithm.config.algorithm.name == "ppo"
+    update = {name: credit for each in algorithm.assign_credit(groups) for name, credit in each.items()}
+    advantages = advantages_in([update], has_critic)
+    for group in groups:
+        episodes = [await store.get_episode(outcome.rollout_id) for outcome in group.outcomes]
+        terminal.say(f"Task: {episodes[0]['task']}")
+        start = next((call["messages"] for call in episodes[0]["calls"]), ())
+        for place, episode in enumerate(episodes):
+            advantage = _described(advantages.get(episode["rollout_id"]))
+            terminal.say(describe_episode(episode, advantage, start if place else ()))
+        terminal.say("")
+    outcomes = scores.outcomes_of(groups)
+    metrics = {"step": 1} | scores.train_metrics(groups, scores.failure_reward(config, [], groups))
+    mean = f"Mean reward {metrics['train/reward']:.3f}" if "train/reward" in metrics else "No reward"
+    terminal.say(f"{mean} in {len(outcomes)} rollouts, of which {metrics['rollouts/failed']} failed.")
+    terminal.say(await _what_is_trained(store, update, config.algorithm.computes_every_rollout))
+    terminal.say(describe_findings(diagnose(Evidence(config, [metrics], groups, ended=True))))
+    if not any(outcome.calls and outcome.reward is not None for outcome in outcomes):
+        raise RunError("No rollout could be trained on, so `agl train` would stop at its first step.")
+
+
+def _described(advantages: list[float] | None) -> str:
+    if advantages is None:
+        return "not trained on"
+    return "advantage " + (" ".join(f"{each:+.2f}" for each in advantages) or "from the critic")
+
+
+async def _what_is_trained(store: LightningStore, update: Update, every_rollout: bool) -> str:
+    trajectories = await store.get_trajectories(list(update))
+    samples = [each for each in samples_of(trajectories, update) if every_rollout or each.advantage]
+    if not samples:
+        return "Nothing would be trained."
+    return (
+        f"It would train on {sum(len(each.call.output_ids) for each in samples)} sampled tokens of "
+        f"{len({each.rollout_id for each in samples})} rollouts. With their prompts that is "
+        f"{sum(len(each.inputs) for each in samples)} tokens, or {tree_pack(samples).nodes} as a prefix tree."
+    )

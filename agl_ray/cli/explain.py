@@ -1,0 +1,45 @@
+"""`agl explain`."""
+
+import asyncio
+import json
+import shlex
+from pathlib import Path
+
+from agl_ray.cli.show import describe_episode, describe_findings
+from agl_ray.loop.run_folder import read_json
+from agl_ray.loop.view import FolderView
+from agl_ray.types import InputError
+from agl_ray.types.errors import UnknownIdError
+from agl_ray.utils.text import printable
+
+
+def explain_run(path: Path, rollout_id: str | None, as_json: bool) -> None:
+    view = FolderView(path)
+    report = _rollout(view, rollout_id, as_json) if rollout_id else _findings(view, path, as_json)
+    print(printable(asyncio.run(report)))
+
+
+async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
+    findings, status, error = await view.findings(), view.status(), read_json(view.run.summary).get("error")
+    if as_json:
+        listed = [{"code": each.code, "message": each.message} | vars(each) for each in findings]
+        return json.dumps({"findings": listed, "state": status["state"], "step": status["step"], "error": error})
+    lines = [f"{view.name}: {status['state']}, at step {status['step']}."]
+    steps = await view.steps()
+    for key in ("train/reward", "val/reward"):
+        if rewards := [step[key] for step in steps if key in step]:
+            lines.append(f"{key}: {rewards[0]:.3f} at first, {rewards[-1]:.3f} now.")
+    if error and not findings:
+        lines.append(f"It stopped with this error: {error}")
+    return "\n".join([*lines, "", describe_findings(findings, f"agl explain {shlex.quote(str(path))} --rollout ")])
+
+
+async def _rollout(view: FolderView, rollout_id: str, as_json: bool) -> str:
+    async with view.reading() as store:
+        try:
+            episode = await store.get_episode(rollout_id)
+        except UnknownIdError:
+            raise InputError(f"--rollout: the run has no rollout {rollout_id!r}. Copy the id of a finding.") from None
+    if as_json:
+        return json.dumps(episode)
+    return "\n".join([f"Task: {episode['task']}", describe_episode(episode), *episode["notices"]])

@@ -1,0 +1,82 @@
+// Chooses the page that the address names, and keeps it fresh. A page is { load(query), draw(data, query) }.
+
+import { h } from "./dom.js";
+import { episode, group, task } from "./episodes.js";
+import { overview } from "./overview.js";
+import { ask, here, link } from "./place.js";
+import { rollouts } from "./rollouts.js";
+
+const PAGES = { overview, rollouts, episode, group, task };
+const REFRESH_MS = 3000;
+const [header, trouble, main] = ["header", "#trouble", "main"].map((name) => document.querySelector(name));
+let shown = { address: null, name: null, text: null };
+let turn = 0;
+let timer;
+
+function navigation(runs, name, run) {
+  const tab = (page, title) => h("a", { id: `tab-${page}`, href: link(page), "aria-current": page === name && "page" }, title);
+  const choose = (event) => (location.hash = link(name === "rollouts" ? name : "overview", { run: event.target.value }));
+  const options = runs.map((each) => h("option", { value: each, selected: each === run }, each));
+  return [
+    h("strong", {}, "agl-ray"),
+    h("nav", {}, tab("overview", "Overview"), tab("rollouts", "Rollouts")),
+    h("label", {}, "Run ", h("select", { id: "run", onchange: choose }, options)),
+  ];
+}
+
+function tokenForm() {
+  const input = h("input", { type: "password", id: "token", required: true, pattern: "[!-~]+" });
+  const submit = (event) => {
+    event.preventDefault();
+    sessionStorage.setItem("token", input.value);
+    show();
+  };
+  return h("form", { onsubmit: submit }, h("label", {}, "AGL_TOKEN", input), h("button", {}, "Open"));
+}
+
+// A redraw must not take away what is being typed, selected or read with the keys.
+const isBusy = () => main.querySelector("form :is(input, select):focus, svg:focus") || !getSelection().isCollapsed;
+
+async function show() {
+  clearTimeout(timer);
+  const [mine, address, { page, query }] = [++turn, location.hash, here()];
+  const name = Object.hasOwn(PAGES, page) ? page : "overview";
+  const began = performance.now();
+  try {
+    const runs = await ask("runs");
+    const data = await PAGES[name].load(query, runs);
+    if (mine !== turn) return;
+    const [text, moved] = [JSON.stringify([runs, data]), address !== shown.address];
+    if (moved || (text !== shown.text && !isBusy())) {
+      const [focused, run] = [document.activeElement, query.get("run") ?? runs[0]];
+      header.replaceChildren(...navigation(runs, name, run));
+      main.replaceChildren(h("div", {}, PAGES[name].draw(data, query)));
+      document.title = `${run} · ${name} · agl-ray`;
+      const same = document.getElementById(focused.id) ?? [...document.links].find((each) => each.href === focused.href);
+      if (shown.name) (name === shown.name && same ? same : moved ? main : null)?.focus({ preventScroll: true });
+      if (name !== shown.name) scrollTo(0, 0);
+      shown = { address, name, text };
+    }
+    trouble.hidden = true;
+    if (PAGES[name].isLive?.(data) === false) return;
+  } catch (error) {
+    if (mine !== turn) return;
+    [trouble.textContent, trouble.hidden] = [error.message, false];
+    if (error.status === 401) {
+      shown.address = null;
+      main.replaceChildren(tokenForm());
+      return document.getElementById("token").focus();
+    }
+    if (error.status === 404) {
+      shown.address = null;
+      main.replaceChildren(h("a", { href: "#/" }, "Go to the overview"));
+    }
+    if (error.status < 500) return;
+  }
+  // A slow answer is asked for less often, so that a page left open costs the run little.
+  timer = setTimeout(() => document.hidden || show(), Math.max(REFRESH_MS, 20 * (performance.now() - began)));
+}
+
+addEventListener("hashchange", show);
+document.addEventListener("visibilitychange", () => document.hidden || show());
+show();

@@ -1,0 +1,117 @@
+// A run at a glance: findings, curves, where a step's time goes, and its parts.
+
+import { chart, colour } from "./chart.js";
+import { badge, counted, h, note, number, section, table } from "./dom.js";
+import { ask, changed, link } from "./place.js";
+
+const USUAL_KEYS = ["policy/entropy", "groups/constant_reward", "time/step_s"];
+const SILENT_S = 15;
+
+function findings({ findings: found, error }) {
+  const item = ({ code, evidence, cure, error: text, rollout_id: id }) =>
+    h(
+      "li",
+      {},
+      h("p", {}, badge(code, "finding"), " ", evidence),
+      text && h("pre", { class: "error" }, text),
+      h("p", {}, cure, " ", id && h("a", { href: link("episode", { id }) }, "Look at a rollout")),
+    );
+  const none = found ? "No findings." : "Findings need the run folder: use agl dashboard RUN.";
+  return [
+    error && h("pre", { class: "error" }, error),
+    found?.length ? section("Findings", h("ul", { class: "findings" }, found.map(item))) : !error && note(none),
+  ];
+}
+
+function curves({ names, runs, others }, query) {
+  const open = (step) => (location.hash = link("rollouts", { step }));
+  const lines = (key, label, dashed) =>
+    runs.map((run, index) => ({
+      label: runs.length > 1 ? `${names[index]} ${label}` : label,
+      points: run.curves[key],
+      colour: colour(index),
+      dashed,
+    }));
+  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+  if (!keys.length) return note("No step has ended yet. ", h("a", { href: link("rollouts") }, "See the rollouts"));
+  const paired = (title, key) =>
+    chart(title, ["train", "val", "test"].flatMap((mode) => lines(`${mode}/${key}`, mode, mode !== "train")), open);
+  const parts = new Set(keys.flatMap((key) => key.match(/^(?:train|val|test)\/parts\/(.*)/s)?.[1] ?? []));
+  const compare = (name) => (event) => {
+    const rest = names.slice(1).filter((each) => each !== name);
+    location.hash = changed({ with: event.target.checked ? [...rest, name] : rest });
+  };
+  const box = (name, index) =>
+    h("label", {}, h("input", { type: "checkbox", id: `with-${index}`, checked: names.includes(name), onchange: compare(name) }), name);
+  const chosen = query.get("key");
+  const options = keys.map((key) => h("option", { value: key, selected: key === chosen }, key));
+  const choose = (event) => (location.hash = changed({ key: event.target.value }));
+  return section(
+    "Curves",
+    h(
+      "div",
+      { class: "controls" },
+      h("label", {}, "Also plot ", h("select", { id: "key", onchange: choose }, h("option", {}, ""), options)),
+      others.length > 0 && h("span", { role: "group", "aria-label": "Compare with" }, "Compare with ", others.map(box)),
+    ),
+    h(
+      "div",
+      { class: "charts" },
+      paired("Reward", "reward"),
+      [...parts].map((part) => paired(`Reward part: ${part}`, `parts/${part}`)),
+      [...new Set([chosen ?? [], USUAL_KEYS].flat())].map((key) => chart(key, lines(key, ""), open)),
+    ),
+  );
+}
+
+function budget(step) {
+  if (!step) return null;
+  const time = (name) => step[`time/${name}_s`] ?? 0;
+  const within = (whole, rest, named) => {
+    const parts = Object.entries(named).map(([label, name]) => [label, time(name)]);
+    return [...parts, [rest, time(whole) - parts.reduce((sum, [, seconds]) => sum + seconds, 0)]];
+  };
+  const parts = [
+    ...within("sample", "other sampling", { "waiting for agents": "agents", prefill: "prefill", decode: "decode" }),
+    ...within("learn", "other learning", { packing: "packing", "forward and backward": "forward_backward", optimiser: "optimizer" }),
+    ["weight sync", time("publish")],
+  ].filter(([, seconds]) => seconds > 0);
+  const rows = parts.map(([label, seconds]) => {
+    const share = Math.min(1, seconds / time("step"));
+    const bar = h("div", { class: "bar", style: { width: `${100 * share}%` } });
+    return [label, `${seconds.toFixed(2)} s`, `${Math.round(100 * share)}%`, bar];
+  });
+  return section(`Step ${step.step} took ${number(time("step"))} s`, h("div", { class: "budget" }, table(["Phase", "Time", "Share", ""], rows)));
+}
+
+function health({ parts, workers, restarts, rollouts }) {
+  const state = (silent) => (silent ? badge("silent", "failed") : badge("up", "succeeded"));
+  const own = (parts ?? []).map((part) => [`${part.role} ${part.index}`, state(part.silent), `pid ${part.pid} on ${part.node}`]);
+  const outside = (workers ?? []).map((each) => [each.worker_id, badge(each.status), `last heard at ${each.heard}`]);
+  const rows = parts ? own : outside;
+  const listed = (counts) => Object.entries(counts ?? {}).map(([name, count]) => `${name} ${number(count)}`).join(", ");
+  return section(
+    "Parts",
+    rows.length ? table(["Part", "State", "Where"], rows) : note("None is running."),
+    note(`Restarts: ${listed(restarts) || "none"}. Rollouts in the store: ${listed(rollouts) || "none"}.`),
+  );
+}
+
+export const overview = {
+  async load(query, all) {
+    const run = query.get("run") ?? all[0];
+    const others = all.filter((name) => name !== run);
+    const names = [run, ...query.getAll("with").filter((name) => others.includes(name))];
+    const [state, ...runs] = await Promise.all([ask("health"), ...names.map((name) => ask("curves", { run: name }))]);
+    // Only what would look different counts as news.
+    state.parts = state.parts?.map(({ silent_s: seconds, ...part }) => ({ ...part, silent: seconds > SILENT_S }));
+    state.workers = state.parts ? null : state.workers?.map((each) => ({ ...each, heard: new Date(1000 * each.heard).toLocaleTimeString() }));
+    return { names, runs, others, state };
+  },
+  draw: (data, query) => [
+    h("h1", {}, data.names[0], " ", data.state.state && badge(data.state.state), " ", h("small", {}, counted(data.runs[0].last?.step ?? 0, "step"))),
+    findings(data.state),
+    curves(data, query),
+    h("div", { class: "columns" }, budget(data.runs[0].last), health(data.state)),
+  ],
+};

@@ -1,0 +1,145 @@
+"""Findings in the newest rollouts."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from agl_ray.findings.evidence import Evidence, Finding
+from agl_ray.types.training import Outcome
+
+_SOME = 0.1  # of the rollouts, or of the calls
+_NEARLY_ALL = 0.95
+_ENOUGH = 8  # rollouts, for none of them to do well by more than chance
+
+
+def prompts_too_long(evidence: Evidence) -> Finding | None:
+    limit = evidence.config.sampler.max_context
+    return _among_rollouts(
+        evidence,
+        "prompts_too_long",
+        lambda outcome: outcome.too_long,
+        "sent a prompt that does not fit the context",
+        f"Shorten the prompts or the history, or raise sampler.max_context (now {limit or 'the limit of the model'}).",
+    )
+
+
+def agent_errors(evidence: Evidence) -> Finding | None:
+    limit = evidence.config.rollout.timeout_s
+    return _among_rollouts(
+        evidence,
+        "agent_errors",
+        lambda outcome: (outcome.status == "failed" or outcome.second_chance) and not outcome.too_long,
+        "raised an error or ran out of time",
+        f"Mend the agent, or raise rollout.timeout_s (now {limit:g}). If the model's reply is to blame, return a low "
+        "reward, or set rollout.failure_reward.",
+    )
+
+
+def no_rewards(evidence: Evidence) -> Finding | None:
+    return _among_rollouts(
+        evidence,
+        "no_rewards",
+        lambda outcome: outcome.status == "succeeded" and outcome.reward is None,
+        "ended without a reward",
+        "Return a number on every path through the agent, or set rollout.failure_reward.",
+    )
+
+
+def no_model_calls(evidence: Evidence) -> Finding | None:
+    excluded = any(outcome.excluded_calls for outcome in evidence.outcomes)
+    return _among_rollouts(
+        evidence,
+        "no_model_calls",
+        lambda outcome: outcome.status == "succeeded" and not outcome.calls and not outcome.too_long,
+        "made no call to train on",
+        "Check algorithm.agent_match against the names of your agents. A call inside a reward is never trained on."
+        if excluded
+        else "Give the agent's client base_url=llm.endpoint and model=llm.model.",
+    )
+
+
+def _among_rollouts(
+    evidence: Evidence, code: str, is_hit: Callable[[Outcome], bool], what: str, cure: str
+) -> Finding | None:
+    hit, total = list(filter(is_hit, evidence.outcomes)), len(evidence.outcomes)
+    if not hit or len(hit) < _SOME * total:
+        return None
+    typical = most_typical(hit, lambda outcome: outcome.error)[0]
+    error = typical.error if typical.status == "failed" else None
+    return Finding(code, f"{len(hit)} of the last {total} rollouts {what}.", cure, typical.rollout_id, error)
+
+
+def most_typical(outcomes: Sequence[Outcome], problem: Callable[[Outcome], str | None]) -> tuple[Outcome, int]:
+    """The first with the commonest problem, and how many have that."""
+    troubled = list(filter(problem, outcomes)) or outcomes
+    ((commonest, count),) = Counter(gist(problem(each)) for each in troubled).most_common(1)
+    return next(each for each in troubled if gist(problem(each)) == commonest), count
+
+
+def gist(problem: str | None) -> str:
+    """What two reports of one fault have in common: the last line, up to any details."""
+    return (problem or "").strip().rpartition("\n")[2].partition(":")[0]
+
+
+def truncated_replies(evidence: Evidence) -> Finding | None:
+    """A reply that is cut after it has given its answer does no harm, so the rewards must show some."""
+    calls, cut = _calls(evidence), sum(outcome.truncated_calls for outcome in evidence.outcomes)
+    if not cut or cut < calls / 2 or not evidence.training or evidence.is_learning or not evidence.has_lasted():
+        return None
+    hit = [outcome for outcome in evidence.scored if outcome.truncated_calls]
+    if not hit:
+        return None
+    mean = statistics.fmean(outcome.reward or 0 for outcome in evidence.scored)
+    never_pays = len(hit) >= _ENOUGH and all((outcome.reward or 0) <= mean for outcome in hit)
+    if not never_pays and cut < _NEARLY_ALL * calls:
+        return None
+    harm = "none of their rollouts earned more than the mean" if never_pays else "the reward has not risen"
+    return Finding(
+        "truncated_replies",
+        f"{cut} of the last {calls} replies were cut at the token limit, and {harm}.",
+        f"Raise sampler.max_tokens (now {evidence.config.sampler.max_tokens}), and the agent's own max_tokens.",
+        hit[0].rollout_id,
+    )
+
+
+def constant_rewards(evidence: Evidence) -> Finding | None:
+    share, scored, algorithm = evidence.constant_share, evidence.scored, evidence.config.algorithm
+    rewards = {outcome.reward for outcome in scored}
+    imitates_success = algorithm.name == "sft" and any((reward or 0) > 0 for reward in rewards)
+    if not (scored and evidence.training) or imitates_success or evidence.is_solved:
+        return None
+    # Rare successes are how a hard task begins.
+    too_rare = share >= _NEARLY_ALL and len(evidence.series("train/reward")) >= 10 and not evidence.has_risen
+    if not (too_rare or (share == 1 and evidence.has_lasted())):
+        return None
+    seen = (
+        f"Each of the last {len(scored)} rollouts earned {scored[0].reward:g}"
+        if len(rewards) == 1
+        else f"In {share:.0%} of the last {len(evidence.groups)} groups, all rollouts earned the same"
+    )
+    return Finding(
+        "constant_rewards",
+        f"{seen}. The model learns only where rewards differ.",
+        "Check that the reward depends on the reply. If the tasks are too hard, reward partial progress or start with "
+        f"SFT; if too easy, use harder ones. Or raise algorithm.group_size (now {algorithm.group_size}) or "
+        f"sampler.temperature (now {evidence.config.sampler.temperature:g}).",
+        scored[0].rollout_id,
+    )
+
+
+def history_forks(evidence: Evidence) -> Finding | None:
+    calls, forked = _calls(evidence), sum(outcome.forked_calls for outcome in evidence.outcomes)
+    if not forked or forked < _SOME * calls:
+        return None
+    return Finding(
+        "history_forks",
+        f"{forked} of the last {calls} calls had a history that differs from what was sampled. Each is trained on as "
+        "it was sent, but shares fewer tokens with the call before it, so steps are slower.",
+        "Have the agent append each reply unchanged, and leave earlier messages as they are. A chat template that "
+        "drops earlier reasoning has the same effect: see model.name.",
+        next(outcome.rollout_id for outcome in evidence.outcomes if outcome.forked_calls),
+    )
+
+
+def _calls(evidence: Evidence) -> int:
+    return sum(outcome.calls for outcome in evidence.outcomes)
