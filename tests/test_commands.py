@@ -93,6 +93,7 @@ def test_no_process_outlives_a_caller_that_is_killed(tmp_path):
         ({"agent": ["env", "bash", "-o", "pipefail", "-ec", "echo '{task.text}'"]}, "a", "would be run as code"),
         ({"agent": ["bash", "-euo", "pipefail", "-cx", "echo {task}"]}, "a", "would be run as code"),
         ({"agent": ["python", "-W", "ignore", "-c", "print('{task}')"]}, "a", "would be run as code"),
+        ({"agent": ["perl", "-e", "1;", "-e", "{task}"]}, "a", "would be run as code"),
         ({"agent": ["python", "slove.py"]}, "a", "there is no slove.py"),
         ({"agent": ["python solve.py"]}, "a", "an item of its own"),
         ({"agent": ["{task}"]}, "a", "there is no program"),

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+import statistics
 import time
 
 import pytest
@@ -174,6 +175,9 @@ def codes(rewards_by_step, *settings, ended=True, **metrics):
         groups = [Group("", each[first : first + 4]) for first in range(0, 16, 4)]
         scores = {"train/reward": sum(rewards) / len(rewards), "train/reward_max": max(rewards)}
         own = {key.replace("_", "/", 1): values[number - 1] for key, values in metrics.items()}
+        scores["train/reward_error"] = (
+            statistics.stdev(sum(one.reward for one in group.outcomes) / 4 for group in groups) / 2
+        )
         steps.append({"step": number, "train/reward_min": min(rewards), **scores, **own})
     config = load_config({"model": {"name": "any"}}, settings)
     return [finding.code for finding in diagnose(Evidence(config, steps, groups, ended))]
@@ -191,6 +195,11 @@ def test_a_solved_task_is_no_fault_but_settling_for_less_is():
 def test_a_reward_that_was_always_the_same_is_not_taken_for_success():
     assert codes([[1]] * 3) == ["constant_rewards"]
     assert codes([[1]] * 3, "algorithm.name=sft") == []
+
+
+def test_neither_rounding_nor_one_bad_rollout_makes_a_dead_run_look_solved():
+    assert codes([[0.1] * 3] * 3) == codes([[0] * 15 + [-1], [0], [0], [0]]) == ["constant_rewards"]
+    assert codes([[-9, -5], [-3, -1], [0], [0]]) == codes([[1] * 15 + [0], [1], [1]]) == []
 
 
 def test_a_slow_start_is_given_time_unless_the_run_has_ended():

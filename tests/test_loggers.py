@@ -17,7 +17,9 @@ EXPECTED = [(1, 0.25), (2, 0.5), (3, 1.0)]
 
 
 def launch(folder, name, *steps):
-    config = load_config({"model": {"name": "m"}, "command": {"env": {"KEY": "secret"}}, "run": {"loggers": [name]}})
+    config = load_config(
+        {"model": {"name": "m"}, "command": {"env": {"KEY": "secret"}}, "run": {"loggers": [name]}}, ["train.steps=3"]
+    )
     run = RunFolder(folder)
     with run.claim(), loggers.logging_to_services(run, config, Terminal(3)):
         run.restore_steps(run.logged_steps())

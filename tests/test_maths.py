@@ -8,8 +8,9 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
+from agl_ray.config import load_config
 from agl_ray.loop.order import tasks_of_step
-from agl_ray.loop.scores import lowest_reward, score
+from agl_ray.loop.scores import failure_reward, score
 from agl_ray.rl.advantages import group_advantages, grpo_advantages, scored
 from agl_ray.rl.losses import clipped_policy_loss, kl_estimate
 from agl_ray.rl.packs import Sample
@@ -64,10 +65,8 @@ def test_a_failure_is_no_zero_in_the_baseline():
 def test_failures_never_score_more_than_the_rewards_that_they_replace(rewards, failures):
     fine = [outcome("", reward) for reward in rewards]
     crashed = [outcome("", None) for _ in rewards[:failures]]
-    assert (
-        score([*crashed, *fine[failures:]], lowest_reward([{"val/reward_min": min(rewards)}]))
-        <= np.mean(rewards) + 1e-9
-    )
+    lowest = failure_reward(load_config({"model": {"name": "any"}}), [{"val/reward_min": min(rewards)}], [])
+    assert score([*crashed, *fine[failures:]], lowest) <= np.mean(rewards) + 1e-9
 
 
 @pytest.mark.parametrize(

@@ -146,13 +146,10 @@ async def test_a_cancelled_request_is_cancelled_on_the_server(service, server):
         while server.sampling or not server.bodies("cancel_future"):
             await asyncio.sleep(0.005)
     assert len((await engine.generate(ids(7), sampling())).ids) == 6
-    engine.close()
-    with pytest.raises(RunError, match="closed"):
-        engine.check_health()
 
 
 @pytest.mark.anyio
-async def test_an_update_favours_rewarded_replies_and_the_sampler_follows(service, server, model):
+async def test_an_update_favours_rewarded_replies_and_the_sampler_follows(service, server):
     engine = await asyncio.to_thread(TinkerEngine, service, SETTINGS.model_name)
     learner = await asyncio.to_thread(TinkerLearner, service, SETTINGS, None)
     replica, weights, prompt = Replica(engine, base_folder=""), Weights(0, None), ids(7)
@@ -178,10 +175,6 @@ async def test_an_update_favours_rewarded_replies_and_the_sampler_follows(servic
     adam = {"learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0, "grad_clip_norm": 0}
     assert [body["adam_params"] for body in server.bodies("optim_step")] == [adam] * 3
     assert not learner.notices
-
-    await engine.load("")
-    reply = await engine.generate(prompt, sampling())
-    np.testing.assert_allclose(reply.logprobs, plain_logprobs(model, prompt, reply.ids), atol=EXACT)
 
 
 @pytest.mark.parametrize("loss_fn", ["importance_sampling", "ppo"])

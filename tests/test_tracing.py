@@ -279,3 +279,11 @@ async def test_calls_from_a_pool_that_outlives_rollouts_and_unread_responses_are
 
     with ThreadPoolExecutor(1) as pool:
         assert [len(agl.TraceToMessages()(await spans_of(agent))) for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.anyio
+async def test_rollouts_share_one_tracer_since_the_sdk_never_lets_one_go():
+    tracer = agl.OtelTracer()
+    with tracer.lifespan():
+        async with tracer.trace_context("ro-1") as first, tracer.trace_context("ro-2") as second:
+            assert first is second

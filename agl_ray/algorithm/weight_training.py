@@ -70,14 +70,7 @@ class WeightTraining(Algorithm, ABC):
     def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
         # The checks go from cheap to costly, and so do the imports.
         own_tasks = hosting.desk is None
-        if self.config.algorithm.name == "empo2" and not own_tasks:
-            raise InputError(
-                "algorithm.name: EMPO2 tells each task its mode, so it cannot train on a swarm's episodes."
-            )
-        if self.config.train.max_staleness and not own_tasks:
-            raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
-        check_plugins(self.config)
-        check_loggers(self.config)
+        _check_config(self.config, own_tasks)
         self._check_tasks(hosting, tasks, val_tasks)
         with _reachable(hosting) as store_url:
             config = hosting.applied_to(self.config, store_url)
@@ -224,6 +217,15 @@ def _reachable(hosting: Hosting) -> Iterator[str | None]:
         store = LightningStoreServer(store, hosting.store_host, hosting.store_port or 0)
     with serving(store):
         yield store.endpoint
+
+
+def _check_config(config: Config, own_tasks: bool) -> None:
+    if config.algorithm.name == "empo2" and not own_tasks:
+        raise InputError("algorithm.name: EMPO2 tells each task its mode, so it cannot train on a swarm's episodes.")
+    if config.train.max_staleness and not own_tasks:
+        raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
+    check_plugins(config)
+    check_loggers(config)
 
 
 def _check_runners(hosting: Hosting, written: Config, config: Config) -> None:

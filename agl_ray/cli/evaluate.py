@@ -27,7 +27,7 @@ from agl_ray.rl.estimates import interval, pass_at
 from agl_ray.store import InMemoryLightningStore
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Group
-from agl_ray.utils.text import printable
+from agl_ray.utils.text import last_line, printable
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
     if exam.api_base and not exam.hosted:
         raise InputError("--api-base: it goes with --hosted, such as --hosted hosted_vllm/my-model.")
     config = load_config(run.read_config(), overrides) if run else read_algorithm(source, overrides).config
+    if run and exam.step != 0 and config.model.name != run.read_config().model.name:
+        raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
     tasks = _tasks(config, exam)
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data else source)
@@ -127,7 +129,7 @@ def describe(report: dict[str, Any], as_json: bool) -> str:
         ),
     ]
     if report["error"]:
-        lines.append(f"The commonest error: {report['error'].strip().splitlines()[-1]}")
+        lines.append(f"The commonest error: {last_line(report['error'])}")
     if report["truncated_calls"]:
         lines.append("Cut at the token limit: {truncated_calls} of {calls} replies.".format(**report))
     return printable("\n".join(lines))

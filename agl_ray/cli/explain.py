@@ -29,7 +29,7 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
     for key in ("train/reward", "val/reward"):
         if rewards := [step[key] for step in steps if key in step]:
             lines.append(f"{key}: {rewards[0]:.3f} at first, {rewards[-1]:.3f} now.")
-    if error and not findings:
+    if error:
         lines.append(f"It stopped with this error: {error}")
     return "\n".join([*lines, "", describe_findings(findings, f"agl explain {shlex.quote(str(path))} --rollout ")])
 

@@ -9,7 +9,7 @@ from agl_ray.algorithm.by_name import algorithm_of
 from agl_ray.algorithm.verl.translate import is_verl_shaped
 from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config import Config
-from agl_ray.config.load import load_config, read_tree
+from agl_ray.config.load import check_tree, read_tree, search_folders
 from agl_ray.config.tasks import load_tasks
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.command import CommandAgent
@@ -18,8 +18,9 @@ from agl_ray.types import Dataset, InputError
 
 
 def read_algorithm(file: Path, overrides: Sequence[str]) -> WeightTraining:
-    verl_shaped = is_verl_shaped(read_tree(file, overrides))
-    return VERL(file, overrides=overrides) if verl_shaped else algorithm_of(load_config(file, overrides))
+    if is_verl_shaped(tree := read_tree(file, overrides)):
+        return VERL(file, overrides=overrides)
+    return algorithm_of(check_tree(tree, search_folders(file)))
 
 
 def training_tasks(algorithm: WeightTraining) -> Dataset[Any]:

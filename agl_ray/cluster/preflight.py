@@ -33,4 +33,4 @@ def _is_one_machine() -> bool:
     if not joins_a_cluster():
         return True
     with ray_session():
-        return len(ray.nodes()) == 1
+        return sum(node["Alive"] for node in ray.nodes()) == 1

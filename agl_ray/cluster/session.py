@@ -117,7 +117,12 @@ def _private_cluster() -> Iterator[None]:
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
                 mock.patch.object(services, "ConsolePopen", _apart(services.ConsolePopen)),
             ):
-                _init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": str(user_home)}})
+                _init(
+                    "local",
+                    include_dashboard=False,
+                    runtime_env={"env_vars": {"HOME": str(user_home)}},
+                    _system_config={"task_events_report_interval_ms": 0},  # only Ray's dashboard would read them
+                )
             started = set(psutil.Process().children()) - older
         except BaseException:
             _end(set(psutil.Process().children()) - older)

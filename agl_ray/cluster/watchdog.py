@@ -16,6 +16,7 @@ from agl_ray.cluster.pulse import BEAT_S
 from agl_ray.config.schema import RunConfig
 from agl_ray.loop.run_folder import RunFolder, read_json
 from agl_ray.loop.terminal import Terminal
+from agl_ray.runner.members import kill_family
 from agl_ray.types import RunError
 from agl_ray.types.training import Metrics
 
@@ -151,8 +152,6 @@ def _end_process(pid: int, born: float) -> bool:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         if abs(process.create_time() - born) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-            for member in [*process.children(recursive=True), process]:
-                with suppress(psutil.Error):
-                    member.kill()
+            kill_family(pid)
             return True
     return False

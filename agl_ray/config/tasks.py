@@ -102,7 +102,7 @@ def _read_table(path: Path) -> list[dict[str, str]]:
     # The first rows that are not blank, without what is in quotes.
     header, *body = [*filter(str.strip, re.sub(r'"[^"]*"', "q", text.lstrip()[:65536]).splitlines())][:20] or [""]
     # A title has no delimiter, and would pass for the name of a lone column. If every row has one, the rows decide.
-    shared = [each for each in _DELIMITERS if len(body) > 1 and all(each in row for row in body[-len(body) // 2 :])]
+    shared = [each for each in _DELIMITERS if len(body) > 1 and all(each in row for row in body[len(body) > 2 :])]
     return _parse_table(path, text, max([*shared, *_DELIMITERS], key=header.count))
 
 

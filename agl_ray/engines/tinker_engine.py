@@ -42,14 +42,12 @@ class TinkerEngine:
         self.notices: list[str] = []
         self.seconds: Counter[str] = Counter()
         self._service = service
-        self._closed = False
         with service_errors(f"sample from {base_model}", cure="Set model_name to a model that it serves."):
-            self._base = self._client = service.create_sampling_client(base_model=base_model).result()
+            self._client = service.create_sampling_client(base_model=base_model).result()
 
     async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
         import tinker
 
-        self.check_health()
         if sampling.grammar:
             raise NotImplementedError("a Tinker service cannot force a tool call or a JSON schema")
         parameters = tinker.SamplingParams(
@@ -75,11 +73,8 @@ class TinkerEngine:
         return Reply(ids, logprobs, sequence.stop_reason)
 
     async def load(self, source: str | Channel) -> None:
-        """`source` is the `tinker://` path of sampler weights, or "" for the base model."""
+        """`source` is the `tinker://` path of sampler weights."""
         assert isinstance(source, str)
-        if not source:
-            self._client = self._base
-            return
         with service_errors(f"load {source}"):
             # On a thread, because the SDK takes a lock before it hands out the future.
             created = await asyncio.to_thread(self._service.create_sampling_client, model_path=source)
@@ -89,10 +84,7 @@ class TinkerEngine:
         """The devices are the service's, so there is nothing to free."""
 
     def check_health(self) -> None:
-        """A request that fails costs only itself, so an open engine has no lasting fault to report."""
-        if self._closed:
-            raise RunError("The Tinker engine is closed.")
+        """A request that fails costs only itself, so there is no lasting fault to report."""
 
     def close(self) -> None:
         """Leaves the service client open, since the learner shares it."""
-        self._closed = True

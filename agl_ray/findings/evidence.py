@@ -5,13 +5,16 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from agl_ray.config import Config
 from agl_ray.types.training import Group, Metrics, Outcome
+from agl_ray.utils.text import last_line
 
 RECENT_ROLLOUTS = 256
 RECENT_STEPS = 5
 _PATIENCE = 3  # steps
+_ROUNDING = 1e-9
 _SOLVED_SHARE = 0.8  # of the way from the first step's reward to the best that any rollout has earned
 
 
@@ -25,7 +28,7 @@ class Finding:
 
     @property
     def message(self) -> str:
-        quoted = f" One ended with: {self.error.strip().splitlines()[-1][:300]}\n" if self.error else " "
+        quoted = f" One ended with: {last_line(self.error)[:300]}\n" if self.error else " "
         return f"{self.evidence}{quoted}{self.cure}"
 
 
@@ -75,7 +78,10 @@ class Evidence:
         steps = [step for step in self.steps if "train/reward" in step]
         spans = steps[earlier], steps[later]
         before, after = (statistics.fmean(step["train/reward"] for step in span) for span in spans)
-        squares = (sum(step.get("train/reward_error", 0) ** 2 for step in span) / len(span) ** 2 for span in spans)
+        # A step of one task has no error of its own. Its differences from its neighbours stand in.
+        jumps = [abs(b["train/reward"] - a["train/reward"]) for a, b in pairwise(steps)]
+        usual = statistics.median(jumps) if jumps[1:] and self.config.train.batch_size == 1 else 0
+        squares = (sum(step.get("train/reward_error", usual) ** 2 for step in span) / len(span) ** 2 for span in spans)
         return after - before, math.sqrt(sum(squares))
 
     @cached_property
@@ -83,7 +89,7 @@ class Evidence:
         """From the first steps to the last, by more than chance."""
         half = len(self.series("train/reward")) // 2
         changes = (self.change(slice(width), slice(-width, None)) for width in {1, -(-half // 2), half} if half)
-        return any(gain > 2 * error for gain, error in changes)
+        return any(gain > 2 * error + _ROUNDING for gain, error in changes)
 
     @cached_property
     def is_solved(self) -> bool:
@@ -91,9 +97,17 @@ class Evidence:
         if not (means := self.series("train/reward")):
             return False
         best = max([*means, *self.series("train/reward_max")])
-        worst = min([*means, *self.series("train/reward_min")])
-        start = min(means[0], (best + worst) / 2)  # a model may be good from its first step
-        return worst < best and max(means[-2:]) >= start + _SOLVED_SHARE * (best - start)
+        # A model may be good from its first step. It then counts as having begun half way from 0.
+        missed = any(not math.isclose(low, best) for low in self.series("train/reward_min"))
+        start = min(means[0], best / 2) if missed and best > 0 else means[0]
+        if math.isclose(start, best) or (best <= 0 and not self.has_risen):
+            return False
+        return max(means[-2:]) >= start + _SOLVED_SHARE * (best - start)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the model computes in fp32."""
+        return self.config.model.precision == "fp32" or self.series("learner/bits")[-1:] == [32]
 
     @property
     def is_learning(self) -> bool:

@@ -23,7 +23,7 @@ def nonfinite_gradients(evidence: Evidence) -> Finding | None:
 
 
 def logprob_gap(evidence: Evidence) -> Finding | None:
-    gaps, exact = evidence.recent("policy/logprob_gap"), evidence.config.model.precision == "fp32"
+    gaps, exact = evidence.recent("policy/logprob_gap"), evidence.is_exact
     limit = _LARGE_FP32_GAP if exact else _LARGE_GAP
     if not gaps or (gap := statistics.median_high(gaps)) <= limit:
         return None
@@ -37,15 +37,17 @@ def logprob_gap(evidence: Evidence) -> Finding | None:
 
 
 def vanishing_updates(evidence: Evidence) -> Finding | None:
-    shares = evidence.recent("train/weights_changed")
+    shares, steps = evidence.recent("train/weights_changed"), len(evidence.series("train/reward"))
     if not shares or max(shares) >= _FEW_WEIGHTS or evidence.is_learning or not evidence.has_lasted(8):
+        return None
+    if steps < 2 and max(shares):  # it could not have risen yet
         return None
     return Finding(
         "vanishing_updates",
         f"An update changes only {statistics.fmean(shares):.1%} of the weights that the model computes with, and the "
         "reward has not risen. Rounding hides the rest until enough has added up.",
         f"Raise train.lr (now {evidence.config.train.lr:g})"
-        + ("." if evidence.config.model.precision == "fp32" else ", or set model.precision=fp32."),
+        + ("." if evidence.is_exact else ", or set model.precision=fp32."),
         evidence.newest,
     )
 
@@ -55,12 +57,13 @@ def entropy_collapse(evidence: Evidence) -> Finding | None:
     if not entropies or config.algorithm.name == "sft" or evidence.is_solved or not evidence.has_lasted():
         return None
     now, peak = statistics.median(entropies[-3:]), max(entropies)
-    if now > max(_NO_ENTROPY, peak / 10) or (evidence.has_risen and evidence.constant_share < 0.9):
+    # A forced format has little entropy from the start, and still gives replies that differ where it matters.
+    collapsed = now < peak / 10 or (now < _NO_ENTROPY and (evidence.constant_share >= 0.9 or now < _NO_ENTROPY / 5))
+    if not collapsed or (evidence.has_risen and evidence.constant_share < 0.9):
         return None
     return Finding(
         "entropy_collapse",
-        f"The entropy is {now:.3f} nats a token, from a peak of {peak:.3f}, and the task is not solved. "
-        "The model hardly tries anything new.",
+        f"The entropy is {now:.3f} nats a token, from a peak of {peak:.3f}, so the model hardly tries anything new.",
         f"Raise sampler.temperature (now {config.sampler.temperature:g}) or algorithm.entropy_coef "
         f"(now {config.algorithm.entropy_coef:g}), or start again with a lower train.lr (now {config.train.lr:g}).",
         evidence.newest,

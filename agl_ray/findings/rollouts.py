@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from agl_ray.findings.evidence import Evidence, Finding
 from agl_ray.types.training import Outcome
+from agl_ray.utils.text import last_line
 
 _SOME = 0.1  # of the rollouts, or of the calls
 _NEARLY_ALL = 0.95
@@ -17,25 +18,28 @@ def prompts_too_long(evidence: Evidence) -> Finding | None:
     return _among_rollouts(
         evidence,
         "prompts_too_long",
-        lambda outcome: outcome.too_long,
+        # An episode may be meant to end when its context is full. It then has calls and a reward.
+        lambda outcome: outcome.too_long and not (outcome.calls and outcome.reward is not None),
         "sent a prompt that does not fit the context",
         f"Shorten the prompts or the history, or raise sampler.max_context (now {limit or 'the limit of the model'}).",
     )
 
 
 def agent_errors(evidence: Evidence) -> Finding | None:
-    limit = evidence.config.rollout.timeout_s
+    limit, penalty = evidence.config.rollout.timeout_s, evidence.config.rollout.failure_reward
     return _among_rollouts(
         evidence,
         "agent_errors",
         lambda outcome: (outcome.status == "failed" or outcome.second_chance) and not outcome.too_long,
         "raised an error or ran out of time",
         f"Mend the agent, or raise rollout.timeout_s (now {limit:g}). If the model's reply is to blame, return a low "
-        "reward, or set rollout.failure_reward.",
+        f"reward{', or set rollout.failure_reward' * (penalty is None)}.",
     )
 
 
 def no_rewards(evidence: Evidence) -> Finding | None:
+    if evidence.config.rollout.failure_reward is not None and evidence.scored:
+        return None
     return _among_rollouts(
         evidence,
         "no_rewards",
@@ -78,7 +82,7 @@ def most_typical(outcomes: Sequence[Outcome], problem: Callable[[Outcome], str |
 
 def gist(problem: str | None) -> str:
     """What two reports of one fault have in common: the last line, up to any details."""
-    return (problem or "").strip().rpartition("\n")[2].partition(":")[0]
+    return last_line(problem or "").partition(":")[0]
 
 
 def truncated_replies(evidence: Evidence) -> Finding | None:
@@ -93,10 +97,10 @@ def truncated_replies(evidence: Evidence) -> Finding | None:
     never_pays = len(hit) >= _ENOUGH and all((outcome.reward or 0) <= mean for outcome in hit)
     if not never_pays and cut < _NEARLY_ALL * calls:
         return None
-    harm = "none of their rollouts earned more than the mean" if never_pays else "the reward has not risen"
+    harm = ", and none of their rollouts earned more than the mean" * never_pays
     return Finding(
         "truncated_replies",
-        f"{cut} of the last {calls} replies were cut at the token limit, and {harm}.",
+        f"{cut} of the last {calls} replies were cut at the token limit{harm}.",
         f"Raise sampler.max_tokens (now {evidence.config.sampler.max_tokens}), and the agent's own max_tokens.",
         hit[0].rollout_id,
     )

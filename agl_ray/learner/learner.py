@@ -161,8 +161,9 @@ class Learner:
             if metrics["tokens/computed"] and not self._warming_up:
                 before = self._actor.some_weights().to(self._dtype)
                 norms["train/grad_norm"] = self._actor.update()
-                changed = self._actor.some_weights().to(self._dtype) != before
-                metrics["train/weights_changed"] = float(changed.float().mean())
+                if math.isfinite(norms["train/grad_norm"]):
+                    changed = self._actor.some_weights().to(self._dtype) != before
+                    metrics["train/weights_changed"] = float(changed.float().mean())
             if metrics["tokens/computed"] and self.critic:
                 norms["critic/grad_norm"] = self.critic.update()
         metrics |= norms | {"train/updated": int(math.isfinite(norms.get("train/grad_norm", math.nan)))}

@@ -31,6 +31,7 @@ class Meter:
 
     def metrics(self) -> Metrics:
         metrics: Metrics = {f"time/{name}_s": seconds for name, seconds in self._seconds.items()}
+        metrics["learner/bits"] = 8 * self._dtype.itemsize
         if self.flops:
             # Measured after a step, and not at start-up, when other parts are using the cores.
             self._matmul_rate = self._matmul_rate or matmul_rate(self._device, self._dtype)

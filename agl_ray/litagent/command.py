@@ -98,8 +98,10 @@ def _checked(key: str, command: Sequence[str]) -> list[str]:
         cure = "Give each argument as an item of its own." if " " in command[0] else "Install it, or give its path."
         raise InputError(f"{key}: there is no program {command[0]!r} that can be run. {cure}")
     interpreted = False  # up to an interpreter's first operand, which is its code or its script
+    joins_code = any(re.fullmatch(r"(perl|ruby)[\d.]*", Path(part).name) for part in command)  # of every -e
     for previous, part in pairwise(["", *command]):
-        if interpreted and "{task" in "".join(match[0] for match in _PLACEHOLDER.finditer(part)):
+        is_code = interpreted or (joins_code and re.fullmatch(r"-\w*[eE]", previous))
+        if is_code and "{task" in "".join(match[0] for match in _PLACEHOLDER.finditer(part)):
             raise InputError(
                 f"{key}: the task would be run as code in {part!r}. Pass it after the script, or {_READ_THE_FILE}."
             )

@@ -107,9 +107,8 @@ class HostedModels:
         assert self._router
         fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
         arguments = {name: fields.pop(name) for name in _OPENAI_FIELDS & fields.keys()}
-        arguments |= ({"extra_body": fields} if fields else {}) | (
-            {"logprobs": True} if self._settings.ask_for_logprobs else {}
-        )
+        arguments |= {"extra_body": fields} if fields else {}
+        arguments |= {"logprobs": True} if self._settings.ask_for_logprobs else {}
         work = asyncio.ensure_future(self._router.acompletion(**arguments))
         try:
             await asyncio.wait([work, caller.hung_up], return_when=asyncio.FIRST_COMPLETED)

@@ -91,6 +91,10 @@ def _settings(config: Config) -> dict[str, Any]:
     return {key: attrgetter(key)(config) for key in keys}
 
 
+def _is_done(run: RunFolder, config: Config) -> bool:
+    return bool(run.steps) and run.steps[-1]["step"] >= config.train.steps
+
+
 @contextmanager
 def _tensorboard(run: RunFolder, config: Config) -> Iterator[Log]:
     from tensorboard.summary import Writer
@@ -123,7 +127,7 @@ def _wandb(run: RunFolder, config: Config) -> Iterator[Log]:
     )
     remote.define_metric("*", step_metric="step")  # its own counter cannot go back to a step that is validated late
     yield lambda step, metrics: remote.log(metrics | {"step": step})
-    remote.finish()
+    remote.finish(exit_code=int(not _is_done(run, config)))
 
 
 @contextmanager
@@ -151,7 +155,7 @@ def _mlflow(run: RunFolder, config: Config) -> Iterator[Log]:
         client.log_batch(remote, [Metric(*pair, now, step) for pair in zip(names, metrics.values(), strict=True)])
 
     yield log
-    client.set_terminated(remote)
+    client.set_terminated(remote, "FINISHED" if _is_done(run, config) else "KILLED")
 
 
 _LOGGERS: dict[str, Callable[[RunFolder, Config], AbstractContextManager[Log]]] = {

@@ -77,9 +77,8 @@ def _rewards(prefix: str, outcomes: Sequence[Outcome], failure_reward: float) ->
 
 
 def _error(groups: Sequence[Group], failure_reward: float) -> Metrics:
-    """The standard error of `train/reward`: over tasks, or over the rollouts of a lone one."""
-    units = [group.outcomes for group in groups] if groups[1:] else [[each] for each in outcomes_of(groups)]
-    means = [score(unit, failure_reward) for unit in units]
+    """The standard error of `train/reward`, over tasks."""
+    means = [score(group.outcomes, failure_reward) for group in groups]
     return {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if means[1:] else {}
 
 

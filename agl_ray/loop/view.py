@@ -14,6 +14,7 @@ from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
 
 _STORE_WAIT_S = 5
+_FRESH_S = 20  # for so long, a live run's findings are not worked out again
 
 
 class FolderView:
@@ -59,7 +60,9 @@ class FolderView:
 
     async def findings(self) -> list[Finding]:
         steps, ended = self.run.logged_steps(), not self.run.is_live()
-        if self._found[0] != (moment := (steps[-1:], ended, read_json(self.run.summary))):
+        if self._found[0] != (
+            moment := (steps[-1:], read_json(self.run.summary), ended or time.monotonic() // _FRESH_S)
+        ):
             async with self.reading() as store:
                 training = await store.get_recent_groups(self.run_id, "train", RECENT_ROLLOUTS)
                 groups = training or await store.get_recent_groups(self.run_id, "val", RECENT_ROLLOUTS)

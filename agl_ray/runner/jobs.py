@@ -88,7 +88,8 @@ class Jobs:
         async def run() -> None:
             job.task = asyncio.current_task()
             try:
-                job.ending.set_result(Ending(await function()))
+                # It may have been given up while another agent blocked the loop.
+                job.ending.set_result(Ending(None if job in self._abandoned else await function()))
             except BaseException as error:
                 job.ending.set_result(Ending(error=error))
 

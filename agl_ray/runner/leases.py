@@ -54,9 +54,9 @@ class Leases:
                 if self._stats_every_s > 0 and time.monotonic() >= next_stats:
                     next_stats = time.monotonic() + self._stats_every_s
                     await self._store.update_worker(self._worker, _stats())
-                held = {attempt_id: rollout_id for rollout_id, attempt_id in self._held.copy()}
-                for ended in await self._store.renew_leases(self._worker, [(held[key], key) for key in held]):
-                    if superseded := self._held.pop((held[ended], ended), None):
+                held = {key[1]: key for key in self._held.copy()}  # by attempt id
+                for ended in await self._store.renew_leases(self._worker, list(held.values())):
+                    if superseded := self._held.pop(held[ended], None):
                         superseded.set_result(None)
             except Exception as error:
                 logger.debug("%s could not renew its leases: %s", self._worker, error)

@@ -62,23 +62,23 @@ class ForkedRunner:
         if self._ending:
             self._process.join(1)  # it may be flushing its output
         if self._process.is_alive():
-            _kill_family(self._process.pid)
+            kill_family(self._process.pid)
         self._process.join()
         self._reports.close()
 
 
-def _kill_family(pid: int | None) -> None:
-    with suppress(psutil.NoSuchProcess):
+def kill_family(pid: int | None) -> None:
+    with suppress(psutil.Error):
         process = psutil.Process(pid)
         for member in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.Error):
                 member.kill()
 
 
 def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
-    _kill_family(os.getpid())
+    kill_family(os.getpid())
 
 
 class ThreadRunner:

@@ -136,13 +136,9 @@ class LitAgentRunner(Runner[T]):
                         await asyncio.sleep(pause)
                     for task in [task for task in running if task.done()]:
                         rollout = running.pop(task)
-                        if not until_empty and task.exception():
-                            logger.error(
-                                "%s could not report on %s: %r",
-                                self.get_worker_id(),
-                                rollout.rollout_id,
-                                task.exception(),
-                            )
+                        if not until_empty and (error := task.exception()):
+                            worker = self.get_worker_id()
+                            logger.error("%s could not report on %s: %r", worker, rollout.rollout_id, error)
                         elif task.result()[1] and on_finished:
                             on_finished(rollout)
             finally:

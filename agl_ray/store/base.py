@@ -68,6 +68,10 @@ class LightningStore(ABC):
     def capabilities(self) -> dict[str, bool]:
         return {"thread_safe": True, "async_safe": True, "zero_copy": False, "otlp_traces": False}
 
+    def for_browsing(self) -> "LightningStore":
+        """The same data, for reads that may take long."""
+        return self
+
     def otlp_traces_endpoint(self) -> str:
         raise NotImplementedError("This store has no URL. Serve it with LightningStoreServer.")
 

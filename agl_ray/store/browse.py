@@ -168,12 +168,16 @@ def _without_repeats(shown: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def find_same_task(db: Database, rollout_id: str) -> list[dict[str, Any]]:
-    """For each step and mode in which the run met this rollout's task: its mean reward there, and one rollout."""
+    """For each step and mode in which the run met this rollout's task: the mean of its rewards, and a rollout."""
     lifecycle.rollout_status(db, rollout_id)
-    own = f"(SELECT input, run_id FROM {_SOURCE} WHERE rollout_id = ?1)"
+    task = (
+        "CASE WHEN input LIKE '{%' THEN json_remove(input, '$.global_steps', '$.train_mode') ELSE input END"  # EMPO2's
+    )
+    own = f"(SELECT {task}, run_id FROM {_SOURCE} WHERE rollout_id = ?1)"
     return db.all(
         f"SELECT step, rollouts.mode, count(*) AS count, avg({_REWARD}) AS mean, min(rollouts.rowid) AS place, "
-        f"rollout_id FROM {_SOURCE} WHERE (input, run_id) IS {own} AND status IN ('succeeded', 'failed') "
+        f"rollout_id FROM {_SOURCE} WHERE ({task}, run_id) IS {own} AND status IN ('succeeded', 'failed') "
+        "AND discarded IS NOT 1 "
         "GROUP BY coalesce(step, rollouts.rowid), rollouts.mode ORDER BY step, place LIMIT 1000",
         rollout_id,
     )

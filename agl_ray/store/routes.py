@@ -68,57 +68,12 @@ class _Wait(BaseModel):
 
 
 def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Starlette:
-    token = access.token()
-
-    async def perform(name: str, arguments: Any, request_id: str | None) -> Any:
-        if name not in OPERATIONS:
-            raise ValueError(f"name: there is no operation {name!r}.")
-        return await store.perform(name, (), wire.read_arguments(name, arguments), request_id)
-
-    def rest(name: str) -> Handler:
-        async def handle(request: Request, body: bytes) -> Response:
-            arguments = _rest_arguments(name, request, body)
-            result = await perform(name, arguments, request.headers.get("idempotency-key"))
-            if request.method == "GET" and "rollout_id" in arguments and not result:
-                if await store.get_rollout_by_id(arguments["rollout_id"]) is None:
-                    raise UnknownIdError(f"rollout_id: there is no rollout {arguments['rollout_id']!r}.")
-            elif result is None and name.endswith("_by_id"):
-                raise UnknownIdError("{}: there is no {!r}.".format(*arguments.popitem()))
-            if name == "get_next_span_sequence_id":
-                result = {"sequence_id": result}
-            return _json(result, 201 if name in _CREATING else 200)
-
-        return handle
-
-    async def operations(request: Request, body: bytes) -> Response:
-        if not isinstance(batch := wire.loads(body), list):
-            raise ValueError("body: it must be a list of {name, arguments, id}.")
-        answers: list[dict[str, Any]] = []
-        for each in [_Operation.model_validate(item) for item in batch]:
-            try:
-                answers.append({"result": await perform(each.name, each.arguments, each.id)})
-            except Exception as error:
-                answers.append(_refusal(error))
-        return _json(answers)
-
-    async def wait(request: Request, body: bytes) -> Response:
-        asked = _Wait.model_validate(wire.loads(body))
-        timeout = _LONGEST_WAIT_S if asked.timeout is None else asked.timeout
-        if not timeout <= _LONGEST_WAIT_S:
-            raise ValueError(f"timeout: one request waits at most {_LONGEST_WAIT_S:g} s.")
-        await store.check_rollouts_exist(asked.rollout_ids)
-        return _json(await store.wait_for_rollouts(rollout_ids=asked.rollout_ids, timeout=timeout))
-
-    async def traces(request: Request, body: bytes) -> Response:
-        return Response(await otlp.ingest(store, body, request.headers), media_type=otlp.PROTOBUF)
-
-    async def health(request: Request, body: bytes) -> Response:
-        return _json({"status": "ok"})
+    token, handlers = access.token(), _Handlers(store)
 
     def route(method: str, path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             try:
-                if handler is health:
+                if handler == handlers.health:
                     access.refuse_web_pages(request.headers, token, allowed_origins)
                 else:
                     access.check(request.headers, token, origins=allowed_origins)
@@ -130,15 +85,65 @@ def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Sta
         return Route(path, endpoint, methods=[method])
 
     routes = [
-        route("POST", f"{wire.PREFIX}/operations", operations),
-        route("POST", "/v1/traces", traces),
-        route("POST", f"{wire.PREFIX}/waits/rollouts", wait),
-        route("GET", f"{wire.PREFIX}/health", health),
-        *(route(method, wire.PREFIX + path, rest(name)) for method, path, name in REST),
-        *dashboard_routes(lambda: views_of_store(store)),
+        route("POST", f"{wire.PREFIX}/operations", handlers.operations),
+        route("POST", "/v1/traces", handlers.traces),
+        route("POST", f"{wire.PREFIX}/waits/rollouts", handlers.wait),
+        route("GET", f"{wire.PREFIX}/health", handlers.health),
+        *(route(method, wire.PREFIX + path, handlers.rest(name)) for method, path, name in REST),
+        *dashboard_routes(lambda: views_of_store(store.for_browsing())),
     ]
     cors = Middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return Starlette(routes=routes, middleware=[cors] if allowed_origins else [])
+
+
+class _Handlers:
+    def __init__(self, store: LightningStore) -> None:
+        self._store = store
+
+    async def _perform(self, name: str, arguments: Any, request_id: str | None) -> Any:
+        if name not in OPERATIONS:
+            raise ValueError(f"name: there is no operation {name!r}.")
+        return await self._store.perform(name, (), wire.read_arguments(name, arguments), request_id)
+
+    def rest(self, name: str) -> Handler:
+        async def handle(request: Request, body: bytes) -> Response:
+            arguments = _rest_arguments(name, request, body)
+            result = await self._perform(name, arguments, request.headers.get("idempotency-key"))
+            if request.method == "GET" and "rollout_id" in arguments and not result:
+                if await self._store.get_rollout_by_id(arguments["rollout_id"]) is None:
+                    raise UnknownIdError(f"rollout_id: there is no rollout {arguments['rollout_id']!r}.")
+            elif result is None and name.endswith("_by_id"):
+                raise UnknownIdError("{}: there is no {!r}.".format(*arguments.popitem()))
+            if name == "get_next_span_sequence_id":
+                result = {"sequence_id": result}
+            return _json(result, 201 if name in _CREATING else 200)
+
+        return handle
+
+    async def operations(self, request: Request, body: bytes) -> Response:
+        if not isinstance(batch := wire.loads(body), list):
+            raise ValueError("body: it must be a list of {name, arguments, id}.")
+        answers: list[dict[str, Any]] = []
+        for each in [_Operation.model_validate(item) for item in batch]:
+            try:
+                answers.append({"result": await self._perform(each.name, each.arguments, each.id)})
+            except Exception as error:
+                answers.append(_refusal(error))
+        return _json(answers)
+
+    async def wait(self, request: Request, body: bytes) -> Response:
+        asked = _Wait.model_validate(wire.loads(body))
+        timeout = _LONGEST_WAIT_S if asked.timeout is None else asked.timeout
+        if not timeout <= _LONGEST_WAIT_S:
+            raise ValueError(f"timeout: one request waits at most {_LONGEST_WAIT_S:g} s.")
+        await self._store.check_rollouts_exist(asked.rollout_ids)
+        return _json(await self._store.wait_for_rollouts(rollout_ids=asked.rollout_ids, timeout=timeout))
+
+    async def traces(self, request: Request, body: bytes) -> Response:
+        return Response(await otlp.ingest(self._store, body, request.headers), media_type=otlp.PROTOBUF)
+
+    async def health(self, request: Request, body: bytes) -> Response:
+        return _json({"status": "ok"})
 
 
 def _rest_arguments(name: str, request: Request, body: bytes) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The store in this process, over SQLite."""
 
+import asyncio
 import json
 import os
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,16 @@ class SqliteLightningStore(LightningStore):
     resends = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._db = Database(Path(path))
+        self._path, self._db = path if path == ":memory:" else Path(path).absolute(), Database(Path(path))
         self._lock = threading.Lock()
         self._next_watch = 0.0
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
+
+    def for_browsing(self) -> LightningStore:
+        return self if self._path == ":memory:" else _Browser(self._path)
 
     def __reduce__(self) -> Any:
         raise TypeError("This store lives in one process. Serve it with LightningStoreServer, and send a client.")
@@ -68,6 +73,20 @@ class SqliteReader(SqliteLightningStore):
     async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
         with self._lock, self._db.transaction(writes=False):
             return OPERATIONS[name](self._db, *args, **kwargs)
+
+
+class _Browser(LightningStore):
+    """Each request gets a thread and a connection of its own, so that a long search holds up no rollout."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+
+    async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
+        def read() -> Any:
+            with closing(SqliteReader(self._path)) as reader:
+                return asyncio.run(reader.perform(name, args, kwargs, None))
+
+        return await asyncio.to_thread(read)
 
 
 class InMemoryLightningStore(SqliteLightningStore):

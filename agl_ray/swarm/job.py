@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agl_ray.config.load import read_tree
 from agl_ray.types import InputError
+from agl_ray.types.attributes import flatten_attributes
 
 logger = logging.getLogger(__name__)
 _Count = Annotated[int, Field(ge=1)]
@@ -82,7 +82,7 @@ class AgentJetJob:
 
     def __init__(self, base_yaml_config: str | os.PathLike[str] | None = None, **arguments: Any) -> None:
         vars(self).update(base_yaml_config=base_yaml_config, _given={})
-        from_file = dict(_flatten(_read_yaml(Path(base_yaml_config)))) if base_yaml_config else {}
+        from_file = flatten_attributes(_read_yaml(Path(base_yaml_config))) if base_yaml_config else {}
         for name, (key, _) in _ARGUMENTS.items():
             setattr(self, name, from_file.pop(key, None))
         if from_file:
@@ -121,8 +121,3 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             f"base_yaml_config: {path} has no keys under `ajet:`. Give agl-ray's own config to `agl serve`."
         )
     return tree
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]

@@ -50,9 +50,6 @@ class RouterTaskReader:
     def generate_training_tasks(self) -> Iterator[Task]:
         yield from self.get_training_tasks()
 
-    def generate_validation_tasks(self) -> Iterator[Task]:
-        yield from self.get_validation_tasks()
-
 
 def _read(path: Path) -> list[Task]:
     tasks = []

@@ -68,7 +68,7 @@ class Tracer:
             self, store if rollout_id and self.stores_spans else None, rollout_id or "", attempt_id or ""
         )
         with self._last.activate():
-            yield get_tracer(name or "agl_ray")
+            yield get_tracer("agl_ray")  # not by `name`: the SDK keeps a tracer for each, for ever
 
     def get_last_trace(self) -> list[Span]:
         """The spans of the caller's own trace, or else of the newest."""

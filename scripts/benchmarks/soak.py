@@ -9,11 +9,15 @@ from pathlib import Path
 from statistics import median
 
 import aiohttp
+import httpx
 import psutil
 from scripted import script_engine
 
 import agl_ray as agl
+from agl_ray.dashboard import dashboard_app
 from agl_ray.loop.run_folder import RunFolder
+from agl_ray.loop.view import FolderView
+from agl_ray.serving import LOOPBACK, HttpServer
 from tests.support.models import write_tiny_model
 
 STEPS, GROUPS, GROUP_SIZE = 200, 50, 10
@@ -41,6 +45,20 @@ def memory_mib(run: RunFolder) -> dict[str, float]:
     return used
 
 
+def dashboard_seconds(folder: Path) -> dict[str, float]:
+    """What the page waits for, the slowest of three times."""
+    server, seconds = HttpServer(dashboard_app([FolderView(folder)]), LOOPBACK, 0, "dashboard"), {}
+    with httpx.Client(base_url=f"{server.url}/dashboard/api", trust_env=False, timeout=60) as web:
+        name = web.get("rollouts").json()["rollouts"][0]["rollout_id"]
+        filters = "step=100", "status=failed", "min_reward=3", "min_reward=9", "text=nowhere"
+        for route in ("curves", "health", f"episode?id={name}", f"same-task?id={name}", "rollouts"):
+            for query in [route, *(f"rollouts?{each}" for each in filters if route == "rollouts")]:
+                times = (web.get(query).raise_for_status().elapsed.total_seconds() for _ in range(3))
+                seconds[query.removesuffix(f"?id={name}")] = round(max(times), 2)
+    server.stop()
+    return seconds
+
+
 def main(steps: int) -> None:
     script_engine(lambda sampling: [*random.Random(sampling.seed).choices(range(40, 120), k=3), sampling.stop_ids[0]])
     readings: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -58,6 +76,7 @@ def main(steps: int) -> None:
             if (done := len(files.logged_steps())) < steps:
                 for name, used in memory_mib(files).items():
                     readings[name][10 * done // steps].append(used)
+        print("The dashboard's seconds:", dashboard_seconds(files.path))
         metrics, store_mib = files.logged_steps(), files.store.stat().st_size / 2**20
     tenths = [metrics[n * steps // 10 : (n + 1) * steps // 10] for n in range(10)]
     speeds = [sum(s["rollouts/succeeded"] for s in each) / sum(s["time/step_s"] for s in each) for each in tenths]

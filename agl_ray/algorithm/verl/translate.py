@@ -149,10 +149,8 @@ def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) ->
         ours[name] = (files[0] if files else None) if isinstance(files, list) else files
     if ours["data.train"] is None:
         ours["data.val"] = None
-    project, experiment = (
-        given.get("trainer.project_name", "verl_examples"),
-        given.get("trainer.experiment_name", "gsm8k"),
-    )
+    project = given.get("trainer.project_name", "verl_examples")
+    experiment = given.get("trainer.experiment_name", "gsm8k")
     ours["run.dir"] = ours["run.dir"] or f"checkpoints/{project}/{experiment}"
     gpus = _count(given, "trainer.n_gpus_per_node", 1) * _count(given, "trainer.nnodes", 1) if gpus_exist else 1
     ours |= {"learner.ranks": gpus, "sampler.replicas": gpus, "sampler.share_gpus": True, "rollout.timeout_s": 1200}
@@ -172,7 +170,8 @@ def _choose_algorithm(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
         ours |= {"algorithm.leave_one_out": True, "algorithm.divide_by_std": False}
     if given.get("algorithm.filter_groups.enable"):
         key = "algorithm.filter_groups.max_num_gen_batches"
-        ours["algorithm.refill_rounds"] = _count(given, key, 1) - 1 if given.get(key) else _MOST_REFILLS
+        unlimited = str(given.get(key) or 0) in ("0", "-1")
+        ours["algorithm.refill_rounds"] = _MOST_REFILLS if unlimited else _count(given, key, 1) - 1
     if name == "gigpo":
         ours["algorithm.divide_by_std"] = _one_of(
             given, "algorithm.gigpo.mode", {"mean_norm": False, "mean_std_norm": True}

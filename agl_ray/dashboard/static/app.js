@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { episode, group, task } from "./episodes.js";
 import { overview } from "./overview.js";
-import { ask, here, link } from "./place.js";
+import { ask, changed, here, link } from "./place.js";
 import { rollouts } from "./rollouts.js";
 
 const PAGES = { overview, rollouts, episode, group, task };
@@ -35,7 +35,11 @@ function tokenForm() {
 }
 
 // A redraw must not take away what is being typed, selected or read with the keys.
-const isBusy = () => main.querySelector("form :is(input, select):focus, svg:focus") || !getSelection().isCollapsed;
+const isBusy = () =>
+  document.querySelector(":is(select:open, svg:focus-visible)") ||
+  [...document.querySelectorAll("form input")].some((input) => input.value !== input.defaultValue) ||
+  [...document.querySelectorAll("form option")].some((option) => option.index && option.selected !== option.defaultSelected) ||
+  !getSelection().isCollapsed;
 
 async function show() {
   clearTimeout(timer);
@@ -44,11 +48,12 @@ async function show() {
   const began = performance.now();
   try {
     const runs = await ask("runs");
+    if (!query.has("run") && mine === turn) return location.replace(changed({ run: runs[0] })); // the first may change
     const data = await PAGES[name].load(query, runs);
     if (mine !== turn) return;
     const [text, moved] = [JSON.stringify([runs, data]), address !== shown.address];
     if (moved || (text !== shown.text && !isBusy())) {
-      const [focused, run] = [document.activeElement, query.get("run") ?? runs[0]];
+      const [focused, run] = [document.activeElement, query.get("run")];
       header.replaceChildren(...navigation(runs, name, run));
       main.replaceChildren(h("div", {}, PAGES[name].draw(data, query)));
       document.title = `${run} · ${name} · agl-ray`;

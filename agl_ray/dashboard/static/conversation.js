@@ -51,7 +51,7 @@ function reply(call, advantage) {
     call.ids && !call.trained && badge("excluded"),
     h("small", {}, " ", facts.filter(Boolean).join(" · ")),
   ];
-  return block("assistant", label, call.trained ? [tokens(call), toolCalls(call.answer)] : body(call.answer));
+  return block("assistant", label, call.pieces && call.trained ? [tokens(call), toolCalls(call.answer)] : [body(call.answer), call.trained && tokens(call)]);
 }
 
 export function conversation(episode) {

@@ -7,7 +7,8 @@ import { ask, changed, link } from "./place.js";
 import { advantage, rolloutTable } from "./rollouts.js";
 
 const SIDE_BY_SIDE = 16;
-const isOpen = (rollout) => !["succeeded", "failed", "cancelled"].includes(rollout.status);
+const awaitsStep = (each) => each.mode === "train" && each.reward != null && each.trained_in == null && !each.discarded;
+const isOpen = (each) => !["succeeded", "failed", "cancelled"].includes(each.status) || awaitsStep(each);
 const scores = (each) => [badge(each.status), ` reward ${number(each.reward)} · advantage: ${advantage(each)}`];
 
 const column = (each, ...above) =>

@@ -99,7 +99,7 @@ function health({ parts, workers, restarts, rollouts }) {
 
 export const overview = {
   async load(query, all) {
-    const run = query.get("run") ?? all[0];
+    const run = query.get("run");
     const others = all.filter((name) => name !== run);
     const names = [run, ...query.getAll("with").filter((name) => others.includes(name))];
     const [state, ...runs] = await Promise.all([ask("health"), ...names.map((name) => ask("curves", { run: name }))]);

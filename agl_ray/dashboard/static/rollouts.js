@@ -15,7 +15,7 @@ const FILTERS = {
 export function advantage(rollout) {
   if (rollout.trained_in == null) return rollout.stale_in ? "dropped as stale" : "not trained on";
   const [low, high] = [Math.min(...rollout.advantage), Math.max(...rollout.advantage)];
-  return !rollout.advantage.length ? "by token" : low === high ? number(low) : `${number(low)} to ${number(high)}`;
+  return !rollout.advantage.length ? "not kept" : low === high ? number(low) : `${number(low)} to ${number(high)}`;
 }
 
 export function rolloutTable(rows) {
