@@ -87,7 +87,12 @@ BROKEN = [
     ("history_forks", rewrites_history, [], "8 of the last 16 calls"),
     ("sampler_starved", slow_tool, [], "tools quicker"),
     ("learner_starved", slow_tool, ["rollout.concurrency=4", "rollout.workers=1"], "Only 4 of a step's 8"),
-    ("vanishing_updates", agents.letters, ["model.precision=bf16", "train.lr=1e-6"], "model.precision=fp32"),
+    (
+        "vanishing_updates",
+        agents.letters,
+        ["model.precision=bf16", "train.lr=1e-6", "train.steps=8"],
+        "model.precision=fp32",
+    ),
     ("nonfinite_gradients", agents.letters, [f"algorithm.loss={__name__}:not_a_number"], "step 1"),
 ]
 

@@ -47,7 +47,9 @@ def status_of(run):
 
 
 def read(url):
-    with urllib.request.urlopen(url) as response:
+    """Ray's own routes want its token."""
+    token = os.environ.get("RAY_AUTH_TOKEN") or (Path.home() / ".ray/auth_token").read_text().strip()
+    with urllib.request.urlopen(urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})) as response:
         return response.read().decode()
 
 

@@ -119,8 +119,8 @@ def get_pool(db: Database, run_id: str, rule: BatchRule) -> Pool:
         run_id,
     )
     tasks = db.all(
-        f"SELECT count(*) AS size, min(reward) < max(reward) AS differ FROM {_POOL} AND usable AND mode = 'train' "
-        "GROUP BY task_id",
+        f"SELECT count(*) AS size, min(episodes.reward) < max(episodes.reward) AS differ FROM {_POOL} AND usable "
+        "AND mode = 'train' GROUP BY task_id",
         run_id,
     )
     waiting, wanted = sum(task["size"] for task in tasks), rule.batch_size * rule.group_size
