@@ -13,6 +13,7 @@ from agl_ray.learner.policy import Policy
 from agl_ray.learner.sharding import Rank
 from agl_ray.model.loading import load_model
 from agl_ray.rl.packs import flat_pack, samples_of
+from scripts.benchmarks.shapes import groups
 from tests.support.batches import (
     backward,
     gradient_of,
@@ -43,6 +44,13 @@ def test_little_memory_means_more_passes_and_the_same_gradient(tiny, batch, monk
     starved = start(tiny())
     assert passes_of_first_block(starved, batch) > 2
     assert relative_error(gradient_of(starved), plain_gradient(tiny(), *batch)) < EXACT
+
+
+def test_turns_that_are_longer_than_the_room_for_a_pack_still_share_their_history(tiny, monkeypatch):
+    monkeypatch.setattr(costs, "device_memory", lambda _: 0)
+    samples = groups(count=1, size=2, briefing=400, turns=4, reply=2, observation=2, seed=0)
+    for settings, packs in (([], 1), (["learner.pack_tokens=100"], 2)):
+        assert start(tiny(), *settings).backward(samples)["tokens/computed"] < 430 * packs
 
 
 def test_running_out_of_memory_halves_even_a_given_pack_size(tiny, batch):

@@ -23,7 +23,7 @@ class Costs:
         self, config: LearnerConfig, networks: Sequence[Network], dtype: torch.dtype, device: torch.device, thrift: int
     ) -> None:
         """`thrift` is how often this run's learner has run out of memory. Each time halves what activations get."""
-        self._config, self._device, self._ranks = config, device, dist.get_world_size()
+        self._config, self._device, self._ranks, self._thrift = config, device, dist.get_world_size(), thrift
         self._may_recompute = config.activation_checkpointing is not False
         model = networks[0].module.config
         self._layers = max(1, len(networks[0].module.blocks))
@@ -56,7 +56,8 @@ class Costs:
             sizes = {min(fitting, self._largest)}
         else:
             least = min(fitting, self._largest)
-            sizes = {least, *(max(least, min(each * longest, self._most)) for each in (2, 4))}
+            most = max(self._most, longest + (longest // 16 >> self._thrift))  # the longest must be held anyway
+            sizes = {least, *(max(least, min(each * longest, most)) for each in (2, 4))}
         plans = [plan_packs(samples, tree=tree, pack_tokens=size, ranks=self._ranks) for size in sorted(sizes)]
         return min(plans, key=lambda plan: sum(map(self._cost, plan[0])))
 
@@ -69,7 +70,8 @@ class Costs:
         if excess + logits <= 0:
             return 0
         excess += min(logits, LOGITS_PER_CHUNK * self._logit_bytes)  # only one chunk of them is then kept
-        return min(self._layers, max(1, math.ceil(excess / block)))
+        needed = max(1, math.ceil(excess / block))
+        return needed if needed < 0.8 * self._layers else self._layers  # the last few would cost much and save little
 
     @property
     def _most(self) -> int:

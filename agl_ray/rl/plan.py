@@ -45,7 +45,7 @@ def _even_runs(sizes: list[int], growth: Callable[[int, int], int], limit: int, 
         for index in range(1, len(sizes)):
             added = growth(starts[-1], index)
             size += added
-            if added and size > limit:
+            if added and size > max(limit, sizes[index]):  # a run of its own would be no smaller
                 starts.append(index)
                 size = sizes[index]
         return [slice(start, end) for start, end in pairwise([*starts, len(sizes)])]
