@@ -45,6 +45,11 @@ def test_a_chat_is_a_whole_conversation_with_its_tool_calls(run, tmp_path, capsy
     assert chats[0]["messages"][1]["tool_calls"][0]["function"]["name"] == "look"
 
 
+def test_a_format_that_is_not_written_is_refused(run, tmp_path):
+    with pytest.raises(InputError, match=r"End the name in \.jsonl or \.parquet"):
+        export_run(run, None, tmp_path / "rollouts.CSV")
+
+
 def test_other_parquet_files_are_not_replaced(run, tmp_path):
     import pandas
 

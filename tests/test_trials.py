@@ -35,6 +35,7 @@ def test_passes_and_failures_get_wilsons_interval():
     assert interval([1] * 81 + [0] * 182) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998, table I
     assert interval([0] * 20) == pytest.approx((0, 0.1611), abs=1e-4)
     assert interval([0.5]) is None
+    assert interval([1, 1, 0.5], bounded=True)[1] == 1 < interval([1, 1, 0.5])[1]
 
 
 def test_init_writes_a_project_and_never_over_one(tmp_path):

@@ -1,6 +1,7 @@
 """`agl dev`: a few of the first step's rollouts, shown in full."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from agl_ray.algorithm.plugins import check_plugins
 from agl_ray.algorithm.trial import TRIAL, Trial
 from agl_ray.algorithm.weight_training import WeightTraining, read_model
 from agl_ray.cli.inputs import read_algorithm, required_agent, training_tasks
-from agl_ray.cli.show import describe_episode, describe_findings
+from agl_ray.cli.show import describe_advantage, describe_episode, describe_findings
 from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_tasks
 from agl_ray.findings import Evidence, diagnose
@@ -21,6 +22,7 @@ from agl_ray.rl.updates import Update, advantages_in
 from agl_ray.store import InMemoryLightningStore, LightningStore
 from agl_ray.types import RunError
 from agl_ray.types.training import Group
+from agl_ray.utils.text import last_line
 
 
 def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
@@ -51,28 +53,27 @@ async def _report(algorithm: WeightTraining, store: LightningStore, groups: list
     config, has_critic = algorithm.config, algorithm.config.algorithm.name == "ppo"
     update = {name: credit for each in algorithm.assign_credit(groups) for name, credit in each.items()}
     advantages = advantages_in([update], has_critic)
+    errors: set[str] = set()
     for group in groups:
         episodes = [await store.get_episode(outcome.rollout_id) for outcome in group.outcomes]
         terminal.say(f"Task: {episodes[0]['task']}")
         start = next((call["messages"] for call in episodes[0]["calls"]), ())
         for place, episode in enumerate(episodes):
-            advantage = _described(advantages.get(episode["rollout_id"]))
+            advantage = describe_advantage(advantages.get(episode["rollout_id"]))
+            if error := episode["error"]:  # in full only once
+                episode["error"] = last_line(error) if error in errors else error
+                errors.add(error)
             terminal.say(describe_episode(episode, advantage, start if place else ()))
         terminal.say("")
     outcomes = scores.outcomes_of(groups)
     metrics = {"step": 1} | scores.train_metrics(groups, scores.failure_reward(config, [], groups))
     mean = f"Mean reward {metrics['train/reward']:.3f}" if "train/reward" in metrics else "No reward"
-    terminal.say(f"{mean} in {len(outcomes)} rollouts, of which {metrics['rollouts/failed']} failed.")
+    terminal.say(f"{mean} in {len(outcomes)} rollouts, of which {metrics['rollouts/failed']} earned none.")
     terminal.say(await _what_is_trained(store, update, config.algorithm.computes_every_rollout))
-    terminal.say(describe_findings(diagnose(Evidence(config, [metrics], groups, ended=True))))
+    findings = diagnose(Evidence(config, [metrics], groups, ended=True))
+    terminal.say(describe_findings([replace(each, error=None) for each in findings], "above, "))
     if not any(outcome.calls and outcome.reward is not None for outcome in outcomes):
         raise RunError("No rollout could be trained on, so `agl train` would stop at its first step.")
-
-
-def _described(advantages: list[float] | None) -> str:
-    if advantages is None:
-        return "not trained on"
-    return "advantage " + (" ".join(f"{each:+.2f}" for each in advantages) or "from the critic")
 
 
 async def _what_is_trained(store: LightningStore, update: Update, every_rollout: bool) -> str:

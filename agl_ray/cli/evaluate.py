@@ -42,6 +42,8 @@ class Exam:
 
 
 def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, Any]:
+    if (source / "config.json").is_file():
+        raise InputError(f"{source} is a model, without an agent or tasks. Run: agl eval CONFIG model.name={source}")
     run = RunFolder.existing(source) if source.is_dir() else None
     if exam.step is not None and (exam.hosted or not run):
         raise InputError("--step: it chooses a checkpoint, so give a run folder, and no --hosted.")
@@ -98,12 +100,13 @@ def _figures(config: Config, groups: Sequence[Group], exam: Exam) -> dict[str, A
         sum(each.reward is not None and each.reward >= exam.pass_reward and not each.second_chance for each in tries)
         for tries in (group.outcomes for group in groups)
     ]
+    rewards = [failure_reward if each.reward is None else each.reward for each in outcomes]
     ks = sorted({*(2**power for power in range(exam.samples.bit_length())), exam.samples})
     return {
         "tasks": len(groups),
         "rollouts": len(outcomes),
         "mean": statistics.fmean(means),
-        "interval": interval(means),
+        "interval": interval(means, bounded=all(0 <= reward <= 1 for reward in rewards)),
         "pass_at": {str(k): statistics.fmean(pass_at(k, exam.samples, count) for count in passes) for k in ks},
         "pass_reward": exam.pass_reward,
         "failed": len(failed),
@@ -124,10 +127,10 @@ def describe(report: dict[str, Any], as_json: bool) -> str:
         "{model}: {rollouts} rollouts of {tasks} tasks".format(**report),
         f"Mean reward {report['mean']:.3f} ({within})",
         f"{passes} (a reward of {report['pass_reward']:g} or more passes)",
-        "Failed: {failed}, and {second_chances} more before a retry. Each counts as {failure_reward:g}.".format(
-            **report
-        ),
+        "Failed: {failed}".format(**report),
     ]
+    if report["failed"] or report["second_chances"]:
+        lines[-1] += ", and {second_chances} more before a retry. Each counts as {failure_reward:g}.".format(**report)
     if report["error"]:
         lines.append(f"The commonest error: {last_line(report['error'])}")
     if report["truncated_calls"]:

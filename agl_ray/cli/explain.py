@@ -5,7 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
-from agl_ray.cli.show import describe_episode, describe_findings
+from agl_ray.cli.show import describe_advantage, describe_episode, describe_findings
 from agl_ray.loop.run_folder import read_json
 from agl_ray.loop.view import FolderView
 from agl_ray.types import InputError
@@ -39,7 +39,11 @@ async def _rollout(view: FolderView, rollout_id: str, as_json: bool) -> str:
         try:
             episode = await store.get_episode(rollout_id)
         except UnknownIdError:
-            raise InputError(f"--rollout: the run has no rollout {rollout_id!r}. Copy the id of a finding.") from None
+            raise InputError(
+                f"--rollout: the run has no rollout {rollout_id!r}. The dashboard lists them all."
+            ) from None
     if as_json:
         return json.dumps(episode)
-    return "\n".join([f"Task: {episode['task']}", describe_episode(episode), *episode["notices"]])
+    advantage = describe_advantage(None if episode["trained_in"] is None else episode["advantage"])
+    about = f"step {episode['step']} {episode['mode']}, {advantage}"
+    return "\n".join([f"Task: {episode['task']}", describe_episode(episode, about), *episode["notices"]])

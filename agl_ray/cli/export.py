@@ -75,8 +75,9 @@ def _export_weights(run: RunFolder, kind: str, target: Path) -> None:
 def _check_file(run: RunFolder, kind: str, target: Path) -> None:
     if target.resolve().parent == run.path.resolve() and target.name in run.file_names():
         raise InputError(f"--{kind}: {target} is one of the run's own files. Name another.")
-    if kind == "chats" and _is_parquet(target):
-        raise InputError("--chats: they are JSON lines, so end the name in .jsonl. --rollouts can write parquet.")
+    if target.suffix.lower() in (".csv", ".tsv", ".xlsx", ".arrow") or (kind == "chats" and _is_parquet(target)):
+        formats = ".jsonl or .parquet" if kind == "rollouts" else ".jsonl"
+        raise InputError(f"--{kind}: they cannot be written as {target.suffix}. End the name in {formats}.")
     if target.is_file() and not _is_earlier_export(target):
         raise InputError(f"--{kind}: {target} is already there, and is no earlier export. Name another.")
 

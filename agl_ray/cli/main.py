@@ -21,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 ConfigArgument = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-5.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as train.lr=1e-5.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Host = Annotated[str, typer.Option(help="Beyond loopback it needs AGL_TOKEN.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")]
@@ -98,7 +98,7 @@ def train(config_file: ConfigArgument, overrides: Overrides = None) -> None:
 def serve(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="Without a config, it waits for a job."),
+        typer.Argument(metavar="[CONFIG] KEY=VALUE", help="Without a config, it waits for a job."),
     ] = None,
     port: Port = 10086,
     host: Host = "127.0.0.1",
@@ -138,7 +138,7 @@ def explain(
 
 @app.command()
 def dashboard(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders. Several can be compared.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders. Several can be compared.")],
     port: Port = 4748,
     host: Host = "127.0.0.1",
 ) -> None:

@@ -8,11 +8,11 @@ from agl_ray.findings import Finding
 from agl_ray.types.training import Message
 
 
-def describe_episode(episode: dict[str, Any], advantage: str | None = None, same_start: Sequence[Message] = ()) -> str:
+def describe_episode(episode: dict[str, Any], about: str, same_start: Sequence[Message] = ()) -> str:
     """`episode` is what the store's `get_episode` gives. Its first messages are left out if they are `same_start`."""
     reward = "no reward" if episode["reward"] is None else f"reward {episode['reward']:g}"
     tries = f"{len(episode['attempts'])} attempts" if episode["attempts"][1:] else None
-    lines = [", ".join(filter(None, [f"{episode['rollout_id']}: {episode['status']}", reward, advantage, tries]))]
+    lines = [", ".join(filter(None, [f"{episode['rollout_id']}: {episode['status']}", reward, about, tries]))]
     for place, call in enumerate(episode["calls"]):
         if not call["continues"]:
             lines.append(f"  (again from message {call['kept']})" if call["kept"] else "  (a new conversation)")
@@ -22,6 +22,12 @@ def describe_episode(episode: dict[str, Any], advantage: str | None = None, same
     if episode["error"]:
         lines.append(_labelled("error", episode["error"]))
     return "\n".join(lines)
+
+
+def describe_advantage(advantages: list[float] | None) -> str:
+    if advantages is None:
+        return "not trained on"
+    return "advantage " + (" ".join(f"{each:+.2f}" for each in advantages) or "from the critic")
 
 
 def _facts(call: dict[str, Any]) -> str:

@@ -45,7 +45,7 @@ def ray_backend(plan: Plan, terminal: Terminal) -> Iterator["RayBackend"]:
             _clear_nodes(site)
             stack.callback(_clear_nodes, site)
         layout = fit_to_cluster(config)
-        terminal.say(layout.describe(config))
+        terminal.say(f"{layout.describe(config)} Loading it can take a minute or two.")
         terminal.activity("loading the model")
         groups = stack.enter_context(reserve(config, layout, f"{site.tag}-{site.launch}"))
         deaths = Deaths(plan.run, terminal)

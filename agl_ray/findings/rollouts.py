@@ -26,14 +26,16 @@ def prompts_too_long(evidence: Evidence) -> Finding | None:
 
 
 def agent_errors(evidence: Evidence) -> Finding | None:
-    limit, penalty = evidence.config.rollout.timeout_s, evidence.config.rollout.failure_reward
+    settings = evidence.config.rollout
+    late = any("rollout.timeout_s" in (outcome.error or "") for outcome in evidence.outcomes)
+    patience = f", or raise rollout.timeout_s (now {settings.timeout_s:g})" * late
+    penalty = ", or set rollout.failure_reward" * (settings.failure_reward is None)
     return _among_rollouts(
         evidence,
         "agent_errors",
         lambda outcome: (outcome.status == "failed" or outcome.second_chance) and not outcome.too_long,
         "raised an error or ran out of time",
-        f"Mend the agent, or raise rollout.timeout_s (now {limit:g}). If the model's reply is to blame, return a low "
-        f"reward{', or set rollout.failure_reward' * (penalty is None)}.",
+        f"Mend the agent{patience}. If the model's reply is to blame, return a low reward{penalty}.",
     )
 
 

@@ -9,10 +9,11 @@ import numpy as np
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
-def interval(means: Sequence[float]) -> tuple[float, float] | None:
+def interval(means: Sequence[float], bounded: bool = False) -> tuple[float, float] | None:
     """The 95% interval of the mean, from each task's own mean: tries at one task are not independent.
 
     Wilson's if every task scored 0 or 1, since it holds up near either end, and otherwise Student's. None for one task.
+    `bounded` rewards lie between 0 and 1, and so does their interval.
     """
     count, mean = len(means), statistics.fmean(means)
     if count < 2:
@@ -22,7 +23,7 @@ def interval(means: Sequence[float]) -> tuple[float, float] | None:
         scale = 1 + _Z**2 / count
         return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
     spread = _student(count - 1) * statistics.stdev(means) / math.sqrt(count)
-    return mean - spread, mean + spread
+    return (max(0.0, mean - spread), min(1.0, mean + spread)) if bounded else (mean - spread, mean + spread)
 
 
 def _student(freedom: int) -> float:
