@@ -106,6 +106,9 @@ def _private_cluster() -> Iterator[None]:
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` packages are found through HOME
             "RAY_USAGE_STATS_ENABLED": "0",
+            # At Ray's own pace, these two take 8% of a slow core from the model.
+            "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+            "REPORTER_UPDATE_INTERVAL_MS": "30000",
             "RAY_worker_niceness": "0",  # at Ray's 15, any other program stalls a thread, and the rest wait for it
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # puts the node on 127.0.0.1
             **_auth_token(),

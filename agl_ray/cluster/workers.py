@@ -17,7 +17,7 @@ from agl_ray.runner.base import worker_name
 from agl_ray.store import LightningStore
 
 _POLL_S = 0.25
-_IDLE_POLL_S = 1.0  # for retries that are queued while the loop is learning
+_IDLE_POLL_S = 3.0  # for retries that are queued while the loop is learning
 _COLLECT_S = 1.0
 
 StartWorker = Callable[[int, str, bool], Any]  # (index, id, whether on the driver's node) -> actor
