@@ -78,9 +78,10 @@ class Evidence:
         steps = [step for step in self.steps if "train/reward" in step]
         spans = steps[earlier], steps[later]
         before, after = (statistics.fmean(step["train/reward"] for step in span) for span in spans)
+        usual = 0.0
         # A step of one task has no error of its own. Its differences from its neighbours stand in.
-        jumps = [abs(b["train/reward"] - a["train/reward"]) for a, b in pairwise(steps)]
-        usual = statistics.median(jumps) if jumps[1:] and self.config.train.batch_size == 1 else 0
+        if self.config.train.batch_size == 1 and len(steps) > 2:
+            usual = statistics.median(abs(b["train/reward"] - a["train/reward"]) for a, b in pairwise(steps))
         squares = (sum(step.get("train/reward_error", usual) ** 2 for step in span) / len(span) ** 2 for span in spans)
         return after - before, math.sqrt(sum(squares))
 

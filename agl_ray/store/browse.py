@@ -2,7 +2,6 @@
 
 import json
 import re
-from itertools import takewhile
 from typing import Any
 
 from agl_ray.emitter import get_reward_value
@@ -161,7 +160,7 @@ def _without_repeats(shown: list[dict[str, Any]]) -> list[dict[str, Any]]:
     earlier: list[Message] = []
     for call in shown:
         messages = call["messages"]
-        kept = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(earlier, messages, strict=False))))
+        kept = calls.count_shared(earlier, messages)
         call |= {"messages": messages[kept:], "kept": kept, "continues": kept == len(earlier)}
         earlier = [*messages, call["answer"]]
     return shown

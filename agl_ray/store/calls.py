@@ -89,9 +89,7 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
     earlier = _read_call(db, rollout_id, attempt_id, parent)
     ids, messages = _after(earlier)
     shared_ids = shared_length(ids, call.prompt_ids)
-    shared_messages = len(
-        list(takewhile(lambda pair: pair[0] == pair[1], zip(messages, record.messages, strict=False)))
-    )
+    shared_messages = count_shared(messages, record.messages)
     row = {
         "rollout_id": rollout_id,
         "attempt_id": attempt_id,
@@ -114,6 +112,11 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         row |= {"shared_train_ids": shared, "new_train_ids": train_ids[shared:].astype("<i4").tobytes()}
     db.insert("calls", row, skip_duplicate=True)
     return True
+
+
+def count_shared(first: list[Message], second: list[Message]) -> int:
+    """How many messages two conversations begin with in common."""
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
 
 
 def withdraw_call(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> None:
