@@ -117,6 +117,14 @@ async def test_failures_are_counted_lower_the_score_and_are_not_trained_on(fit, 
     assert capsys.readouterr().out.count("KeyError: 'misspelt'") == 1
 
 
+async def test_a_failed_validation_counts_as_the_lowest_reward_even_of_its_own_step(fit):
+    def agent(task, llm):
+        return fails_when_hard(task, llm) - 4 * (task == "costly")
+
+    start, step = await fit(agent, tasks=["easy", "costly"], val=["easy", "hard"])
+    assert (start["val/reward"], step["val/reward"]) == ((1 + 0) / 2, (1 - 3) / 2)
+
+
 @pytest.mark.parametrize(("penalty", "updated"), [("null", 0), ("-1", 1)])
 async def test_a_failure_is_penalised_only_on_request(fit, penalty, updated):
     def agent(task, llm):

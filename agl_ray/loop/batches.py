@@ -90,7 +90,7 @@ class Batches:
                 await self._judge(step, "val", groups)
         except _Stopped:
             return False
-        step.metrics |= scores.val_metrics(groups, self._failure_reward(groups))
+        step.metrics |= scores.val_metrics(groups, self._failure_reward(step, groups))
         return True
 
     def report_findings(self) -> None:
@@ -99,7 +99,7 @@ class Batches:
             self._terminal.finding(finding)
 
     def _score(self, step: Step, groups: list[Group]) -> None:
-        step.metrics |= scores.train_metrics(groups, self._failure_reward(groups))
+        step.metrics |= scores.train_metrics(groups, self._failure_reward(step, groups))
         self._recent += groups
 
     def _tasks_of(self, step: int) -> list[Any]:
@@ -158,8 +158,8 @@ class Batches:
             )
         return (informative or groups)[:size]
 
-    def _failure_reward(self, groups: list[Group]) -> float:
-        return scores.failure_reward(self._config, self._folder.steps, groups)
+    def _failure_reward(self, step: Step, groups: list[Group]) -> float:
+        return scores.failure_reward(self._config, [*self._folder.steps, step.metrics], groups)
 
     async def _run(
         self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0

@@ -131,7 +131,7 @@ class Episodes(Batches):
             step = Step(number, self._store, self._folder, self._terminal)
             groups = await self._store.get_groups(self._run_id, number, self._eval_mode)
             ended = _ended(groups)
-            metrics = scores.val_metrics(ended, self._failure_reward(ended), self._eval_mode)
+            metrics = scores.val_metrics(ended, self._failure_reward(step, ended), self._eval_mode)
             metrics[f"{self._eval_mode}/abandoned"] = len(groups) - len(ended)
             await self._count_notices(step, self._eval_mode)
             step.metrics = metrics | await self._logged(number, self._eval_mode)
