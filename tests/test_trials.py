@@ -63,6 +63,17 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.parametrize("command", ["dev", "eval"])
+def test_a_task_that_the_agent_refuses_is_named_before_the_model_is_looked_for(command, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text('{"text": "a"}\n{"txet": "b"}\n')
+    keys = {"agent": ["echo", "{task.text}"], "command": {"verifier": ["true"]}, "model": {"name": str(tmp_path)}}
+    (config := tmp_path / "c.yaml").write_text(
+        json.dumps(keys | {"data": dict.fromkeys(["train", "val"], "tasks.jsonl")})
+    )
+    refused = run(command, config)
+    assert refused.exit_code == 2 and "task 2 cannot be used" in refused.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.anyio
 async def test_dev_counts_what_the_first_step_would_train(tmp_path, tiny, fit):

@@ -13,7 +13,7 @@ from agl_ray.algorithm.hosting import Hosting, agent_match_of
 from agl_ray.algorithm.plugins import check_plugins, own_advantages
 from agl_ray.cluster.jobs import lasting_folder
 from agl_ray.config import Config, load_config
-from agl_ray.config.tasks import check_tasks
+from agl_ray.config.tasks import check_for_agent, check_tasks
 from agl_ray.execution.strategies import serving
 from agl_ray.litagent.copies import copy_agent
 from agl_ray.litagent.imports import resolve_in_driver
@@ -106,17 +106,14 @@ class WeightTraining(Algorithm, ABC):
         return run
 
     def _check_tasks(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> None:
-        """An agent may know what its tasks must be like."""
         given = {} if hosting.desk else {"data.train": tasks}
         given |= {} if val_tasks is None else {"data.val": val_tasks}
         for key, each in given.items():
             check_tasks(key, each)
         if not hosting.desk and not self.needs_rollouts(tasks, None):
             del given["data.train"]
-        if checker := hosting.crew and getattr(resolve_in_driver(hosting.crew.agent), "task_checker", None):
-            with checker() as check:
-                for key, each in given.items():
-                    check_tasks(key, each, check)
+        if hosting.crew:
+            check_for_agent(resolve_in_driver(hosting.crew.agent), given)
 
     def _launch(self, plan: Plan, batches_from: _BatchesFrom, validates: bool, hosting: Hosting) -> None:
         config, run = plan.config, plan.run

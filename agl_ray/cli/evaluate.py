@@ -15,7 +15,7 @@ from agl_ray.cli.inputs import read_algorithm, required_agent
 from agl_ray.cli.show import describe_findings
 from agl_ray.config import Config, load_config
 from agl_ray.config.load import search_folders
-from agl_ray.config.tasks import check_tasks, load_tasks
+from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
 from agl_ray.findings import Evidence, diagnose
 from agl_ray.findings.rollouts import most_typical
 from agl_ray.llm_proxy.hosted import ModelConfig
@@ -40,6 +40,10 @@ class Exam:
     hosted: str | None = None
     api_base: str | None = None
 
+    @property
+    def tasks_key(self) -> str:
+        return "--tasks" if self.tasks else "data.val"
+
 
 def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, Any]:
     if (source / "config.json").is_file():
@@ -56,6 +60,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data else source)
     agent, label = required_agent(config, folders), exam.hosted or config.model.name
+    check_for_agent(agent, {exam.tasks_key: tasks})
     with tempfile.TemporaryDirectory() as scratch, Terminal(1, sys.stderr) as terminal:
         if run and exam.step != 0 and not exam.hosted:
             step, folder = weights_of(run, exam.step, Path(scratch, "model"))
@@ -70,7 +75,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
 
 
 def _tasks(config: Config, exam: Exam) -> list[Any]:
-    key, source = ("--tasks", exam.tasks) if exam.tasks else ("data.val", config.data and config.data.val)
+    key, source = exam.tasks_key, exam.tasks or (config.data and config.data.val)
     if not source:
         raise InputError("data.val: missing. Name the tasks to score there, or with --tasks FILE.")
     check_tasks(key, tasks := load_tasks(key, source))

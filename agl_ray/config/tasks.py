@@ -9,7 +9,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,14 @@ def check_tasks(key: str, tasks: Any, check_more: Callable[[Any], None] | None =
                 check_more(task)
         except ValueError as error:
             raise InputError(f"{key}: task {index + 1} cannot be used: {error}.") from None
+
+
+def check_for_agent(agent: Any, given: Mapping[str, Any]) -> None:
+    """An agent may know what its tasks must be like. `given` has the data sets by their keys."""
+    if checker := getattr(agent, "task_checker", None):
+        with checker() as check:
+            for key, tasks in given.items():
+                check_tasks(key, tasks, check)
 
 
 def is_conversation(task: Any) -> bool:
