@@ -34,6 +34,7 @@ from agl_ray.serving import LOOPBACK, HttpServer
 from agl_ray.store import LightningStoreClient, LightningStoreServer
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group
+from agl_ray.utils.collector import collector_paused
 
 if TYPE_CHECKING:
     from agl_ray.chat import ChatCodec
@@ -233,6 +234,7 @@ def _check_runners(hosting: Hosting, written: Config, config: Config) -> None:
         )
 
 
+@collector_paused()
 def read_model(name: str, max_context: int | None) -> "ChatCodec":
     """Fetches all of the model but its weights."""
     from agl_ray.model.files import model_folder

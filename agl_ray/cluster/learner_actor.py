@@ -20,6 +20,7 @@ from agl_ray.config import Config
 from agl_ray.rl.updates import Update
 from agl_ray.store import LightningStore
 from agl_ray.types.training import Channel, Metrics, Trajectory
+from agl_ray.utils.collector import collector_paused
 
 _BATCH_WAIT_S = 5  # longer means that its node has gone
 
@@ -43,9 +44,10 @@ class LearnerActor:
 
     def load(self, meeting: str | tuple[str, int], checkpoint: Path | None, sharers: int, thrift: int) -> list[str]:
         """`meeting` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
-        take_cores(sharers)
-        from agl_ray.learner.learner import Learner
-        from agl_ray.learner.sharding import Rank
+        with collector_paused():
+            take_cores(sharers)
+            from agl_ray.learner.learner import Learner
+            from agl_ray.learner.sharding import Rank
 
         site, rank = self._site, Rank(self._index, self._config.learner.ranks)
         if isinstance(meeting, str):
@@ -54,7 +56,7 @@ class LearnerActor:
             rank = replace(rank, rendezvous=meeting, listener=self._listener)
         if not isinstance(meeting, str) or self._config.sampler.weight_transfer == "nccl":
             rank = replace(rank, interface=_cluster_interface())
-        with self._working():
+        with self._working(), collector_paused():
             site.adopt_model()
             self._learner = Learner(self._config, rank, checkpoint and site.fetch(checkpoint), thrift)
         return self._learner.notices

@@ -8,6 +8,7 @@ from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
 from agl_ray.serving import access
 from agl_ray.store import LightningStore
+from agl_ray.utils.collector import collector_paused
 
 
 class ProxyActor:
@@ -24,10 +25,11 @@ class ProxyActor:
         pulse = Pulse(site, "proxy", index)
         access.adopt(token)
         site.adopt_model(weights=False)
-        from agl_ray.cluster.sampler import Sampler
+        with collector_paused():
+            from agl_ray.cluster.sampler import Sampler
 
-        generate = Sampler(site, config.sampler.replicas).generate
-        app = policy_app(config, settings, store, site.run_id, generate, memory.recall if memory else None)
+            generate = Sampler(site, config.sampler.replicas).generate
+            app = policy_app(config, settings, store, site.run_id, generate, memory.recall if memory else None)
         self._url = serve_http(pulse, "proxy", app, settings.host, settings.port, "/health")
 
     def ready(self) -> str:

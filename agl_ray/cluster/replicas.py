@@ -19,6 +19,7 @@ from agl_ray.cluster.site import Site
 from agl_ray.engines import EngineSettings, Replica, start_engine
 from agl_ray.model.files import model_folder
 from agl_ray.types.training import Channel, Ids, Metrics, Reply, Sampling, Weights
+from agl_ray.utils.collector import collector_paused
 
 LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
 MAX_IN_FLIGHT = 4096  # Serve's default of 5 would starve the batch
@@ -40,9 +41,10 @@ class EngineHost(LaneEnd):
         while settings.shares_gpu and site.at_home("exists", site.run.scratch / LEARNER_HAS_GPU):
             time.sleep(0.5)
         pulse.progress = lambda: "starting"
-        take_cores(sharers)
-        site.adopt_model()
-        self._engine = start_engine(settings)
+        with collector_paused():
+            take_cores(sharers)
+            site.adopt_model()
+            self._engine = start_engine(settings)
         self._replica = Replica(
             self._engine, str(model_folder(settings.model)), lambda path: str(site.fetch(Path(path)))
         )
