@@ -10,6 +10,7 @@ from agl_ray.cluster.pulse import Pulse
 from agl_ray.cluster.site import Site
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.runner import LitAgentRunner
+from agl_ray.runner.certificates import share_default_certificates
 from agl_ray.runner.network import bypass_web_proxies
 from agl_ray.serving import access
 from agl_ray.store import LightningStore
@@ -32,6 +33,7 @@ class WorkerActor:
         assert isinstance(crew.runner, LitAgentRunner)
         self._store, self._runner = store, crew.runner
         self._runner.init(resolve_agent(crew.agent), hooks=crew.hooks)
+        share_default_certificates()
         self._runner.init_worker(worker_id, store)
         self._work: asyncio.Task[None] | None = None
         self._finished: list[AttemptedRollout] = []
