@@ -65,6 +65,8 @@ class Cluster(ExitStack):
                 "RAY_AUTH_TOKEN": secrets.token_hex(24),
                 "RAY_USAGE_STATS_ENABLED": "0",
             }
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # left by a learner in this process
+                self.env.pop(variable, None)
             self.head = self._node()
             self.head.sh(f"ip link add hub type bridge; ip addr add {self.head.address}/24 dev hub; ip link set hub up")
             self.head.start_ray(self.env, "--head", "--include-dashboard=false", f"--temp-dir={home}", *self._options)
