@@ -234,13 +234,12 @@ def _check_runners(hosting: Hosting, written: Config, config: Config) -> None:
         )
 
 
-@collector_paused()
 def read_model(name: str, max_context: int | None) -> "ChatCodec":
     """Fetches all of the model but its weights."""
     from agl_ray.model.files import model_folder
 
     folder = model_folder(name, weights=False)
+    with collector_paused():
+        from agl_ray.chat import ChatCodec
 
-    from agl_ray.chat import ChatCodec
-
-    return ChatCodec(folder, max_context)
+        return ChatCodec(folder, max_context)

@@ -8,14 +8,10 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """torch and transformers make 400,000 lasting objects, which it would search again and again."""
-    if not gc.isenabled():
-        yield
-        return
+    was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        # Together these move everything to the oldest generation, unsearched. It can still be collected from there.
-        gc.freeze()
-        gc.unfreeze()
-        gc.enable()
+        if was_on:
+            gc.enable()
