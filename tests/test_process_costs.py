@@ -3,7 +3,7 @@
 import gc
 import importlib
 import ssl
-import weakref
+from operator import attrgetter
 
 import certifi
 import openai
@@ -16,8 +16,9 @@ from agl_ray.utils.collector import collector_paused
 @pytest.fixture
 def sharing(monkeypatch):
     for library in ("httpx", "httpx2"):
-        transports = importlib.import_module(f"{library}._transports.default")
-        monkeypatch.setattr(transports, "create_ssl_context", transports.create_ssl_context)  # undone afterwards
+        for name in ("HTTPTransport", "AsyncHTTPTransport"):
+            transport = getattr(importlib.import_module(library), name)
+            monkeypatch.setattr(transport, "__init__", transport.__init__)  # so that it is put back afterwards
     share_default_certificates()
 
 
@@ -28,17 +29,18 @@ def context_of(client):
 
 def test_openai_clients_share_a_context_that_verifies(sharing):
     first, second = (context_of(openai.OpenAI(api_key="unused")._client) for _ in range(2))
-    assert first is second
+    assert first is second is openai.AsyncOpenAI(api_key="unused")._client._transport._pool._ssl_context
     assert first.verify_mode == ssl.CERT_REQUIRED
     assert first.check_hostname
 
 
 @pytest.mark.parametrize("library", ["httpx", "httpx2"])
 def test_a_client_with_other_tls_settings_keeps_them(sharing, library, monkeypatch, tmp_path):
-    client = importlib.import_module(library).Client
+    client, transport = attrgetter("Client", "HTTPTransport")(importlib.import_module(library))
     usual, own = context_of(client()), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     assert context_of(client(verify=own)) is own
     assert context_of(client(verify=False)).verify_mode == ssl.CERT_NONE
+    assert context_of(client(transport=transport(http2=True))) is not usual
     assert context_of(client()) is usual
     assert usual.verify_mode == ssl.CERT_REQUIRED
 
@@ -48,22 +50,13 @@ def test_a_client_with_other_tls_settings_keeps_them(sharing, library, monkeypat
     assert context_of(client()).cert_store_stats()["x509"] == 1
 
 
-def test_garbage_made_during_a_pause_is_collected_after_it_even_if_it_failed():
-    class Node:
-        pass
-
+def test_the_collector_is_back_after_the_outermost_pause_even_if_that_failed():
+    @collector_paused()
     def fail():
-        node = Node()
-        node.itself = node
-        alive.append(weakref.ref(node))
         with collector_paused():
             pass
-        assert not gc.isenabled()  # the inner pause does not end the outer
-        raise ImportError
+        raise ImportError(f"enabled: {gc.isenabled()}")
 
-    alive = []
-    with pytest.raises(ImportError):
-        collector_paused()(fail)()
+    with pytest.raises(ImportError, match="enabled: False"):
+        fail()
     assert gc.isenabled()
-    gc.collect()
-    assert alive[0]() is None

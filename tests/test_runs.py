@@ -197,12 +197,14 @@ def test_an_agent_has_packages_and_variables_of_its_own(tmp_path, tiny):
     (package := tmp_path / "elsewhere/only_for_agents").mkdir(parents=True)
     (package / "__init__.py").write_text("VALUE = 3\n")
     (tmp_path / "picky.py").write_text("""
-import os, only_for_agents, agl_ray as agl
+import os, httpx, only_for_agents, agl_ray as agl
 from tests.support.agents import ask
 
 @agl.rollout
 def agent(task, llm):
     ask(llm, task)
+    first, second = (httpx.Client()._transport._pool._ssl_context for _ in range(2))
+    assert first is second, "a worker's clients share their certificates"
     return only_for_agents.VALUE + float(os.environ["BONUS"])
 """)
     environment = json.dumps({"py_modules": [str(package)], "env_vars": {"BONUS": "0.5"}})

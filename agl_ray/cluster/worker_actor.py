@@ -29,11 +29,11 @@ class WorkerActor:
         self._pulse = Pulse(site, "worker", index)
         access.adopt(token)
         bypass_web_proxies()  # before the agent's module can make a client
+        share_default_certificates()
         crew = packed.unpack()
         assert isinstance(crew.runner, LitAgentRunner)
         self._store, self._runner = store, crew.runner
         self._runner.init(resolve_agent(crew.agent), hooks=crew.hooks)
-        share_default_certificates()
         self._runner.init_worker(worker_id, store)
         self._work: asyncio.Task[None] | None = None
         self._finished: list[AttemptedRollout] = []

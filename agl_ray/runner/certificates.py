@@ -1,33 +1,44 @@
 """Spares an agent that makes a client for each rollout from reading the machine's TLS certificates each time."""
 
+import functools
+import importlib
 import os
 import ssl
-import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
-_TRANSPORTS = "httpx._transports.default", "httpx2._transports.default"  # under the OpenAI and Anthropic clients
-_Create = Callable[..., ssl.SSLContext]
+_LIBRARIES = "httpx", "httpx2"  # under the OpenAI and Anthropic clients
+# An HTTP/2 client is left alone too, since each connection writes its protocols into the context.
+_DEFAULTS = {"verify": True, "cert": None, "trust_env": True, "http2": False}
 
 
 def share_default_certificates() -> None:
-    """Among the HTTP clients of the libraries imported so far. Reading them is nearly all that a new client costs."""
-    for name in _TRANSPORTS:
-        if create := getattr(sys.modules.get(name), "create_ssl_context", None):
-            vars(sys.modules[name])["create_ssl_context"] = _remembering(create)
+    """Among this process's clients with the default TLS settings. Reading them is nearly all that a client costs."""
+    for name in _LIBRARIES:
+        with suppress(ImportError):
+            library = importlib.import_module(name)
+            context = _remembered(library.create_ssl_context)
+            for transport in (library.HTTPTransport, library.AsyncHTTPTransport):
+                transport.__init__ = _defaulting_to(context, transport.__init__)
 
 
-def _remembering(create: _Create) -> _Create:
-    contexts: dict[object, ssl.SSLContext] = {}
-    lock = threading.Lock()
+def _remembered(create: Callable[[], ssl.SSLContext]) -> Callable[[], ssl.SSLContext]:
+    by_source, lock = functools.cache(lambda *source: create()), threading.Lock()
 
-    def shared(*unnamed: object, **options: object) -> ssl.SSLContext:
-        if unnamed or options != {"verify": True, "cert": None, "trust_env": True}:
-            return create(*unnamed, **options)
-        source = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-        with lock:
-            if source not in contexts:
-                contexts[source] = create(**options)
-            return contexts[source]
+    def context() -> ssl.SSLContext:
+        with lock:  # or each of the first rollouts would make its own
+            return by_source(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
-    return shared
+    return context
+
+
+def _defaulting_to(context: Callable[[], ssl.SSLContext], init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def sharing(self: Any, *unnamed: Any, **options: Any) -> None:
+        if not unnamed and all(options.get(key, usual) is usual for key, usual in _DEFAULTS.items()):
+            options["verify"] = context()
+        init(self, *unnamed, **options)
+
+    return sharing
