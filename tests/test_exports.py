@@ -6,6 +6,7 @@ import json
 import pytest
 
 from agl_ray.cli.export import export_run
+from agl_ray.loop.run_folder import RunFolder
 from agl_ray.types import InputError
 from tests.support import agents
 from tests.test_dashboard import write_run
@@ -73,3 +74,16 @@ async def test_exported_chats_can_be_imitated_and_a_model_has_a_card(fit, tmp_pa
     card = ModelCard.load(tmp_path / "model/README.md")
     assert card.data.tags == ["agl-ray", "grpo"] and f"| 1 | {steps[1]['val/reward']:.3f} | 1 | 0 |" in card.text
     assert "secret" not in card.content and str(fit.model) not in card.content
+
+
+@pytest.mark.anyio
+async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path):
+    await fit(agents.letters, "train.steps=3", "train.save_every=1", "train.lr=1e-2")
+    export_run(run := tmp_path / "run", tmp_path / "second", None, step=2)
+    second, third = (folder / "model/model.safetensors" for folder in RunFolder(run).checkpoints.by_step().values())
+    assert (tmp_path / "second/model.safetensors").read_bytes() == second.read_bytes() != third.read_bytes()
+    assert "after step 2 " in (tmp_path / "second/README.md").read_text()
+    with pytest.raises(InputError, match="only of step 2, 3"):
+        export_run(run, tmp_path / "first", None, step=1)
+    with pytest.raises(InputError, match="goes with --model"):
+        export_run(run, None, tmp_path / "rollouts.jsonl", step=2)

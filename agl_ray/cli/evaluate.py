@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.algorithm.trial import Trial
-from agl_ray.cli.export import weights_of
+from agl_ray.cli.export import find_checkpoint, model_of
 from agl_ray.cli.inputs import read_algorithm, required_agent
 from agl_ray.cli.show import describe_findings
 from agl_ray.config import Config, load_config
@@ -63,14 +63,14 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
     check_for_agent(agent, {exam.tasks_key: tasks})
     with tempfile.TemporaryDirectory() as scratch, Terminal(1, sys.stderr) as terminal:
         if run and exam.step != 0 and not exam.hosted:
-            step, folder = weights_of(run, exam.step, Path(scratch, "model"))
+            step, checkpoint = find_checkpoint(run, exam.step)
+            folder = model_of(checkpoint, Path(scratch, "model"))
             config = config.model_copy(update={"model": config.model.model_copy(update={"name": str(folder)})})
             label = f"{source}, step {step}"
         trial = Trial(config, InMemoryLightningStore(), terminal, _hosted(config, exam))
         groups = run_coroutine(trial.play(agent, tasks, exam.samples, "val"))
-        findings = diagnose(Evidence(config, [], groups, ended=True, training=False))
-        if shown := [each for each in findings if each.code != "no_model_calls" or not _calls_hosted(groups, exam)]:
-            terminal.say(describe_findings([replace(each, rollout_id=None) for each in shown]))
+        if findings := diagnose(Evidence(config, [], groups, ended=True, training=False, hosted=bool(exam.hosted))):
+            terminal.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
     return {"model": label} | _figures(config, groups, exam)
 
 
@@ -88,10 +88,6 @@ def _hosted(config: Config, exam: Exam) -> ModelConfig | None:
     defaults = {"temperature": config.sampler.val_temperature, "max_tokens": config.sampler.max_tokens}
     place = {"api_base": exam.api_base} if exam.api_base else {}
     return {"model_name": exam.hosted, "litellm_params": {"model": exam.hosted, **place, **defaults}}
-
-
-def _calls_hosted(groups: Sequence[Group], exam: Exam) -> bool:
-    return bool(exam.hosted) and any(outcome.foreign_calls for outcome in scores.outcomes_of(groups))
 
 
 def _figures(config: Config, groups: Sequence[Group], exam: Exam) -> dict[str, Any]:

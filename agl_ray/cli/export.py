@@ -20,52 +20,60 @@ _EXPORT_START = b'{"rollout_id"'
 
 
 def export_run(
-    path: Path, model: Path | None, rollouts: Path | None, adapter: Path | None = None, chats: Path | None = None
+    path: Path,
+    model: Path | None,
+    rollouts: Path | None,
+    adapter: Path | None = None,
+    chats: Path | None = None,
+    step: int | None = None,
 ) -> None:
     view = FolderView(path)
     folders = {kind: target for kind, target in (("model", model), ("adapter", adapter)) if target}
     files = {kind: target for kind, target in (("rollouts", rollouts), ("chats", chats)) if target}
     if not (targets := [*folders.values(), *files.values()]):
         raise InputError("Say what to export: --model DIR, --adapter DIR, --rollouts FILE or --chats FILE.")
+    if step and not folders:
+        raise InputError("--step: it chooses a checkpoint, so it goes with --model or --adapter.")
     if len({target.resolve() for target in targets}) < len(targets):
         raise InputError("Two exports have the same path. Give each its own.")
     for kind, target in files.items():
         _check_file(view.run, kind, target)
     for kind, target in folders.items():
-        _export_weights(view.run, kind, target)
+        _export_weights(view.run, step, kind, target)
     for kind, target in files.items():
         run_coroutine(_export_rows(view, kind, target))
 
 
-def weights_of(run: RunFolder, step: int | None, scratch: Path) -> tuple[int, Path]:
-    """A checkpoint's step and its Hugging Face folder, which for LoRA is written to `scratch`. None is the newest."""
-    step, checkpoint = _checkpoint(run, step)
+def model_of(checkpoint: Path, scratch: Path) -> Path:
+    """Its Hugging Face folder, which for LoRA is written to `scratch`."""
     if (checkpoint / "model").is_dir():
-        return step, checkpoint / "model"
+        return checkpoint / "model"
     from agl_ray.learner.lora import write_merged
 
     write_merged(checkpoint / "adapter", scratch)
-    return step, scratch
+    return scratch
 
 
-def _checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
+def find_checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
+    """Its step and folder. None is the newest."""
     if not (newest := run.checkpoints.newest_step()):
         raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
     if remote := run.checkpoints.remote_weights():
         raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
     if (step := step or newest) not in (kept := run.checkpoints.by_step()):
-        raise InputError(f"--step: the run has checkpoints only of step {', '.join(map(str, kept))}. Choose one, or 0.")
+        steps = ", ".join(map(str, kept))
+        raise InputError(f"--step: the run has checkpoints only of step {steps}. train.keep_checkpoints keeps more.")
     return step, kept[step]
 
 
-def _export_weights(run: RunFolder, kind: str, target: Path) -> None:
-    step, checkpoint = _checkpoint(run, None)
+def _export_weights(run: RunFolder, step: int | None, kind: str, target: Path) -> None:
+    step, checkpoint = find_checkpoint(run, step)
     if kind == "adapter" and not (checkpoint / kind).is_dir():
         raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
     with _written_aside(f"--{kind}", target) as aside:
-        if (source := checkpoint / kind if kind == "adapter" else weights_of(run, step, aside)[1]) != aside:
+        if (source := checkpoint / kind if kind == "adapter" else model_of(checkpoint, aside)) != aside:
             shutil.copytree(source, aside, copy_function=shutil.copyfile)
         card = model_card(run.read_config(), run.logged_steps(), step, is_adapter=kind == "adapter")
         (aside / "README.md").write_text(card, encoding="utf-8")

@@ -180,12 +180,13 @@ def export(
         Path | None, typer.Option(metavar="FILE", help="Every rollout with its tokens, as JSON lines or .parquet.")
     ] = None,
     chats: Annotated[Path | None, typer.Option(metavar="FILE", help="Rewarded conversations, as JSON lines.")] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="Another checkpoint than the newest.")] = None,
 ) -> None:
     """Write a run's model as a Hugging Face folder, or its rollouts."""
     from agl_ray.cli.export import export_run
 
     with _exit_codes():
-        export_run(run, model, rollouts, adapter, chats)
+        export_run(run, model, rollouts, adapter, chats, step)
 
 
 @app.command()

@@ -39,6 +39,7 @@ class Evidence:
     groups: Sequence[Group]  # the newest, oldest first
     ended: bool  # no more steps are coming
     training: bool = True  # otherwise the groups are a validation's, of one rollout each
+    hosted: bool = False  # a hosted model answered in place of the run's own
 
     @cached_property
     def outcomes(self) -> list[Outcome]:

@@ -52,6 +52,8 @@ def no_rewards(evidence: Evidence) -> Finding | None:
 
 
 def no_model_calls(evidence: Evidence) -> Finding | None:
+    if evidence.hosted and any(outcome.foreign_calls for outcome in evidence.outcomes):
+        return None
     excluded = any(outcome.excluded_calls for outcome in evidence.outcomes)
     return _among_rollouts(
         evidence,
