@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 
@@ -77,7 +78,7 @@ async def test_exported_chats_can_be_imitated_and_a_model_has_a_card(fit, tmp_pa
 
 
 @pytest.mark.anyio
-async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path):
+async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path, monkeypatch):
     await fit(agents.letters, "train.steps=3", "train.save_every=1", "train.lr=1e-2")
     export_run(run := tmp_path / "run", tmp_path / "second", None, step=2)
     second, third = (folder / "model/model.safetensors" for folder in RunFolder(run).checkpoints.by_step().values())
@@ -87,3 +88,18 @@ async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path):
         export_run(run, tmp_path / "first", None, step=1)
     with pytest.raises(InputError, match="goes with --model"):
         export_run(run, None, tmp_path / "rollouts.jsonl", step=2)
+
+    for number, file in ((2, second), (3, third)):
+        (file.parents[1] / "tinker.json").write_text(json.dumps({"sampler_path": f"tinker://weights/{number}"}))
+    with pytest.raises(InputError, match="download tinker://weights/2"):
+        export_run(run, tmp_path / "remote", None, step=2)
+    (second.parents[1] / "tinker.json").unlink()
+
+    def prune_then_copy(*paths, copy=shutil.copyfile):
+        RunFolder(run).checkpoints.prune(keep=1)
+        copy(*paths)
+
+    monkeypatch.setattr(shutil, "copyfile", prune_then_copy)
+    with pytest.raises(InputError, match="removed step-000002 during the export"):
+        export_run(run, tmp_path / "pruned", None, step=2)
+    assert not (tmp_path / "pruned").exists()

@@ -11,6 +11,7 @@ from typing import Any
 
 from agl_ray.cli.model_card import model_card
 from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.checkpoints import remote_weights
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.view import FolderView
 from agl_ray.types import InputError
@@ -58,11 +59,13 @@ def find_checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
     """Its step and folder. None is the newest."""
     if not (newest := run.checkpoints.newest_step()):
         raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
-    if remote := run.checkpoints.remote_weights():
-        raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
     if (step := step or newest) not in (kept := run.checkpoints.by_step()):
-        steps = ", ".join(map(str, kept))
-        raise InputError(f"--step: the run has checkpoints only of step {steps}. train.keep_checkpoints keeps more.")
+        raise InputError(
+            f"--step: the run has checkpoints only of step {', '.join(map(str, kept))}. Choose among those. "
+            "train.save_every and train.keep_checkpoints decide which a run has."
+        )
+    if remote := remote_weights(kept[step]):
+        raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
     return step, kept[step]
 
 
@@ -72,12 +75,23 @@ def _export_weights(run: RunFolder, step: int | None, kind: str, target: Path) -
         raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
-    with _written_aside(f"--{kind}", target) as aside:
+    with _written_aside(f"--{kind}", target) as aside, _still_kept(checkpoint):
         if (source := checkpoint / kind if kind == "adapter" else model_of(checkpoint, aside)) != aside:
             shutil.copytree(source, aside, copy_function=shutil.copyfile)
         card = model_card(run.read_config(), run.logged_steps(), step, is_adapter=kind == "adapter")
         (aside / "README.md").write_text(card, encoding="utf-8")
     print(f"Wrote the {kind} of step {step} to {target}")
+
+
+@contextmanager
+def _still_kept(checkpoint: Path) -> Iterator[None]:
+    """A live run prunes its checkpoints, whoever is reading them."""
+    try:
+        yield
+    except Exception:
+        if checkpoint.exists():
+            raise
+        raise InputError(f"The run removed {checkpoint.name} during the export. Export a later step.") from None
 
 
 def _check_file(run: RunFolder, kind: str, target: Path) -> None:

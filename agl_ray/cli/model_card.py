@@ -43,6 +43,7 @@ def model_card(config: Config, steps: Sequence[Metrics], last: int, is_adapter: 
         *(results if scores else ["The run was not validated."]),
         "\nThe reward is that of one agent on its own tasks. Nothing else that the model can do was measured.\n",
         "## Settings\n",
+        "Those of the run's latest start. A resumed run may have had others before.\n",
         "| Key | Value |\n|---|---|",
         *settings,
     ]

@@ -21,6 +21,12 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name[5:])
 
 
+def remote_weights(checkpoint: Path) -> str | None:
+    """Where its weights are, if a Tinker service holds them."""
+    file = checkpoint / "tinker.json"
+    return json.loads(file.read_text())["sampler_path"] if file.exists() else None
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -39,12 +45,6 @@ class Checkpoints:
     def data_position(self) -> DataPosition:
         manifest = self._manifest()
         return DataPosition(*([tuple(place) for place in manifest.get(key, [])] for key in ("behind", "ahead")))
-
-    def remote_weights(self) -> str | None:
-        """Where the newest weights are, if a Tinker service holds them."""
-        newest = self.newest()
-        file = newest and newest / "tinker.json"
-        return json.loads(file.read_text())["sampler_path"] if file and file.exists() else None
 
     def staging(self) -> Path:
         """An empty folder for the next checkpoint."""

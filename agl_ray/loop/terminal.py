@@ -9,6 +9,7 @@ from rich.text import Text
 
 from agl_ray.config.schema import UNTIL_STOPPED
 from agl_ray.findings import Finding
+from agl_ray.loop.checkpoints import remote_weights
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.types.training import Metrics
 from agl_ray.utils.text import printable
@@ -72,7 +73,7 @@ class Terminal:
         self.say(f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s.{scores}")
         if not summary["updates"]:
             self.warn_once("no_updates", "The model did not change. It learns only where rewards differ.")
-        if remote := run.checkpoints.remote_weights():
+        if (newest := run.checkpoints.newest()) and (remote := remote_weights(newest)):
             self.say(f"The weights are at {remote}")
         elif summary["steps"]:
             self.say(f"Get the model with: agl export {shlex.quote(str(run.path))} --model DIR")
