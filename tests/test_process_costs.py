@@ -60,3 +60,13 @@ def test_the_collector_is_back_after_the_outermost_pause_even_if_that_failed():
     with pytest.raises(ImportError, match="enabled: False"):
         fail()
     assert gc.isenabled()
+
+
+def test_what_the_program_froze_stays_frozen():
+    gc.freeze()
+    try:
+        with collector_paused():
+            pass
+        assert gc.get_freeze_count() > 0
+    finally:
+        gc.unfreeze()

@@ -56,9 +56,11 @@ class LearnerActor:
             rank = replace(rank, rendezvous=meeting, listener=self._listener)
         if not isinstance(meeting, str) or self._config.sampler.weight_transfer == "nccl":
             rank = replace(rank, interface=_cluster_interface())
-        with self._working(), collector_paused():
+        with self._working():
             site.adopt_model()
-            self._learner = Learner(self._config, rank, checkpoint and site.fetch(checkpoint), thrift)
+            checkpoint = checkpoint and site.fetch(checkpoint)
+            with collector_paused():
+                self._learner = Learner(self._config, rank, checkpoint, thrift)
         return self._learner.notices
 
     def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update], version: int) -> Metrics:

@@ -41,9 +41,9 @@ class EngineHost(LaneEnd):
         while settings.shares_gpu and site.at_home("exists", site.run.scratch / LEARNER_HAS_GPU):
             time.sleep(0.5)
         pulse.progress = lambda: "starting"
+        site.adopt_model()
         with collector_paused():
             take_cores(sharers)
-            site.adopt_model()
             self._engine = start_engine(settings)
         self._replica = Replica(
             self._engine, str(model_folder(settings.model)), lambda path: str(site.fetch(Path(path)))
