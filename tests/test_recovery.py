@@ -74,7 +74,7 @@ def test_a_learner_that_runs_out_of_memory_halves_its_activations_and_carries_on
     (tmp_path / "greedy.py").write_text("""
 import torch
 def loss(logprobs, advantages, **_):
-    if len(logprobs) > 6:  # more than one reply
+    if len(logprobs) >= 12:  # two whole replies. One of a single token adds no input, so it is never split off
         torch.empty(2**50)
     return -advantages * logprobs
 """)
