@@ -1,6 +1,5 @@
 """Joins the Ray cluster that the user chose, or starts a private one that talks to nothing outside the machine."""
 
-import functools
 import logging
 import os
 import signal
@@ -21,6 +20,8 @@ from ray._private import auto_init_hook, ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from agl_ray.types import RunError
+
+_TETHER = Path(__file__).with_name("tether.py")
 
 
 def _init(address: str, **options: Any) -> None:
@@ -141,7 +142,11 @@ def _apart(popen: Any) -> Any:
 
     Only on Linux: elsewhere it is by that group that Ray ends its processes when the driver is killed.
     """
-    return functools.partial(popen, process_group=0) if sys.platform == "linux" else popen
+
+    def start(command: list[str], preexec_fn: object, **options: Any) -> Any:  # the tether does that function's work
+        return popen([sys.executable, "-IS", _TETHER, str(os.getpid()), *command], process_group=0, **options)
+
+    return start if sys.platform == "linux" else popen
 
 
 def _auth_token() -> dict[str, str]:
