@@ -84,7 +84,7 @@ async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path, monkeypatch)
     second, third = (folder / "model/model.safetensors" for folder in RunFolder(run).checkpoints.by_step().values())
     assert (tmp_path / "second/model.safetensors").read_bytes() == second.read_bytes() != third.read_bytes()
     assert "after step 2 " in (tmp_path / "second/README.md").read_text()
-    with pytest.raises(InputError, match="only of step 2, 3"):
+    with pytest.raises(InputError, match="has a checkpoint: 2, 3"):
         export_run(run, tmp_path / "first", None, step=1)
     with pytest.raises(InputError, match="goes with --model"):
         export_run(run, None, tmp_path / "rollouts.jsonl", step=2)

@@ -155,6 +155,7 @@ def refused(tmp_path, tiny, monkeypatch):
         ("train.setps=3", "train.setps: unknown key. Did you mean train.steps?"),
         ("lr=0.1", "lr: unknown key. Did you mean train.lr or critic.lr?"),
         ("train.steps=many", "train.steps: 'many' will not do: it should be a valid integer"),
+        ("sampler.share_gpus=maybe", "'maybe' will not do: it should be a valid boolean, or 'auto'"),
         ("train.steps=010", "train.steps: '010' will not do"),
         ("train.steps=true", "train.steps: True will not do"),
         ("train.lr=.nan", "train.lr: nan will not do"),

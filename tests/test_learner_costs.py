@@ -73,6 +73,15 @@ def test_useful_flops_are_those_that_torch_counts_less_the_masked_ones(tiny, bat
     assert useful_flops(policy, [sample, replace(sample)]) == useful_flops(policy, [sample])
 
 
+def test_a_step_reports_its_packs_and_the_layers_that_it_recomputed(tiny, batch):
+    whole = step(start(tiny()), *batch)
+    assert (whole["learner/packs"], whole["learner/recomputed_layers"]) == (1, 0)
+    learner = start(tiny(), "learner.pack_tokens=1", "learner.activation_checkpointing=true")
+    split = step(learner, *batch)
+    assert split["learner/packs"] > 1
+    assert split["learner/recomputed_layers"] == learner.policy.config.num_hidden_layers
+
+
 def test_a_step_reports_its_times_and_its_rate(tiny, batch):
     metrics = step(start(tiny()), *batch)
     keys = "time/packing_s", "time/forward_backward_s", "time/optimizer_s", "learner/flops_s", "learner/matmul_share"

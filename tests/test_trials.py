@@ -114,7 +114,7 @@ async def test_eval_of_a_run_gives_what_its_own_validation_gave(tmp_path, fit, r
     command = "eval", tmp_path / "run", "agent=tests.support.agents:letters", "--tasks", tasks, "--json"
     scores = [json.loads(run(*command, *step).stdout)["mean"] for step in (["--step", 0], [])]
     assert scores == pytest.approx([steps[0]["val/reward"], steps[3]["val/reward"]]) and scores[0] != scores[1]
-    assert "checkpoints only of step 3" in run(*command, "--step", 2).stderr
+    assert "a step that has a checkpoint: 3." in run(*command, "--step", 2).stderr
 
 
 @pytest.mark.slow

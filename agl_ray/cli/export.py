@@ -61,7 +61,7 @@ def find_checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
         raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
     if (step := step or newest) not in (kept := run.checkpoints.by_step()):
         raise InputError(
-            f"--step: the run has checkpoints only of step {', '.join(map(str, kept))}. Choose among those. "
+            f"--step: choose a step that has a checkpoint: {', '.join(map(str, kept))}. "
             "train.save_every and train.keep_checkpoints decide which a run has."
         )
     if remote := remote_weights(kept[step]):

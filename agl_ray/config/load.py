@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from agl_ray.config.schema import Config, Section
 from agl_ray.config.text import read_text
@@ -133,10 +134,16 @@ def _explain(error: ValidationError) -> str:
         elif key not in fields:
             text = f"must be a section with keys, not {problem['input']!r}. {_suggest(f'{key}.', list(fields))}"
         else:
-            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            text = f"{problem['input']!r} will not do: {reason}. ({fields[key].description})"
+            text = f"{problem['input']!r} will not do: {_reason(problem, error)}. ({fields[key].description})"
         problems.setdefault(key, text)
     return "\n".join(f"{key}: {text}" for key, text in problems.items())
+
+
+def _reason(problem: ErrorDetails, error: ValidationError) -> str:
+    """A key that takes a switch or a word, such as `auto`, has a problem for each."""
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    others = (each for each in error.errors() if each != problem and each["loc"][:2] == problem["loc"][:2])
+    return ", or ".join([reason, *(each["ctx"]["expected"] for each in others if each["type"] == "literal_error")])
 
 
 def _suggest(key: str, known: list[str]) -> str:

@@ -76,7 +76,7 @@ class ModelConfig(Section):
     name: Text
     """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the arithmetic; master weights are always fp32. `auto` is bf16 where the processor has it."""
+    """Of the arithmetic: `bf16`, `fp32`, or `auto` for bf16 where the processor has it. Master weights are fp32."""
     lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
     """Above 0, only LoRA adapters of this rank are trained, on every linear layer but the head."""
     lora_alpha: Positive = 32.0
@@ -268,7 +268,7 @@ class SamplerConfig(Section):
     share_gpus: bool | Literal["auto"] = "auto"
     """Whether replicas take turns with the learner on its GPUs. `auto` shares when there are too few for both."""
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] = 0.8
-    """The share of its GPU that a replica may fill."""
+    """The share of its GPU for a replica's weights and KV memory. On a CPU, the torch engine's KV gets a fifth."""
 
     def check_engine(self) -> None:
         if self.engine == "vllm" and not find_spec("vllm"):
@@ -284,7 +284,7 @@ class LearnerConfig(Section):
     packing: Literal["tree", "flat"] = "tree"
     """`tree` computes a shared prefix once. `flat` shares only between the turns of one rollout."""
     pack_tokens: Count | None = None
-    """Tokens in one forward pass; a longer call gets a pass to itself. Unset, chosen from the memory there is."""
+    """Tokens a forward pass; a longer call gets its own. Each pass repeats its prefix. `null` fits it to the memory."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute activations to save memory. `auto` does so in as few layers as lets each pack fit."""
 

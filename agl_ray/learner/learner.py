@@ -180,6 +180,8 @@ class Learner:
             for pack in packs[self._rank.index]:
                 sums += self._run_pack(pack)
             dist.all_reduce(sums)
+        if learn:
+            self._meter.count_packs([self._costs.recomputed_blocks(pack) for of_rank in packs for pack in of_rank])
         if learn and not self._warming_up:
             self._meter.flops += useful_flops(self.policy, samples)
         if learn and self.critic and self.critic.network:

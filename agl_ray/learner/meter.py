@@ -21,6 +21,7 @@ class Meter:
 
     def reset(self) -> None:
         self.flops = 0.0
+        self._recomputed_blocks: list[int] = []
         self._seconds = dict.fromkeys(("packing", "forward_backward", "optimizer"), 0.0)
 
     @contextmanager
@@ -29,9 +30,15 @@ class Meter:
         yield
         self._seconds[name] += _now(self._device) - began
 
+    def count_packs(self, recomputed_blocks: Sequence[int]) -> None:
+        self._recomputed_blocks += recomputed_blocks
+
     def metrics(self) -> Metrics:
         metrics: Metrics = {f"time/{name}_s": seconds for name, seconds in self._seconds.items()}
         metrics["learner/bits"] = 8 * self._dtype.itemsize
+        if self._recomputed_blocks:
+            metrics["learner/packs"] = len(self._recomputed_blocks)
+            metrics["learner/recomputed_layers"] = sum(self._recomputed_blocks) / len(self._recomputed_blocks)
         if self.flops:
             # Measured after a step, and not at start-up, when other parts are using the cores.
             self._matmul_rate = self._matmul_rate or matmul_rate(self._device, self._dtype)

@@ -1,7 +1,7 @@
-"""Draws docs/step.svg, from the first trained step of each run: budget.py 'A title=RUN/metrics.jsonl' ..."""
+"""Draws where the time of each run's first step went."""
 
+import argparse
 import json
-import sys
 from html import escape
 from pathlib import Path
 
@@ -32,19 +32,29 @@ def bar(title: str, step: dict, top: int) -> list[str]:
     return shapes
 
 
-def main(runs: list[str]) -> None:
+def first_step(argument: str) -> tuple[str, dict]:
+    title, _, folder = argument.rpartition("=")
+    try:
+        steps = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        return title or folder, next(step for step in steps if "time/step_s" in step)
+    except (OSError, ValueError, StopIteration):
+        raise argparse.ArgumentTypeError(f"{folder} is not the folder of a run that has done a step") from None
+
+
+def picture(runs: list[tuple[str, dict]]) -> str:
     shapes, left, bottom = [], 10, ROW * len(runs)
-    for row, (title, _, file) in enumerate(run.rpartition("=") for run in runs):
-        steps = map(json.loads, Path(file).read_text().splitlines())
-        shapes += bar(title, next(step for step in steps if "time/step_s" in step), ROW * row)
+    for row, (title, step) in enumerate(runs):
+        shapes += bar(f"{title}, step 1", step, ROW * row)
     for key, colour in COLOURS.items():
         shapes.append(f'<rect x="{left}" y="{bottom + 4}" width="12" height="12" fill="{colour}"/>')
         shapes.append(f'<text x="{left + 16}" y="{bottom + 15}">{(name := NAMES.get(key, key))}</text>')
         left += 36 + 7 * len(name)
     size = f'width="{WIDTH}" height="{bottom + 28}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    Path("docs/step.svg").write_text("\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"]))
+    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>"])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=f"{__doc__} Prints the picture as SVG.")
+    parser.add_argument("runs", nargs="+", type=first_step, metavar="[TITLE=]RUN")
+    print(picture(parser.parse_args().runs))
