@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, resolve_revision, snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from agl_ray.types import InputError
@@ -72,13 +72,21 @@ def _download_by_name(name: str, weights: bool) -> Path:
 
     def fetch(files: Iterable[str]) -> None:
         for file in files:
-            with contextlib.suppress(RemoteEntryNotFoundError):
+            try:
                 hf_hub_download(name, file, revision=revision)
+            except EntryNotFoundError as error:
+                if not (_is_404(error) or _is_404(error.__cause__)):
+                    raise
 
     fetch(_USUAL_FILES)
     if weights:
         fetch(_shards(folder))
     return folder
+
+
+def _is_404(error: BaseException | None) -> bool:
+    """The client reports a 404 without the hub's own error header as the cause of a failure to connect."""
+    return isinstance(error, HfHubHTTPError) and error.response.status_code == 404
 
 
 def patterns(weights: bool) -> list[str]:
