@@ -117,7 +117,7 @@ class Learner:
 
     def export(self, folder: Path) -> None:
         """Writes the weights for the sampler, in the precision that it computes in."""
-        self._actor.write_model(folder, self._dtype)
+        self._actor.write_model(folder)
 
     def save(self, folder: Path) -> None:
         self._actor.save(folder)
@@ -159,10 +159,10 @@ class Learner:
         metrics, norms = self.backward(samples), {}
         with self._meter.timing("optimizer"):
             if metrics["tokens/computed"] and not self._warming_up:
-                before = self._actor.some_weights().to(self._dtype)
+                before = self._actor.some_weights()
                 norms["train/grad_norm"] = self._actor.update()
                 if math.isfinite(norms["train/grad_norm"]):
-                    changed = self._actor.some_weights().to(self._dtype) != before
+                    changed = self._actor.some_weights() != before
                     metrics["train/weights_changed"] = float(changed.float().mean())
             if metrics["tokens/computed"] and self.critic:
                 norms["critic/grad_norm"] = self.critic.update()

@@ -1,5 +1,6 @@
 """LoRA with peft: adding adapters to a model, and writing them alone or merged."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +12,13 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from agl_ray.config.schema import ModelConfig
+from agl_ray.learner.rounding import add_dither
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import load_model
+from agl_ray.model.loading import load_model, save_model
 from agl_ray.types import InputError
 
 _FILE = "adapter_model.safetensors"
+_MERGE_FILE = "merge.json"  # ours: the precision in which the merged model was sampled
 _PREFIX = "base_model.model."  # peft's files name a weight by its place in a PeftModel
 
 
@@ -59,10 +62,11 @@ class Lora:
         for layer in self._layers:
             layer.set_scale("default", scale)
 
-    def write(self, adapters: dict[str, Tensor], folder: Path) -> None:
-        """A folder that `peft.PeftModel.from_pretrained` reads."""
+    def write(self, adapters: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+        """A folder that `peft.PeftModel.from_pretrained` reads. `dtype` is that of the merged model."""
         self._config.save_pretrained(str(folder))
         save_file({_file_name(name): tensor for name, tensor in adapters.items()}, folder / _FILE)
+        (folder / _MERGE_FILE).write_text(json.dumps({"dtype": str(dtype).removeprefix("torch.")}))
 
     def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """The state of a plain model that computes the same."""
@@ -70,21 +74,34 @@ class Lora:
         for name, tensor in state.items():
             layer, wrapped, kind = name.partition(".base_layer.")
             if kind == "weight":
-                down, up = (state[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
-                tensor = torch.addmm(tensor.float(), up, down, alpha=self._scale).to(tensor.dtype)
+                down, up = (state[f"{layer}.lora_{part}.default.weight"] for part in "AB")
+                tensor = _merge(layer, tensor, down, up, self._scale)
             if ".lora_" not in name:
                 plain[f"{layer}.{kind}" if wrapped else name] = tensor
         return plain
 
 
 def write_merged(adapter: Path, folder: Path) -> None:
-    """A plain Hugging Face folder in fp32, from an adapter and the model that it names."""
-    from peft import PeftConfig, PeftModel
-
-    base = model_folder(str(PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path))
-    adapted: Any = PeftModel.from_pretrained(load_model(base, torch.float32), adapter, torch_device="cpu")
-    adapted.merge_and_unload().save_pretrained(folder)
+    """A plain Hugging Face folder, from an adapter and the model that it names. It has the sampler's weights."""
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    dtype = torch.float32  # of a checkpoint of format 1
+    if (adapter / _MERGE_FILE).exists():
+        dtype = getattr(torch, json.loads((adapter / _MERGE_FILE).read_text())["dtype"])
+    base = model_folder(config["base_model_name_or_path"])
+    model, adapters = load_model(base, dtype), load_file(adapter / _FILE)
+    state = model.state_dict()
+    for layer in (name.removeprefix(_PREFIX).removesuffix(".lora_A.weight") for name in adapters if ".lora_A." in name):
+        down, up = (adapters[f"{_PREFIX}{layer}.lora_{part}.weight"].to(dtype) for part in "AB")
+        state[f"{layer}.weight"] = _merge(layer, state[f"{layer}.weight"], down, up, config["lora_alpha"] / config["r"])
+    save_model(model, state, dtype, folder)
     AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+
+
+def _merge(layer: str, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    merged = torch.addmm(weight.float(), up.float(), down.float(), alpha=scale)
+    if weight.dtype == torch.bfloat16:  # or rounding would take most of what the adapter adds
+        add_dither(layer, merged)
+    return merged.to(weight.dtype)
 
 
 def _file_name(name: str) -> str:

@@ -13,10 +13,11 @@ from torch.distributed.tensor import DTensor
 from agl_ray.config import Config
 from agl_ray.learner.lora import Lora
 from agl_ray.learner.policy import Policy
+from agl_ray.learner.rounding import add_dither, add_remainder, remainder_of
 from agl_ray.learner.selfcheck import check_head, skip_empty_blocks, why_no_trees
 from agl_ray.learner.sharding import gather_weights, reshard, shard
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import load_model, pick_device, pick_dtype
+from agl_ray.model.loading import load_model, pick_device, pick_dtype, save_model
 
 Role = Literal["policy", "critic", "reference"]
 
@@ -40,11 +41,32 @@ class Network:
             self.lora = Lora(module.model, config.model, config.run.seed, checkpoint and checkpoint / "adapter")
         if tree and not self.why_no_trees:
             skip_empty_blocks(module, device)
-        shard(module, device, pick_dtype(config.model.precision, device))
+        self.dtype = pick_dtype(config.model.precision, device)
+        shard(module, device, self.dtype)
+        # Adapters start at random or at zero, and so lose nothing to rounding.
+        self._is_rounded = self.dtype == torch.bfloat16 and role != "reference" and not adapted
+        if self._is_rounded:
+            self._start_master_weights(checkpoint)
         self.optimizer = None
         if role != "reference":
             lr = config.critic.lr if role == "critic" else config.train.lr
             self.optimizer = Optimizer(self.trained(), lr, config, checkpoint and checkpoint / "optimizer")
+
+    @torch.no_grad()
+    def _start_master_weights(self, checkpoint: Path | None) -> None:
+        trained = self.trained()
+        if checkpoint and (checkpoint / "remainders").is_dir():
+            dcp.load(remainders := self._remainders(), checkpoint_id=checkpoint / "remainders")
+            for name, weights in trained.items():
+                add_remainder(weights, remainders[name])
+            return
+        for name, weights in trained.items():
+            if not checkpoint:  # the sampler starts from the rounded model too
+                weights.copy_(weights.bfloat16())
+            add_dither(name, weights)
+
+    def _remainders(self) -> dict[str, Tensor]:
+        return {name: remainder_of(weights) for name, weights in self.trained().items()}
 
     @property
     def bytes_held(self) -> int:
@@ -69,18 +91,21 @@ class Network:
         return self.optimizer.update()
 
     def save(self, folder: Path) -> None:
-        """Writes `model/` in fp32 or `adapter/`, and `optimizer/`, which loads on any number of ranks."""
+        """Writes `model/` as it is sampled or `adapter/`, and what else training needs, for any number of ranks."""
         assert self.optimizer
         if self.lora is None:
-            self.write_model(folder / "model", torch.float32)
+            self.write_model(folder / "model")
         elif adapters := gather_weights(self.trained(), torch.float32):
-            self.lora.write(adapters, folder / "adapter")
+            self.lora.write(adapters, folder / "adapter", self.dtype)
+        if self._is_rounded:
+            dcp.save(self._remainders(), checkpoint_id=folder / "remainders")
         dcp.save(self.optimizer.state(), checkpoint_id=folder / "optimizer")
 
-    def write_model(self, folder: Path, dtype: torch.dtype) -> None:
+    def write_model(self, folder: Path) -> None:
+        """The weights that the learner computes with. They are sampled, validated and exported as they are."""
         reshard(self.module)
-        if state := gather_weights(self.module.model.state_dict(keep_vars=True), dtype):
-            self.module.model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
+        if state := gather_weights(self.module.model.state_dict(keep_vars=True), self.dtype):
+            save_model(self.module.model, self.lora.merged(state) if self.lora else state, self.dtype, folder)
         dist.barrier()
 
     def move(self, device: torch.device) -> None:

@@ -42,6 +42,14 @@ def load_model(folder: Path | str, dtype: torch.dtype | str) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager" if capped else None)
 
 
+def save_model(model: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, folder: Path) -> None:
+    """Writes `state`, which is in `dtype`, as the model's weights."""
+    model.save_pretrained(folder, state_dict=state)
+    config = AutoConfig.from_pretrained(folder)
+    config.dtype = dtype  # transformers has written that of the model's own parameters
+    config.save_pretrained(folder)
+
+
 def attention_windows(config: Any) -> dict[str, int | None]:
     """The window of each kind of layer in the model; None sees the whole history.
 

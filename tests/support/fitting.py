@@ -16,6 +16,16 @@ from tests.support.local import local_backend
 from tests.support.runs import read_lines
 
 
+async def train_here(config, folder, agent, tasks, val=None, generate=None, stopping=None):
+    run, terminal = RunFolder(folder), Terminal(config.train.steps)
+    with launch(run, config), closing(SqliteLightningStore(run.store)) as store:
+        async with local_backend(config, run, store, agent, generate) as backend:
+            kind = Explorations if config.algorithm.name == "empo2" else Batches
+            batches = kind(config, run, backend, terminal, tasks, val, None, stopping)
+            await train(config, algorithm_of(config).assign_credit, batches, backend, run, terminal)
+    return read_lines(run.metrics)
+
+
 def fitter(tiny, tmp_path):
     async def fit(agent, *overrides, tasks=("a", "b"), val=None, name="run", generate=None, stopping=None):
         tree = {
@@ -23,17 +33,7 @@ def fitter(tiny, tmp_path):
             "train": {"steps": 1, "batch_size": len(tasks), "lr": 1e-3},
             "sampler": {"max_tokens": 6},
         }
-        config = load_config(tree, overrides)
-        algorithm = algorithm_of(config)
-        run = RunFolder(tmp_path / name)
-        with launch(run, config), closing(SqliteLightningStore(run.store)) as store:
-            async with local_backend(config, run, store, agent, generate) as backend:
-                kind = Explorations if config.algorithm.name == "empo2" else Batches
-                batches = kind(
-                    config, run, backend, terminal := Terminal(config.train.steps), tasks, val, None, stopping
-                )
-                await train(config, algorithm.assign_credit, batches, backend, run, terminal)
-        return read_lines(run.metrics)
+        return await train_here(load_config(tree, overrides), tmp_path / name, agent, tasks, val, generate, stopping)
 
     fit.model = tiny()
     return fit

@@ -30,8 +30,8 @@ async def serving(app):
         await task
 
 
-def local_replica(folder):
-    return Replica(start_engine(EngineSettings("torch", str(folder), "fp32", 8192, 0.3, False)), str(folder))
+def local_replica(folder, precision="fp32"):
+    return Replica(start_engine(EngineSettings("torch", str(folder), precision, 8192, 0.3, False)), str(folder))
 
 
 def generate_with(replica):
@@ -53,7 +53,7 @@ class LocalBackend:
     def __init__(self, config, run, store, agent):
         self.store = store
         self.memory = LocalMemory(config, run.checkpoints.newest()) if config.algorithm.name == "empo2" else None
-        self.replica = local_replica(config.model.name)
+        self.replica = local_replica(config.model.name, config.model.precision)
         self.learner = Learner(config, Rank(), run.checkpoints.newest())
         self._scratch, self._run_id = run.scratch, run.id
         self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)
