@@ -87,7 +87,7 @@ def test_a_verl_config_chooses_the_algorithm():
     def config(*overrides):
         return agl.VERL(VERL, overrides=overrides).config
 
-    ppo = config("algorithm.adv_estimator=gae", "critic.optim.lr=1e-4", "trainer.critic_warmup=2", "algorithm.lam=0.9")
+    ppo = config("algorithm.adv_estimator=gae", "critic.optim.lr=1e-4", "trainer.critic_warmup=3", "algorithm.lam=0.9")
     assert (ppo.algorithm.name, ppo.algorithm.lam, ppo.critic.kind, ppo.critic.lr, ppo.critic.warmup_steps) == (
         "ppo", 0.9, "separate", 1e-4, 2
     )  # fmt: skip

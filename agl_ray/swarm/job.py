@@ -2,6 +2,7 @@
 
 import logging
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,6 +77,54 @@ _ARGUMENTS: dict[str, tuple[str, Any]] = {
     "lora_load_format": ("lora.load_format", "auto"),
 }
 
+# The tables below hold the other keys under `ajet`. One that is in none of them is refused.
+
+# The server's key for each, and the value that matches that key's default.
+_SERVER_KEYS: dict[str, tuple[str, Any]] = {
+    "rollout.temperature": ("sampler.temperature", 1),
+    "rollout.val_kwargs.temperature": ("sampler.val_temperature", None),
+    "rollout.val_kwargs.do_sample": ("sampler.val_temperature", True),
+    "rollout.gamma": ("algorithm.gamma", 1),
+    "trainer_common.algorithm.use_kl_in_reward": ("algorithm.kl_in_reward", False),
+    "trainer_common.use_kl_loss": ("algorithm.kl_coef", False),
+    "trainer_common.kl_loss_coef": ("algorithm.kl_coef", 0),
+    "trainer_common.ppo_epochs": ("train.epochs", 1),
+    "trainer_common.optim.weight_decay": ("train.weight_decay", 0.01),
+    "trainer_common.optim.grad_clip": ("train.max_grad_norm", 1),
+    "trainer_common.optim.betas": ("train.adam_beta2", [0.9, 0.999]),
+    "trainer_common.total_training_steps": ("train.steps", None),
+    "trainer_common.save_freq": ("train.save_every", 10),
+    "trainer_common.test_freq": ("train.val_every", 10),
+}
+
+# The values that ask for what every server does.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "rollout.top_p": (1,),
+    "rollout.top_k": (-1, 0),
+    "rollout.val_kwargs.top_p": (1,),
+    "rollout.val_kwargs.top_k": (-1, 0),
+    "rollout.force_disable_toolcalls": (False,),
+    "rollout.agent_madness_termination": (False,),
+    "rollout.compute_madness_checklist": ([],),
+    "trainer_common.val_only": (False,),
+    "trainer_common.val_pass_n": (1,),
+    "trainer_common.kl_loss_type": ("low_var_kl", "k3"),
+    "trainer_common.loss_extra_scale_ratio": (1,),
+    "trainer_common.optim.optimizer": ("AdamW",),
+    "trainer_common.optim.lr_scheduler_type": ("constant",),
+    "trainer_common.optim.lr_warmup_steps": (-1, 0),
+    "trainer_common.optim.lr_warmup_steps_ratio": (0,),
+}
+
+# Machinery and logs, and what a swarm's clients do for themselves: reading tasks, running them and judging them.
+_WITHOUT_EFFECT = (
+    "rollout.user_workflow", "task_reader.*", "task_judge.*", "task_runner.*", "debug.*", "*interchange_server*",
+    "*parallel_size", "*_offload", "rollout.name", "rollout.n_vllm_engine", "rollout.max_num_seqs",
+    "rollout.multi_turn.expected_steps", "lora.layered_summon", "context_tracker.log_*", "trainer_common.nnodes",
+    "trainer_common.val_before_train", "trainer_common.checkpoint_base_dir", "*_markdown_file_path",
+    "trainer_common.save_trajectory_as_json_file",
+)  # fmt: skip
+
 
 class AgentJetJob:
     """Arguments override the YAML file. Each is readable as an attribute; the server fills in those that are unset."""
@@ -83,12 +132,13 @@ class AgentJetJob:
     def __init__(self, base_yaml_config: str | os.PathLike[str] | None = None, **arguments: Any) -> None:
         vars(self).update(base_yaml_config=base_yaml_config, _given={})
         from_file = flatten_attributes(_read_yaml(Path(base_yaml_config))) if base_yaml_config else {}
-        for name, (key, _) in _ARGUMENTS.items():
-            setattr(self, name, from_file.pop(key, None))
-        if from_file:
-            logger.warning("These keys of %s have no effect here: %s.", base_yaml_config, ", ".join(from_file))
+        values = {name: from_file.pop(key, None) for name, (key, _) in _ARGUMENTS.items()}
         for name, value in arguments.items():
+            values[name] = values.get(name) if value is None else value
+        for name, value in values.items():
             setattr(self, name, value)
+        if ignored := _check_other_keys(from_file):
+            logger.warning("These keys of %s have no effect here: %s.", base_yaml_config, ", ".join(ignored))
         local = self._given.keys() - JobValues.model_fields.keys()
         if unused := sorted(name for name in local if self._given[name] != _ARGUMENTS[name][1]):
             logger.warning("These are the server's to choose, so the job's have no effect: %s.", ", ".join(unused))
@@ -102,6 +152,13 @@ class AgentJetJob:
         if name not in _ARGUMENTS:
             raise TypeError(f"An AgentJetJob takes no {name}. It takes: {', '.join(_ARGUMENTS)}.")
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if name == "lora_target_modules" and value not in (None, "all-linear"):
+            raise InputError(
+                f"{name}: {value!r} cannot be honoured: LoRA adapts every linear layer but the head. "
+                "Set it to 'all-linear'."
+            )
+        if name == "backbone" and value == "debug":
+            raise InputError("backbone: 'debug' cannot be honoured: a server really trains. Leave it out.")
         if name in JobValues.model_fields:
             try:
                 value = getattr(JobValues(**{name: value}), name)
@@ -115,9 +172,41 @@ class AgentJetJob:
         return {name: value for name, value in self._given.items() if name in JobValues.model_fields}
 
 
+def _check_other_keys(given: dict[str, Any]) -> list[str]:
+    """Returns those that are ignored."""
+    ignored, problems = [], []
+    for key, value in given.items():
+        if value is None:
+            continue
+        refusal = f"ajet.{key}: {value!r} cannot be honoured"
+        if key in _SERVER_KEYS:
+            ours, usual = _SERVER_KEYS[key]
+            if value != usual:
+                problems.append(f"{refusal}: a job cannot set it. Leave it out, and give {ours} to `agl serve`.")
+        elif key in _FIXED:
+            if value not in _FIXED[key]:
+                problems.append(f"{refusal}: agl-ray has no such choice. Set it to {_FIXED[key][0]!r}.")
+        elif any(fnmatchcase(key, each) for each in _WITHOUT_EFFECT):
+            ignored.append(key)
+        else:
+            problems.append(
+                f"ajet.{key}: it may change the result, and agl-ray has nothing for it. Check it, or leave it out."
+            )
+    if problems:
+        raise InputError("\n".join(problems))
+    return ignored
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
-    if not isinstance(tree := read_tree(path).get("ajet"), dict):
+    whole = read_tree(path)
+    if not isinstance(tree := whole.get("ajet"), dict):
         raise InputError(
             f"base_yaml_config: {path} has no keys under `ajet:`. Give agl-ray's own config to `agl serve`."
+        )
+    # Hydra's own two only say where AgentJet's defaults are. Any other would be handed to its trainer.
+    if others := [str(name) for name in whole if name not in ("ajet", "hydra", "defaults")]:
+        raise InputError(
+            f"base_yaml_config: {', '.join(others)} in {path} cannot be honoured: only the keys under `ajet:` are "
+            "read. Leave the others out, and give what they set to `agl serve`."
         )
     return tree

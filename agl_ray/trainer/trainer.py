@@ -57,10 +57,19 @@ class Trainer:
             raise InputError(f"n_runners: {n_runners!r} is not a count of processes.")
         if isinstance(store, str) and "://" in store:
             raise InputError(f"store: for a URL, pass agl.LightningStoreClient({store!r}).")
+        if max_rollouts is not None and max_tasks not in (None, max_rollouts):
+            raise InputError("max_tasks: it is another name for max_rollouts, which differs. Give only one of them.")
+        if adapter is not None and triplet_exporter not in (None, adapter):
+            raise InputError("triplet_exporter: it is another name for adapter, which differs. Give only one of them.")
         self.max_rollouts = self.max_tasks = max_tasks if max_rollouts is None else max_rollouts
         self.initial_resources, self.port, self.daemon = initial_resources, port, daemon
         self.hooks = (hooks,) if isinstance(hooks, Hook) else tuple(hooks or ())
         self.algorithm = None if algorithm is None else build("algorithm", algorithm, Algorithm)
+        if dev and not isinstance(self.algorithm, FastAlgorithm | None):
+            raise InputError(
+                f"dev: a dry run takes only a FastAlgorithm, and {type(self.algorithm).__name__} would really train. "
+                "Leave out the algorithm to try the agent, or dev to train."
+            )
         self.tracer = build("tracer", tracer, Tracer, AgentOpsTracer)
         self.adapter = self.triplet_exporter = build(
             "adapter", adapter or triplet_exporter, Adapter, TracerTraceToTriplet
@@ -85,11 +94,27 @@ class Trainer:
         self.n_runners = self.n_workers = self.strategy.n_runners
         self._store_given = store is not None
         self._runners_given = n_runners is not None or self.n_runners != 1
+        self._dry_run = dev
+        self._check_components(n_runners, tracer is not None)
 
     def fit(
         self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
     ) -> None:
         """Blocks until the algorithm ends; without one, until interrupted. With outside runners, `agent` is None."""
+        if self._dry_run:
+            self.dev(agent, train_dataset, val_dataset=val_dataset)
+            return
+        if self.algorithm is None and self.strategy.role != "runner":
+            given = {
+                "train_dataset": train_dataset,
+                "val_dataset": val_dataset,
+                "initial_resources": self.initial_resources,
+            }
+            if unused := [name for name, value in given.items() if value is not None]:
+                raise InputError(
+                    f"{unused[0]}: only an algorithm would use it, and this Trainer has none. Give it one, call dev "
+                    "for a dry run, or leave the argument out to serve a store's rollouts."
+                )
         self._run(self.algorithm, agent, train_dataset, val_dataset)
 
     def start(
@@ -109,6 +134,20 @@ class Trainer:
         if not isinstance(algorithm, FastAlgorithm):
             raise TypeError(f"dev runs only a FastAlgorithm, which {type(algorithm).__name__} is not. Use fit.")
         self._run(algorithm, agent, train_dataset, val_dataset)
+
+    def _check_components(self, n_runners: int | None, tracer_given: bool) -> None:
+        """A strategy or a runner that came with its own values does not take the Trainer's."""
+        if n_runners not in (None, self.n_runners):
+            raise InputError(f"n_runners: it is {n_runners}, but the strategy has {self.n_runners}. Set it only there.")
+        if not isinstance(self.runner, LitAgentRunner):
+            return
+        if tracer_given and self.runner.tracer is not self.tracer:
+            raise InputError("tracer: the runner has another, which it would use. Give the tracer only to the runner.")
+        if self.max_rollouts not in (None, self.runner.max_rollouts):
+            raise InputError(
+                f"max_rollouts: it is {self.max_rollouts}, but the runner has {self.runner.max_rollouts}. "
+                "Set it only there."
+            )
 
     def _crew(self, agent: Any, train: Any, val: Any) -> Crew | None:
         stop_importing_script()
@@ -168,6 +207,11 @@ class Trainer:
         strategy = self.strategy
         if not isinstance(strategy, ClientServerExecutionStrategy) or self.max_rollouts is not None:
             raise InputError(f"{type(algorithm).__name__} needs the strategy 'cs', and runners without max_rollouts.")
+        if "main_llm" in (self.initial_resources or {}):
+            raise InputError(
+                f"initial_resources: {type(algorithm).__name__} publishes the model that it trains as main_llm. "
+                "Leave that entry out, or give it another name."
+            )
         self._bind(algorithm, self.store)
         alone = strategy.role == "algorithm"
         return {

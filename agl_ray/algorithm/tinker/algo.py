@@ -35,8 +35,11 @@ class Tinker(WeightTraining):
         """A rollout's reward is here the sum over its calls."""
         advantages: Advantages = {}
         for group in groups:
-            summed = [replace(each, reward=each.summed_reward) for each in scored(group, None)]
-            advantages |= grpo_advantages(summed, divide_by_std=False, intrinsic_coef=0)
+            summed = [replace(each, reward=each.summed_reward) for each in scored(group)]
+            found = grpo_advantages(summed, divide_by_std=False, intrinsic_coef=0)
+            # A group of equal rewards still has a KL term, and a place in a substep.
+            if any(found.values()) or not self.tinker_config.remove_constant_reward_groups:
+                advantages |= found
         return advantages
 
     def with_steps(self, steps: int) -> WeightTraining:
@@ -47,6 +50,7 @@ class Tinker(WeightTraining):
         tasks, val_tasks = choose_tasks(given.dataset_builder, tasks, val_tasks)
         self.config = to_native(given, len(tasks), hosting.workers or WorkersConfig().workers)
         self._on_service = bool(given.base_url or any(map(os.environ.get, _SERVICE_VARIABLES)))
+        self._check_arguments(hosting)
         self.notes = [
             "A Tinker service samples and trains."
             if self._on_service
@@ -56,6 +60,19 @@ class Tinker(WeightTraining):
         ]
         proxy = hosting.proxy or LLMProxy(given.llm_proxy_port, num_retries=given.llm_proxy_retry_attempts)
         return super().train_weights(replace(hosting, proxy=proxy), tasks, val_tasks)
+
+    def _check_arguments(self, hosting: Hosting) -> None:
+        given = self.tinker_config
+        if self._on_service and given.train_temperature != 1:
+            raise InputError(
+                f"train_temperature: {given.train_temperature} cannot be honoured, since a Tinker service trains on "
+                "logprobs at temperature 1, which would bias the update. Set it to 1, or train on the local learner."
+            )
+        if given.adapter_agent_match and hosting.agent_match not in (None, given.adapter_agent_match):
+            raise InputError(
+                f"adapter_agent_match: it is {given.adapter_agent_match!r}, but the adapter or the agent chooses "
+                f"{hosting.agent_match!r}. Set only one of them."
+            )
 
     def _check_backend(self, plan: Plan) -> None:
         checkpoint = plan.run.checkpoints.newest()

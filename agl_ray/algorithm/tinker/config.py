@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeVar
 
@@ -13,6 +14,8 @@ from agl_ray.types import InputError
 
 T = TypeVar("T")
 _NEVER = 1e9  # a clip or a norm that nothing reaches
+# Renderers that write other prompts than their model's chat template does by default.
+_OWN_FORMAT = re.compile(r"role_colon|.*_thinking|.*_no_sysprompt|.*_(low|high)_reasoning")
 
 
 @chz.chz
@@ -97,6 +100,12 @@ def to_native(config: Config, tasks: int, workers: int) -> native.Config:
     ):
         if getattr(config, key) != only:
             raise InputError(f"{key}: {getattr(config, key)} cannot be honoured, since {reason}. Set it to {only}.")
+    if _OWN_FORMAT.fullmatch(config.renderer_name):
+        raise InputError(
+            f"renderer_name: {config.renderer_name!r} cannot be honoured, since prompts follow the model's own chat "
+            "template. Name the model's usual renderer, such as 'qwen3'. For other prompts, give as model_name a copy "
+            "of the model with another template."
+        )
     if config.loss_fn not in ("importance_sampling", "ppo"):
         raise InputError(f"loss_fn: {config.loss_fn!r} is neither 'importance_sampling' nor 'ppo'.")
     clips = {} if config.loss_fn == "ppo" else {"clip_low": 1.0, "clip_high": _NEVER}

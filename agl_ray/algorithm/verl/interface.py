@@ -1,8 +1,10 @@
 """Training on our learner, from a config written for verl."""
 
+import copy
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +52,17 @@ class VERL(WeightTraining):
     def advantages(self, groups: Sequence[Group]) -> Advantages:
         return algorithm_of(self.config).advantages(groups)
 
+    def with_steps(self, steps: int) -> WeightTraining:
+        other = copy.copy(self)
+        other._translation = replace(self._translation, epochs=None)  # or they would decide again
+        return WeightTraining.with_steps(other, steps)
+
     def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
         config, changes = self.config, []
-        if tasks is None and config.data:
+        if tasks is None and config.data and config.data.train:
             tasks = load_tasks("data.train", config.data.train)
-            if val_tasks is None and config.data.val:
-                val_tasks = load_tasks("data.val", config.data.val)
+        if val_tasks is None and config.data and config.data.val:
+            val_tasks = load_tasks("data.val", config.data.val)
         for key, each in (("data.train", tasks), *([("data.val", val_tasks)] if val_tasks is not None else [])):
             check_tasks(key, each)
         if not self._translation.may_resume and Path(folder := lasting_folder(config.run.dir), "run.json").exists():
@@ -65,7 +72,10 @@ class VERL(WeightTraining):
                 raise InputError(
                     f"data.train_batch_size: {config.train.batch_size} is more than the {len(tasks)} tasks."
                 )
-            changes.append(f"train.steps={self._translation.epochs * (len(tasks) // config.train.batch_size)}")
+            steps = self._translation.epochs * (len(tasks) // config.train.batch_size)
+            if "steps" in self._translation.tree["train"]:  # verl ends at whichever limit comes first
+                steps = min(steps, config.train.steps)
+            changes.append(f"train.steps={steps}")
         if wanted := config.sampler.max_context:  # verl's lengths are limits, which a smaller model need not reach
             changes.append(f"sampler.max_context={min(wanted, read_model(config.model.name, None).max_context)}")
         self.config = load_config(config, changes)

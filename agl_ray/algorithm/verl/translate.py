@@ -10,16 +10,20 @@ from typing import Any
 from agl_ray.algorithm.verl.keys import (
     ACTOR,
     AGGREGATIONS,
+    AGGREGATOR,
     DECIDING,
     DERIVED,
+    DTYPE_KEYS,
     ESTIMATORS,
     FIXED,
     LOSSES,
     MACHINERY,
     MODEL,
     OUR_SECTIONS,
+    PRECISIONS,
     RENAMED,
     ROLLOUT,
+    SWITCHES,
 )
 from agl_ray.config.load import config_keys
 from agl_ray.types import InputError
@@ -28,18 +32,14 @@ _FLAGS = {"true": True, "false": False}  # `${oc.env:...}` gives text
 _OUR_KEYS = {key for key, _ in config_keys() if key.startswith(("critic.", "tips."))}
 _MOST_REFILLS = 100  # where verl has no limit
 _NEVER_REACHED = -1e9  # a logprob
-_SWITCHES = {  # a key counts only if its switch is on
-    f"{ACTOR}.kl_loss_type": f"{ACTOR}.use_kl_loss",
-    "algorithm.kl_penalty": "algorithm.use_kl_in_reward",
-    "algorithm.kl_ctrl.type": "algorithm.use_kl_in_reward",
-}
+_KNOWN = [*RENAMED, *DERIVED, *(key for keys in FIXED.values() for key in keys if "*" not in key)]
 
 
 @dataclass(frozen=True)
 class Translation:
     tree: dict[str, Any]
     ignored: list[str]
-    epochs: int | None  # if they decide the number of steps
+    epochs: int | None  # if they limit the number of steps
     may_resume: bool
 
 
@@ -48,8 +48,8 @@ def is_verl_shaped(tree: Mapping[str, Any]) -> bool:
 
 
 def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
-    everything = _flatten({name: value for name, value in tree.items() if name not in ("variables", "agent_config")})
-    own = {key: value for key, value in everything.items() if key.partition(".")[0] in OUR_SECTIONS or key in _OUR_KEYS}
+    everything = _flatten({name: value for name, value in tree.items() if name not in ("variables", *OUR_SECTIONS)})
+    own = {key: value for key, value in everything.items() if key in _OUR_KEYS} | _own_keys(tree)
     given = {key: value for key, value in everything.items() if key not in own and value is not None}
     ignored = _check_keys(given)
     clip = given.get(f"{ACTOR}.clip_ratio", 0.2)
@@ -59,20 +59,17 @@ def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
         raise InputError(f"{MODEL}.path: missing. Name the model.")
     _derive(given, ours, gpus_exist)
     _choose_algorithm(given, ours)
+    _check_credit(given, ours)
     if (resume := given.get("trainer.resume_mode", "auto")) not in ("auto", "disable"):
         raise InputError(
             f"trainer.resume_mode: {resume!r} cannot be honoured. The same default_local_dir resumes a run."
         )
-    native: dict[str, Any] = {"agent_config": tree["agent_config"]} if "agent_config" in tree else {}
+    native: dict[str, Any] = {name: tree[name] for name in ("agent", "agent_config") if name in tree}
     for key, value in (ours | own).items():
-        section, dot, name = key.partition(".")
-        if value is not None and dot:
+        section, _, name = key.partition(".")
+        if value is not None:
             native.setdefault(section, {})[name] = value
-        elif value is not None and section != "agent":
-            raise InputError(f"{section}: it must be a section with keys, not {value!r}.")
-        elif value is not None:
-            native[section] = value
-    by_epochs = "steps" not in native["train"]
+    by_epochs = "steps" not in native["train"] or ("trainer.total_epochs" in given and "train.steps" not in own)
     return Translation(
         native, ignored, _count(given, "trainer.total_epochs", 30) if by_epochs else None, resume == "auto"
     )
@@ -85,6 +82,18 @@ def in_verl_terms(message: str) -> str:
     return "\n".join(
         f"{names[key]} (here {key}):{rest}" if key in names else key + colon + rest for key, colon, rest in lines
     )
+
+
+def _own_keys(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Their values stay whole, since some are mappings."""
+    own: dict[str, Any] = {}
+    for section in OUR_SECTIONS:
+        if section in ("agent", "agent_config") or (keys := tree.get(section)) is None:
+            continue
+        if not isinstance(keys, Mapping):
+            raise InputError(f"{section}: it must be a section with keys, not {keys!r}.")
+        own |= {f"{section}.{name}": value for name, value in keys.items()}
+    return own
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -100,26 +109,44 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _check_keys(given: Mapping[str, Any]) -> list[str]:
     """Returns those that are ignored."""
     ignored, problems = [], []
-    deciding = (*DECIDING, "critic.") if given.get("algorithm.adv_estimator", "gae") == "gae" else DECIDING
     for key, value in given.items():
-        unused = key in _SWITCHES and not given.get(_SWITCHES[key])
-        machinery = any(fnmatchcase(key, each) for each in MACHINERY)
-        if key in FIXED and not unused:
-            if value not in FIXED[key]:
-                problems.append(f"{key}: {value!r} cannot be honoured. Set it to {' or '.join(map(repr, FIXED[key]))}.")
-        elif key in RENAMED or key in DERIVED:
+        if key in RENAMED or key in DERIVED:
             continue
-        elif key.startswith(deciding) and not unused and not machinery:
+        if _is_switched_off(key, given):
+            ignored.append(key)
+        elif fixed := _fixed(key):
+            reason, values = fixed
+            if value not in values:
+                cure = f"Set it to {' or '.join(map(repr, values))}" if values else "Leave the key out"
+                problems.append(f"{key}: {value!r} cannot be honoured: {reason}. {cure}.")
+        elif any(fnmatchcase(key, each) for each in MACHINERY):
+            ignored.append(key)
+        elif meant := get_close_matches(key, _KNOWN, 1, 0.9):
+            problems.append(f"{key}: unknown key. Did you mean {meant[0]}? If not, leave it out.")
+        elif key.startswith(DECIDING):
             problems.append(
                 f"{key}: it may change the result, and agl-ray has nothing for it. Check it, or leave it out."
             )
-        elif not unused and not machinery and (meant := get_close_matches(key, [*RENAMED, *DERIVED, *FIXED], 1, 0.9)):
-            problems.append(f"{key}: unknown key. Did you mean {meant[0]}?")
         else:
             ignored.append(key)
     if problems:
         raise InputError("\n".join(problems))
     return ignored
+
+
+def _is_switched_off(key: str, given: Mapping[str, Any]) -> bool:
+    if key.startswith("critic."):
+        return given.get("algorithm.adv_estimator", "gae") != "gae"
+    return any(fnmatchcase(key, pattern) and not given.get(switch) for pattern, switch in SWITCHES.items())
+
+
+def _fixed(key: str) -> tuple[str, tuple[Any, ...]] | None:
+    """Why the key has no choice of values, and those that it may have."""
+    for reason, patterns in FIXED.items():
+        for pattern, values in patterns.items():
+            if fnmatchcase(key, pattern):
+                return reason, values
+    return None
 
 
 def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) -> None:
@@ -134,12 +161,8 @@ def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) ->
     ours["train.adam_beta2"] = betas[1]
     batch = _count(given, "data.train_batch_size", 1024)
     ours["train.mini_batches"] = math.ceil(batch / _count(given, f"{ACTOR}.ppo_mini_batch_size", 256))
-    if "data.max_prompt_length" in given:
-        reply = _count(given, "data.max_response_length", 512)
-        ours["sampler.max_context"] = _count(given, "data.max_prompt_length", 512) + reply
-    for key in given.keys() & {"data.max_train_length", "data.max_total_length"}:
-        limit = _count(given, key, 1)
-        ours["sampler.max_context"] = min(limit, ours.get("sampler.max_context", limit))
+    ours["sampler.max_context"] = _context(given)
+    ours["model.precision"] = _precision(given)
     for key in ("train.val_every", "train.save_every"):
         ours[key] = 0 if ours[key] == -1 else ours[key]
     for key, name in (("data.train_files", "data.train"), ("data.val_files", "data.val")):
@@ -147,19 +170,46 @@ def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) ->
         if isinstance(files, list) and len(files) > 1:
             raise InputError(f"{key}: only one file can be given. Join them, or pass the tasks to fit.")
         ours[name] = (files[0] if files else None) if isinstance(files, list) else files
-    if ours["data.train"] is None:
-        ours["data.val"] = None
     project = given.get("trainer.project_name", "verl_examples")
     experiment = given.get("trainer.experiment_name", "gsm8k")
     ours["run.dir"] = ours["run.dir"] or f"checkpoints/{project}/{experiment}"
     gpus = _count(given, "trainer.n_gpus_per_node", 1) * _count(given, "trainer.nnodes", 1) if gpus_exist else 1
-    ours |= {"learner.ranks": gpus, "sampler.replicas": gpus, "sampler.share_gpus": True, "rollout.timeout_s": 1200}
+    ours |= {"learner.ranks": gpus, "sampler.replicas": gpus, "sampler.share_gpus": True}
+
+
+def _context(given: Mapping[str, Any]) -> int | None:
+    """What the sampler takes, but no more than would be trained on: no call is cut or dropped later."""
+    limits = [_count(given, key, 1) for key in ("data.max_train_length", "data.max_total_length") if key in given]
+    if f"{ROLLOUT}.max_model_len" in given:
+        limits.append(_count(given, f"{ROLLOUT}.max_model_len", 1))
+    elif "data.max_prompt_length" in given:
+        limits.append(_count(given, "data.max_prompt_length", 512) + _count(given, "data.max_response_length", 512))
+    if _one_of(given, f"{AGGREGATOR}.level", {"transition": False, "trajectory": True}):
+        prompt = _count(given, f"{AGGREGATOR}.trajectory_max_prompt_length", 2048)
+        limits.append(prompt + _count(given, f"{AGGREGATOR}.trajectory_max_response_length", 8192))
+    return min(limits, default=None)
+
+
+def _precision(given: Mapping[str, Any]) -> str:
+    keys = [key for key in DTYPE_KEYS if given.get(key, "auto") != "auto" and not _is_switched_off(key, given)]
+    precisions = [_one_of(given, key, PRECISIONS) for key in keys]
+    for key, precision in zip(keys, precisions, strict=True):
+        if precision != precisions[0]:
+            raise InputError(
+                f"{key}: {given[key]!r} cannot be honoured: sampler and learner compute in one precision, and "
+                f"{keys[0]} is {given[keys[0]]!r}. Set them alike."
+            )
+    return precisions[0] if precisions else "auto"
 
 
 def _choose_algorithm(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
     ours["algorithm.name"] = name = _one_of(given, "algorithm.adv_estimator", ESTIMATORS)
     ours["algorithm.loss"] = _one_of(given, f"{ACTOR}.policy_loss.loss_mode", LOSSES)
-    ours["algorithm.intrinsic_coef"] = float(given.get("algorithm.use_intrinsic_reward") is True)
+    # Without the final reward on each call, GRPO there compares whole rollouts, by their extrinsic rewards alone.
+    by_rollout = name == "grpo" and given.get("algorithm.use_final_reward_as_step_reward") is False
+    ours["algorithm.intrinsic_coef"] = float(given.get("algorithm.use_intrinsic_reward") is True and not by_rollout)
+    if str(given.get("trainer.critic_warmup", 0)) != "0":
+        ours["critic.warmup_steps"] = _count(given, "trainer.critic_warmup", 1) - 1  # it names the actor's first step
     if given.get("tips.use_tips"):
         if name != "grpo":
             raise InputError("tips.use_tips: EMPO2 builds on GRPO. Set algorithm.adv_estimator to 'grpo'.")
@@ -186,6 +236,23 @@ def _choose_algorithm(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
         if ours["algorithm.kl_coef"]:
             raise InputError(f"algorithm.use_kl_in_reward: KL counts once. Turn this or {ACTOR}.use_kl_loss off.")
         ours["algorithm.kl_coef"] = given.get("algorithm.kl_ctrl.kl_coef", 0.001)
+
+
+def _check_credit(given: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """Refuses values that we honour only under another algorithm or aggregation."""
+    has_critic = ours["algorithm.name"] == "ppo"
+    if has_critic and given.get("algorithm.use_final_reward_as_step_reward"):
+        raise InputError(
+            "algorithm.use_final_reward_as_step_reward: True cannot be honoured: PPO counts each reward once, on the "
+            "call that earned it. Set it to False."
+        )
+    if not has_critic and ours.get("critic.warmup_steps"):
+        raise InputError("trainer.critic_warmup: it cannot be honoured: only 'gae' has a critic. Set it to 0.")
+    if given.get(f"{AGGREGATOR}.level") == "transition" and ours["algorithm.aggregation"] != "token_mean":
+        raise InputError(
+            f"{AGGREGATOR}.level: 'transition' cannot be honoured: a seq-mean loss averages over rollouts, not calls. "
+            f"Set it to 'trajectory', or {ACTOR}.loss_agg_mode to 'token-mean'."
+        )
 
 
 def _one_of(given: Mapping[str, Any], key: str, meanings: Mapping[str, Any]) -> Any:
