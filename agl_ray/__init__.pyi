@@ -103,6 +103,7 @@ from .types import (
     Span as Span,
     SpanContext as SpanContext,
     SpanCoreFields as SpanCoreFields,
+    ToolUnavailableError as ToolUnavailableError,
     TraceStatus as TraceStatus,
     Triplet as Triplet,
     Worker as Worker,

@@ -96,7 +96,7 @@ async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path, monkeypatch)
     (second.parents[1] / "tinker.json").unlink()
 
     def prune_then_copy(*paths, copy=shutil.copyfile):
-        RunFolder(run).checkpoints.prune(keep=1)
+        RunFolder(run).prune(keep=1)
         copy(*paths)
 
     monkeypatch.setattr(shutil, "copyfile", prune_then_copy)

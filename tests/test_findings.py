@@ -73,7 +73,7 @@ def explained(folder, capsys, *arguments):
 
 BROKEN = [
     ("constant_rewards", constant, ["train.steps=4"], "earned 0.5"),
-    ("no_rewards", forgets_the_reward, [], "rollout.failure_reward"),
+    ("no_rewards", forgets_the_reward, [], "finite number"),
     ("no_model_calls", lambda task, llm: 1.0, [], "base_url=llm.endpoint"),
     ("agent_errors", breaks_on_b, ["train.steps=2"], "KeyError: 'b'"),
     ("prompts_too_long", swallows_a_refusal, [], "sampler.max_context"),
@@ -174,7 +174,7 @@ def codes(rewards_by_step, *settings, ended=True, **metrics):
     steps, groups = [], []
     for number, rewards in enumerate(rewards_by_step, 1):
         each = [
-            Outcome(f"{number}-{place}", "succeeded", reward, None, 1, False, 1, 0, 1, 0, 0, 0, 0, 9, 9)
+            Outcome(f"{number}-{place}", "succeeded", "finished", reward, None, 1, 1, 1, 0, 1, 0, 0, 0, 0, 9, 9)
             for place, reward in zip(range(16), itertools.cycle(rewards))
         ]
         groups = [Group("", each[first : first + 4]) for first in range(0, 16, 4)]

@@ -222,6 +222,9 @@ def test_two_ranks_give_the_gradient_of_one(tiny, batch, expected, tmp_path):
     for kind in CRITICS:
         assert relative_error(gradients[kind], ppo_gradient(start(tiny(), *CRITICS[kind]), *batch)) < EXACT, kind
 
+    dithered = [start(tiny(), "model.precision=bf16", checkpoint=each) for each in (tmp_path / "dithered", None)]
+    assert relative_error(*map(weights_of, dithered)) == 0
+
     one_rank = start(tiny(), "train.lr=1e-3")
     step(one_rank, *batch)
     resumed = start(tiny(), "train.lr=1e-3", checkpoint=tmp_path / "checkpoint")

@@ -237,7 +237,7 @@ async def test_crashing_instead_of_earning_a_negative_reward_gains_nothing(fit):
     assert start["val/reward"] == step["train/reward"] == -0.5
 
 
-async def cut_off_at(step, fit, monkeypatch, *overrides, **options):
+async def cut_off_at(step, fit, monkeypatch, *overrides, agent=agents.letters, **options):
     real = Batches._roll_out
 
     async def roll_out(batches, progress):
@@ -247,7 +247,7 @@ async def cut_off_at(step, fit, monkeypatch, *overrides, **options):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="injected"):
         patch.setattr(Batches, "_roll_out", roll_out)
-        await fit(agents.letters, *overrides, **options)
+        await fit(agent, *overrides, **options)
 
 
 async def test_unsaved_steps_are_done_afresh_if_the_update_has_changed(fit, exported, monkeypatch):

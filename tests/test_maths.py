@@ -8,9 +8,7 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from agl_ray.config import load_config
 from agl_ray.loop.order import tasks_of_step
-from agl_ray.loop.scores import failure_reward, score
 from agl_ray.rl.advantages import group_advantages, grpo_advantages, scored
 from agl_ray.rl.losses import clipped_policy_loss, kl_estimate
 from agl_ray.rl.packs import Sample
@@ -20,14 +18,12 @@ from agl_ray.types.training import Call, Credit, Group, Outcome
 
 
 def outcome(name, reward, calls=1, tokens=1, summed=0.0):
-    status = "failed" if reward is None else "succeeded"
-    return Outcome(name, status, reward, None, 1, False, 1, summed, calls, 0, 0, 0, 0, 9, tokens)
+    status, ending = ("failed", "lost") if reward is None else ("succeeded", "finished")
+    return Outcome(name, status, ending, reward, None, 1, calls, 1, summed, calls, 0, 0, 0, 0, 9, tokens)
 
 
-def grpo_credits(groups, failure_reward):
-    return weigh(
-        {key: value for group in groups for key, value in grpo_advantages(scored(group, failure_reward)).items()}
-    )
+def grpo_credits(groups):
+    return weigh({key: value for group in groups for key, value in grpo_advantages(scored(group)).items()})
 
 
 @given(st.lists(st.integers(-1000, 1000).map(lambda n: n / 10), min_size=2, max_size=16))
@@ -42,7 +38,7 @@ def test_equal_rewards_give_exactly_zero(rewards):
 
 
 def test_a_long_rollout_counts_once_in_the_baseline_and_once_in_the_loss():
-    credits = grpo_credits([Group("g", [outcome("short", 1.0, 1, 5), outcome("long", 0.0, 9, 450)])], None)
+    credits = grpo_credits([Group("g", [outcome("short", 1.0, 1, 5), outcome("long", 0.0, 9, 450)])])
     assert credits["short"].advantage == -credits["long"].advantage == pytest.approx(math.sqrt(0.5), rel=1e-5)
     assert credits["short"].weight * 5 == pytest.approx(credits["long"].weight * 450) == pytest.approx(0.5)
 
@@ -50,23 +46,13 @@ def test_a_long_rollout_counts_once_in_the_baseline_and_once_in_the_loss():
 def test_each_group_is_normalised_by_itself():
     rewards = {"five": [0.0, 1.0, 2.0, 3.0, 4.0], "pair": [100.0, 100.0], "single": [-50.0]}
     groups = [Group(name, [outcome(f"{name}{n}", r) for n, r in enumerate(each)]) for name, each in rewards.items()]
-    advantages = [credit.advantage for credit in grpo_credits(groups, None).values()]
+    advantages = [credit.advantage for credit in grpo_credits(groups).values()]
     assert advantages == pytest.approx([*(n / math.sqrt(2.5) for n in range(-2, 3)), 0, 0, 0], rel=1e-5)
 
 
-def test_a_failure_is_no_zero_in_the_baseline():
+def test_a_lost_rollout_is_no_zero_in_the_baseline():
     group = Group("g", [outcome("a", 1.0), outcome("b", 1.0), outcome("failed", None), outcome("mute", 0.0, 0, 0)])
-    assert grpo_credits([group], None) == {"a": Credit(0, 0.5), "b": Credit(0, 0.5)}
-    penalised = grpo_credits([group], -1.0)
-    assert penalised["failed"].advantage < 0 < penalised["a"].advantage
-
-
-@given(st.lists(st.floats(-10, 10), min_size=1, max_size=8), st.integers(1, 8))
-def test_failures_never_score_more_than_the_rewards_that_they_replace(rewards, failures):
-    fine = [outcome("", reward) for reward in rewards]
-    crashed = [outcome("", None) for _ in rewards[:failures]]
-    lowest = failure_reward(load_config({"model": {"name": "any"}}), [{"val/reward_min": min(rewards)}], [])
-    assert score([*crashed, *fine[failures:]], lowest) <= np.mean(rewards) + 1e-9
+    assert grpo_credits([group]) == {"a": Credit(0, 0.5), "b": Credit(0, 0.5)}
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ async def test_ranks_whose_checkpoint_is_pruned_as_they_load_it_start_again_from
     def save(step):
         checkpoints.staging()
         checkpoints.promote(step, DataPosition([], []))
-        checkpoints.prune(keep=1)
+        checkpoints.prune(keep=1, spared=())
 
     async def load(meeting, checkpoint, sharers, thrift):
         loaded.append(checkpoint.name)

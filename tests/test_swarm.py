@@ -12,7 +12,8 @@ import pytest
 
 from agl_ray.cli.export import export_run
 from agl_ray.llm_proxy import routes
-from agl_ray.swarm import AgentJetJob, SwarmClient, SwarmStopped, Task, WorkflowOutput
+from agl_ray.swarm import AgentJetJob, PeriodicDrainThreadPoolExecutor, SwarmClient, SwarmStopped, Task, WorkflowOutput
+from agl_ray.types import ToolUnavailableError
 from agl_ray.types.training import Reply
 from tests.support.agents import share_of_letters
 from tests.support.episodes import HELLO
@@ -309,3 +310,37 @@ def test_web_pages_cannot_drive_the_server(swarm):
             for route in ("claim_episode", "get_engine_status", "v1/chat/completions"):
                 assert httpx.post(f"{url}/{route}", headers=headers).status_code == 403
         assert SwarmClient(url).get_engine_status()[0] == "ENGINE.OFFLINE"
+
+
+def raising(client, task, error=None, **options):
+    with pytest.raises(type(error := error or ValueError("no JSON"))), client.episode(task, **options) as episode:
+        ask(episode)
+        raise error
+
+
+def test_an_episode_that_raises_is_trained_on_and_counts_in_an_evaluation(swarm, steps, exported):
+    with swarm("train.batch_size=1") as url:
+        client = SwarmClient(url)
+        play(client, "solved", 1.0, episode_type="eval")
+        for _ in range(3):
+            raising(client, "hard", episode_type="eval")
+        raising(client, "hard", ToolUnavailableError(), episode_type="eval")
+        raising(client, Task(task_id="a"))
+        play(client, "a", 1.0)
+        start, step = steps(1).values()
+    assert (start["val/reward"], start["val/failed"], start["val/missing"]) == (0.25, 4, 1)
+    assert (step["train/reward"], step["train/updated"]) == (0.5, 1)
+    assert sorted(each["ending"] for each in exported().values() if each["step"]) == ["failed", "finished"]
+
+
+def test_the_executor_does_not_run_a_failed_episode_again(swarm):
+    errors = [ValueError("no JSON"), ToolUnavailableError()]
+
+    def job():
+        with client.episode("task") as episode:
+            ask(episode)
+            raise errors.pop()
+
+    with swarm() as url, PeriodicDrainThreadPoolExecutor(1) as executor:
+        client = SwarmClient(url)
+        assert isinstance(executor.submit(job).exception(60), ValueError)

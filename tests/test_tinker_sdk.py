@@ -273,10 +273,11 @@ def test_a_resumed_learner_continues_exactly(service, server, batch, tmp_path):
     assert resumed.step(*batch) == metrics
     np.testing.assert_array_equal(scores(server, resumed.export("next")), expected)
 
-    warm = TinkerLearner(service, replace(SETTINGS, lora_rank=8, load_checkpoint_path=paths["state_path"]), None)
+    with pytest.raises(InputError, match="it is 8, but the checkpoint has rank 4"):
+        TinkerLearner(service, replace(SETTINGS, lora_rank=8, load_checkpoint_path=paths["state_path"]), None)
+    warm = TinkerLearner(service, replace(SETTINGS, load_checkpoint_path=paths["state_path"]), None)
     assert warm.step(*batch) == metrics  # the same weights, but a new optimiser
     assert abs(scores(server, warm.export("next")) - expected).max() > 0.01
-    assert warm.notices == ["lora_rank=8 is ignored: the checkpoint has rank 4."]
 
     with pytest.raises(InputError, match="is of any/model"):
         TinkerLearner(service, replace(SETTINGS, model_name="other/model"), tmp_path / "checkpoint")

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 from agl_ray.emitter import get_reward_value, is_reward_span
-from agl_ray.emitter.operations import OPERATION_NAME
-from agl_ray.emitter.rewards import REWARD
+from agl_ray.emitter.operations import OPERATION_NAME, REWARD
 from agl_ray.tracer.chat_spans import is_call
+from agl_ray.tracer.origin import agent_name
 from agl_ray.types import Span
 
-# Where frameworks put an agent's name.
-_NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
 ANY_AGENT = "*"
 
 
@@ -44,7 +42,7 @@ class SpanTree:
 
     def matching_agent(self, call: Span, pattern: str | None) -> str | None:
         """The name of the nearest enclosing agent, or None if `pattern` is not found in it."""
-        name = next(filter(None, map(_agent_name, self.ancestors(call))), None)
+        name = next(filter(None, (agent_name(span.attributes) for span in self.ancestors(call))), None)
         if pattern is None:
             return name or ANY_AGENT
         return name if name and re.search(pattern, name) else None
@@ -88,15 +86,6 @@ def _attach(
             if call is latest or id(call) not in rewards:
                 rewards[id(call)] = value
     return [rewards.get(id(call)) for call in calls]
-
-
-def _agent_name(span: Span) -> str | None:
-    keys: tuple[str, ...] = _NAME_KEYS
-    if span.attributes.get("agentops.span.kind") == "agent":
-        keys += ("operation.name",)
-    if span.attributes.get("type") == "agent":
-        keys += ("agentlightning.operation.input.name",)
-    return next((str(span.attributes[key]) for key in keys if key in span.attributes), None)
 
 
 def _duration(span: Span) -> float:

@@ -25,6 +25,7 @@ class Placed:
     turns: list[Turn]
     closing: float
     unplaced: int
+    parts: dict[str, float]  # each summed over the calls
 
 
 def place_rewards(
@@ -41,7 +42,7 @@ def place_rewards(
             own[named.get(span.sequence_id) or _call_before(span.sequence_id, calls)] = span
     total = _value(final) if final else math.fsum(map(_value, own.values())) if own else None
     if not trained:
-        return Placed(total, [], 0, 0)
+        return Placed(total, [], 0, 0, _parts(final) if final else {})
     last = trained[-1].sequence_id
     if final and (owner := _call_before(final.sequence_id, trained) or last) not in own:
         own[owner], final = final, None
@@ -58,7 +59,10 @@ def place_rewards(
         return Turn(number, reward, parts, _bounded(str(observation)))
 
     unplaced = len(own.keys() - {call.sequence_id for call in calls})
-    return Placed(total, [turn(call.sequence_id) for call in trained], _value(final) if final else 0, unplaced)
+    turns = [turn(call.sequence_id) for call in trained]
+    names = dict.fromkeys(name for each in turns for name in each.parts)
+    parts = {name: math.fsum(each.parts.get(name, 0) for each in turns) for name in names}
+    return Placed(total, turns, _value(final) if final else 0, unplaced, parts)
 
 
 def _named_call(reward: Span, calls: Sequence[Span], tree: SpanTree) -> int | None:

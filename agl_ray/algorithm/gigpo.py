@@ -20,7 +20,14 @@ class GiGPO(GRPO):
         steps = step_advantages(
             group, settings.gamma, settings.step_similarity, settings.divide_by_std, settings.intrinsic_coef
         )
-        return {
+        advantages = {
             outcome: tuple(np.add(episode, np.multiply(settings.step_weight, step)).tolist())
             for outcome, episode, step in zip(group, episodes, steps, strict=True)
         }
+        # Discounting, or a step that nothing else saw, could lift a failed episode's call above a finished one's.
+        finished = [each for each in group if each.ending == "finished"]
+        if finished and self.config.rollout.failure_reward is None:
+            cap = min(min(advantages[each]) for each in finished)
+            for failed in (each for each in group if each.ending == "failed"):
+                advantages[failed] = tuple(min(advantage, cap) for advantage in advantages[failed])
+        return dict(advantages)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.config import ConfigSource, load_config
+from agl_ray.config import ConfigSource
 from agl_ray.rl.advantages import Advantages, grpo_advantages, scored
 from agl_ray.types.training import Group, Outcome
 
@@ -15,10 +15,10 @@ class GRPO(WeightTraining):
 
     def __init__(self, config: ConfigSource) -> None:
         """`config` is the config tree, as a path, a dict or OmegaConf. It is checked at once."""
-        self.config = load_config(config, [f"algorithm.name={self._name}"])
+        self.config = self._load(config, self._name)
 
     def advantages(self, groups: Sequence[Group]) -> Advantages:
-        each = (self._within(scored(group, self.config.rollout.failure_reward)) for group in groups)
+        each = (self._within(scored(group)) for group in groups)
         return {outcome: advantage for of_group in each for outcome, advantage in of_group.items()}
 
     def _within(self, group: list[Outcome]) -> Advantages:

@@ -52,7 +52,7 @@ class Hosting:
         if config.store.port and not config.store.url:
             listen(self.store_host, config.store.port, "store").close()
         if self.proxy is None:
-            return ProxySettings()
+            return ProxySettings().with_models_of(config)
         if self.proxy.is_running():
             raise InputError("llm_proxy: it is already running. Stop it: the run serves the model on its port.")
         settings = ProxySettings(self.proxy.host, self.proxy.port, self.proxy.hosted_settings())
@@ -62,7 +62,7 @@ class Hosting:
                 "weights being trained nor their token ids. Remove that entry: the run serves this model itself."
             )
         listen(settings.host, settings.port, "proxy").close()
-        return settings
+        return settings.with_models_of(config)
 
 
 def agent_match_of(adapter: Any) -> str | None:

@@ -30,7 +30,7 @@ def check_plugins(config: Config) -> None:
 def own_advantages(config: Config, groups: Sequence[Group]) -> Advantages:
     name = config.algorithm.advantage or ""
     function, advantages = import_named("algorithm.advantage", name), Advantages()
-    for group in filter(None, (scored(group, config.rollout.failure_reward) for group in groups)):
+    for group in filter(None, map(scored, groups)):
         given = function(group)
         try:
             for outcome, own in zip(group, given, strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.config import ConfigSource, load_config
+from agl_ray.config import ConfigSource
 from agl_ray.config.tasks import is_conversation
 from agl_ray.loop.batches import Demonstrate
 from agl_ray.rl.advantages import Advantages, best_rollouts
@@ -21,7 +21,7 @@ class SFT(WeightTraining):
 
     def __init__(self, config: ConfigSource) -> None:
         """`config` is the config tree, as a path, a dict or OmegaConf. It is checked at once."""
-        self.config = load_config(config, ["algorithm.name=sft"])
+        self.config = self._load(config, "sft")
         self._given = False
 
     def advantages(self, groups: Sequence[Group]) -> Advantages:
@@ -39,15 +39,18 @@ class SFT(WeightTraining):
 
         self._given = self._has_conversations(tasks)
         self.notes = [
+            *self.notes,
             "The tasks are conversations, so their replies are trained on as given."
             if self._given
-            else "SFT ignores step rewards, except in a rollout's total."
+            else "SFT ignores step rewards, except in a rollout's total.",
         ]
         if not self._given:
             return None
         for index in range(len(tasks)):
             try:
-                as_calls(codec, tasks[index])
+                as_calls(codec, task := tasks[index])
+                if "rollout_id" in task and task.get("mode") in ("val", "test"):
+                    raise ValueError("it is from a validation, which must stay unseen. Export the chats again")
             except ValueError as error:
                 raise InputError(f"data.train: conversation {index + 1} cannot be used: {error}.") from None
         return functools.partial(as_calls, codec)

@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
 from agl_ray.litagent import LitAgent
-from agl_ray.llm_proxy.hosted import HostedSettings, ModelConfig
-from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_resource
+from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
+from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_recorder, policy_resource
 from agl_ray.loop.batches import rules_of
 from agl_ray.loop.terminal import Terminal
 from agl_ray.runner import LitAgentRunner
@@ -19,13 +19,24 @@ from agl_ray.tracer import AgentOpsTracer
 from agl_ray.types import RolloutMode
 from agl_ray.types.training import Group
 
+if TYPE_CHECKING:
+    from agl_ray.llm_proxy.recorder import Recorder
+
 TRIAL = "trial"  # its run id
 
 
 class Trial:
-    def __init__(self, config: Config, store: LightningStore, terminal: Terminal, hosted: ModelConfig | None) -> None:
-        """`hosted` answers in place of the config's model."""
-        self._config, self._store, self._terminal, self._hosted = config, store, terminal, hosted
+    def __init__(
+        self,
+        config: Config,
+        store: LightningStore,
+        terminal: Terminal,
+        hosted: ModelConfig | None = None,
+        weights: str | None = None,
+    ) -> None:
+        """`hosted`, or the folder `weights`, answers in place of the config's model."""
+        self._config, self._store, self._terminal = config, store, terminal
+        self._hosted, self._weights = hosted, weights
 
     async def play(self, agent: LitAgent[Any], tasks: Sequence[Any], tries: int, mode: RolloutMode) -> list[Group]:
         config, store, batch = self._config, self._store, (TRIAL, 1, mode)
@@ -54,41 +65,56 @@ class Trial:
 
     @contextmanager
     def _endpoint(self) -> Iterator[str]:
+        from agl_ray.llm_proxy.endpoint import Endpoint
+        from agl_ray.llm_proxy.routes import proxy_app
+
+        config, settings = self._config, ProxySettings().with_models_of(self._config).hosted
+        if self._hosted:
+            settings = _in_place_of_policy(settings, self._hosted, config)
+        hosted = HostedModels(self._store, settings) if settings.model_list else None
         with ExitStack() as stack:
-            app = self._hosted_app(self._hosted) if self._hosted else self._own_app(stack)
-            server = HttpServer(app, LOOPBACK, 0, "proxy")
+            own = None if self._hosted and not config.has_frozen_model else self._recorder(stack)
+            server = HttpServer(proxy_app(Endpoint(own, hosted), config.sampler.max_calls), LOOPBACK, 0, "proxy")
             stack.callback(server.stop)
             yield server.url
 
-    def _hosted_app(self, model: ModelConfig) -> Any:
-        from agl_ray.llm_proxy.endpoint import Endpoint
-        from agl_ray.llm_proxy.hosted import HostedModels
-        from agl_ray.llm_proxy.routes import proxy_app
-
-        settings = HostedSettings([model], {"num_retries": 2}, ask_for_token_ids=False)
-        return proxy_app(Endpoint(None, HostedModels(self._store, settings)))
-
-    def _own_app(self, stack: ExitStack) -> Any:
+    def _recorder(self, stack: ExitStack) -> "Recorder":
         from agl_ray.algorithm.weight_training import read_model
-        from agl_ray.engines import EngineSettings, Replica, start_engine
-        from agl_ray.model.files import model_folder
+        from agl_ray.engines import EngineSettings, start_replica
         from agl_ray.model.loading import pick_device
 
         model, sampler = self._config.model, self._config.sampler
         sampler.check_engine()
-        context = read_model(model.name, sampler.max_context).max_context
-        kind = sampler.engine_on(gpus=pick_device().type == "cuda")
         settings = EngineSettings(
-            kind, model.name, model.precision, context, sampler.gpu_memory, False, sampler.tensor_parallel
+            sampler.engine_on(gpus=pick_device().type == "cuda"),
+            self._weights or model.name,
+            model.precision,
+            read_model(model.name, sampler.max_context).max_context,
+            sampler.gpu_memory,
+            shares_gpu=False,
+            tensor_parallel=sampler.tensor_parallel,
+            frozen_model=model.name if self._config.has_frozen_model else None,
         )
-        engine = start_engine(settings)
-        stack.callback(engine.close)
-        replica = Replica(engine, str(model_folder(model.name)))
+        replica = start_replica(settings)
+        for engine in replica.engines:
+            stack.callback(engine.close)
 
         async def generate(prompt: Any, sampling: Any, weights: Any, group: str | None) -> Any:
             return await replica.generate(prompt, sampling, weights)
 
-        return policy_app(self._config, ProxySettings(), self._store, TRIAL, generate)
+        return policy_recorder(self._config, self._store, TRIAL, generate)
+
+
+def _in_place_of_policy(others: HostedSettings, model: ModelConfig, config: Config) -> HostedSettings:
+    """It gets the policy's names, and the settings that the config gives the policy's validation."""
+    wanted = {"temperature": config.sampler.val_temperature, "max_tokens": config.sampler.max_tokens}
+    overrides = {field: value for field, value in wanted.items() if value is not None}
+    roles = {model["model_name"]: "policy"} | config.roles
+    as_policy = {name: overrides if role == "policy" else {} for name, role in roles.items() if role != "frozen"}
+    entries: list[ModelConfig] = [{"model_name": name, "litellm_params": model["litellm_params"]} for name in as_policy]
+    return HostedSettings(
+        [*others.model_list, *entries], {"num_retries": 2}, ask_for_token_ids=False, as_policy=as_policy
+    )
 
 
 @contextmanager

@@ -12,8 +12,9 @@ from agl_ray.algorithm.base import Algorithm
 from agl_ray.algorithm.hosting import Hosting, agent_match_of
 from agl_ray.algorithm.plugins import check_plugins, own_advantages
 from agl_ray.cluster.jobs import lasting_folder
-from agl_ray.config import Config, load_config
-from agl_ray.config.tasks import check_for_agent, check_tasks
+from agl_ray.config import Config, ConfigSource, load_config
+from agl_ray.config.load import read_tree
+from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
 from agl_ray.execution.strategies import serving
 from agl_ray.litagent.copies import copy_agent
 from agl_ray.litagent.imports import resolve_in_driver
@@ -22,9 +23,10 @@ from agl_ray.loop.batches import Batches, Demonstrate
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.episodes import Episodes
 from agl_ray.loop.explorations import Explorations
-from agl_ray.loop.launch import launch
+from agl_ray.loop.launch import launch, nothing_to_do
 from agl_ray.loop.loggers import check_loggers, logging_to_services
 from agl_ray.loop.loop import train
+from agl_ray.loop.project import Project
 from agl_ray.loop.run_folder import RunFolder, read_json
 from agl_ray.loop.terminal import Terminal
 from agl_ray.loop.view import FolderView
@@ -39,6 +41,7 @@ from agl_ray.utils.collector import collector_paused
 if TYPE_CHECKING:
     from agl_ray.chat import ChatCodec
 
+_FIXED_LENGTH = 512  # only a scale, for the aggregation of that name
 _BatchesFrom = Callable[[Backend, Terminal], AbstractContextManager[Batches]]
 
 
@@ -51,10 +54,23 @@ class WeightTraining(Algorithm, ABC):
     def advantages(self, groups: Sequence[Group]) -> Advantages:
         """The rollouts to train on."""
 
+    def _load(self, config: ConfigSource, name: str) -> Config:
+        """The class names the algorithm. A file that names the default one serves every class."""
+        section = read_tree(config).get("algorithm")
+        written = section.get("name", name) if isinstance(section, dict) else name
+        if written not in (name, "grpo"):
+            raise InputError(
+                f"algorithm.name: the config says {written}, but the class is {type(self).__name__}. "
+                "Use the class of that name, or leave the key out."
+            )
+        if written != name:
+            self.notes = [f"The algorithm is {type(self).__name__}, the class, in place of the config's grpo."]
+        return load_config(config, [f"algorithm.name={name}"])
+
     def assign_credit(self, groups: Sequence[Group]) -> list[Update]:
         config = self.config
         advantages = own_advantages(config, groups) if config.algorithm.advantage else self.advantages(groups)
-        shape = config.train.mini_batches, config.train.epochs, config.sampler.max_tokens
+        shape = config.train.mini_batches, config.train.epochs, config.sampler.max_tokens or _FIXED_LENGTH
         return plan_updates(advantages, config.algorithm.aggregation, *shape)
 
     def with_steps(self, steps: int) -> "WeightTraining":
@@ -72,6 +88,9 @@ class WeightTraining(Algorithm, ABC):
         # The checks go from cheap to costly, and so do the imports.
         own_tasks = hosting.desk is None
         _check_config(self.config, own_tasks)
+        if own_tasks and (data := self.config.data):
+            tasks = load_tasks("data.train", data.train) if tasks is None and data.train else tasks
+            val_tasks = load_tasks("data.val", data.val) if val_tasks is None and data.val else val_tasks
         self._check_tasks(hosting, tasks, val_tasks)
         with _reachable(hosting) as store_url:
             config = hosting.applied_to(self.config, store_url)
@@ -103,7 +122,8 @@ class WeightTraining(Algorithm, ABC):
                 kind = Explorations if config.algorithm.name == "empo2" else Batches
                 yield kind(config, run, backend, terminal, tasks, val_tasks, demonstrate, hosting.finish)
 
-            self._launch(plan, batches_from, val_tasks is not None, hosting)
+            project = Project.of(config, crew and crew.agent, tasks, val_tasks)
+            self._launch(plan, project, batches_from, hosting)
         return run
 
     def _check_tasks(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> None:
@@ -116,8 +136,8 @@ class WeightTraining(Algorithm, ABC):
         if hosting.crew:
             check_for_agent(resolve_in_driver(hosting.crew.agent), given)
 
-    def _launch(self, plan: Plan, batches_from: _BatchesFrom, validates: bool, hosting: Hosting) -> None:
-        config, run = plan.config, plan.run
+    def _launch(self, plan: Plan, project: Project, batches_from: _BatchesFrom, hosting: Hosting) -> None:
+        config, run, validates = plan.config, plan.run, project.val_tasks is not None
 
         async def training() -> None:
             with batches_from(backend, terminal) as batches:
@@ -132,7 +152,11 @@ class WeightTraining(Algorithm, ABC):
             return hosting.stop.is_set()
 
         with Terminal(config.train.steps, hosting.output) as terminal:
-            with launch(run, config) as notes:
+            if finished := nothing_to_do(run, config, project):
+                terminal.say(finished)
+                terminal.say_where_the_model_is(run)
+                return
+            with launch(run, config, project) as notes:
                 self._introduce(plan, terminal, notes)
                 if not run.is_finished(config.train.steps, validates):
                     with (

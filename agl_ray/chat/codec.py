@@ -5,6 +5,7 @@ text begins with the text of an earlier call, that call's ids are reused and onl
 """
 
 import bisect
+import copy
 import hashlib
 import json
 import unicodedata
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from agl_ray.chat.grammar import Grammars
 from agl_ray.chat.template import ChatTemplate
@@ -52,6 +53,26 @@ class ChatCodec:
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         self.vocabulary = len(self._tokenizer)
         self.grammars = Grammars(folder)
+
+    def save(self, folder: Path, temperature: float, max_tokens: int | None) -> None:
+        """Writes the tokenizer, the template and the sampling settings by which others get the replies that we do."""
+        tokenizer = copy.copy(self._tokenizer)
+        tokenizer.chat_template = self.template.source
+        tokenizer.save_pretrained(folder)
+        # Each is spelt out, since transformers would otherwise keep only the 50 likeliest tokens.
+        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+        GenerationConfig(
+            do_sample=bool(temperature),
+            repetition_penalty=1.0,
+            max_new_tokens=max_tokens,
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=list(self.stop_ids),
+            pad_token_id=tokenizer.pad_token_id,
+            **sampling,
+        ).save_pretrained(folder)
+        if not temperature:  # vLLM does not read `do_sample`, and transformers refuses to write this
+            file = folder / "generation_config.json"
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"temperature": 0.0}, indent=2))
 
     def with_start(self, text: str) -> str:
         """Bare text, after the start token if the tokenizer adds one."""

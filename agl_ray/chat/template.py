@@ -4,22 +4,19 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-from agl_ray.chat.dialects import CLOSE, DIALECTS, OPEN, Dialect, Hermes, Marker, ToolCall
+from agl_ray.chat.dialects import DIALECTS, Dialect, Hermes, Marker, ToolCall
 from agl_ray.chat.grammar import json_rule
 from agl_ray.types.training import Message, Tool
 
 _THINK, _END_THINK = "<think>", "</think>"
 _HELLO = [{"role": "user", "content": "Hello"}]
 _PROBE = Tool("probe_tool", "probe description", {"type": "object", "properties": {"word": {"type": "string"}}})
-_TOOL_GUIDE = (
-    "You can use these tools:\n{}\n\nTo use one, write:\n"
-    f'{OPEN}\n{{{{"name": "the tool", "arguments": {{{{...}}}}}}}}\n{CLOSE}'
-)
+_TOOL_PREAMBLE = Path(__file__).with_name("tool_preamble.jinja")
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,8 @@ class ChatTemplate:
         self.thinks = _END_THINK in self._source
         own = self._own_dialect()
         self.knows_tools, self._dialect = own is not None, own or Hermes()
+        # What we render, and so what an export must have.
+        self.source = tokenizer.chat_template if self.knows_tools else self._with_tool_preamble()
 
     def takes(self, option: str) -> bool:
         return option in self._source
@@ -48,10 +47,10 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
     ) -> str:
         options = dict(options or {})
-        if not self.knows_tools:
-            return self._apply(self._with_guide(_in_plain_text(messages), tools), **options)
         messages = [_with_parsed_arguments(message) for message in messages]
         offered = [tool.as_openai() for tool in tools] or None
+        if not self.knows_tools:
+            return self._apply(messages, tools=offered, chat_template=self.source, **options)
         return self._apply(messages if self._dialect.several else _one_call_each(messages), tools=offered, **options)
 
     def read(self, prompt: str, text: str, tools: Sequence[Tool]) -> Reading:
@@ -114,17 +113,13 @@ class ChatTemplate:
                         return dialect
         return None
 
-    def _with_guide(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-        if not tools:
-            return messages
-        listed = (json.dumps(tool.as_openai()["function"], ensure_ascii=False) for tool in tools)
-        guide, first = _TOOL_GUIDE.format("\n".join(listed)), messages[0]
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{guide}"}, *messages[1:]]
+    def _with_tool_preamble(self) -> str:
+        """The template, after lines that turn tools, calls and results into plain messages."""
+        has_system_role = False
         with suppress(ValueError):
-            if "probe" in self._apply([{"role": "system", "content": "probe"}, *_HELLO]):
-                return [{"role": "system", "content": guide}, *messages]
-        return [first | {"content": f"{guide}\n\n{first['content']}"}, *messages[1:]]
+            has_system_role = "probe" in self._apply([{"role": "system", "content": "probe"}, *_HELLO])
+        preamble = _TOOL_PREAMBLE.read_text(encoding="utf-8").replace("HAS_SYSTEM_ROLE", json.dumps(has_system_role))
+        return preamble.rstrip() + self._tokenizer.get_chat_template()
 
 
 def _with_parsed_arguments(message: Message) -> Message:
@@ -140,22 +135,6 @@ def _with_parsed_arguments(message: Message) -> Message:
             arguments = from_json(arguments or "{}")
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
-
-
-def _in_plain_text(messages: Sequence[Message]) -> list[Message]:
-    """For a template without tools: calls become the assistant's text, and results the user's."""
-    plain = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in map(_with_parsed_arguments, run):
-            if calls := message.get("tool_calls"):
-                blocks = [f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}" for call in calls]
-                message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *blocks]))}
-            plain.append(message)
-    return plain
 
 
 def _one_call_each(messages: list[Message]) -> list[Message]:

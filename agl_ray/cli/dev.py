@@ -17,6 +17,7 @@ from agl_ray.loop import scores
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.order import tasks_of_step
 from agl_ray.loop.terminal import Terminal
+from agl_ray.rl.failures import with_failure_rewards
 from agl_ray.rl.packs import samples_of, tree_pack
 from agl_ray.rl.updates import Update, advantages_in
 from agl_ray.store import InMemoryLightningStore, LightningStore
@@ -34,7 +35,7 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     store = InMemoryLightningStore()
     with Terminal(1) as terminal:
         if algorithm.needs_rollouts(every, None):
-            agent, trial = required_agent(config, search_folders(file)), Trial(config, store, terminal, None)
+            agent, trial = required_agent(config, search_folders(file)), Trial(config, store, terminal)
             check_for_agent(agent, {"data.train": every})
             groups = run_coroutine(trial.play(agent, tasks, config.algorithm.group_size, "train"))
         else:
@@ -52,7 +53,8 @@ async def _given(algorithm: WeightTraining, store: LightningStore, tasks: list[A
 
 async def _report(algorithm: WeightTraining, store: LightningStore, groups: list[Group], terminal: Terminal) -> None:
     config, has_critic = algorithm.config, algorithm.config.algorithm.name == "ppo"
-    update = {name: credit for each in algorithm.assign_credit(groups) for name, credit in each.items()}
+    trained = with_failure_rewards(groups, config.rollout.failure_reward, config.algorithm.intrinsic_coef)
+    update = {name: credit for each in algorithm.assign_credit(trained) for name, credit in each.items()}
     advantages = advantages_in([update], has_critic)
     errors: set[str] = set()
     for group in groups:
@@ -66,15 +68,14 @@ async def _report(algorithm: WeightTraining, store: LightningStore, groups: list
                 errors.add(error)
             terminal.say(describe_episode(episode, advantage, start if place else ()))
         terminal.say("")
-    outcomes = scores.outcomes_of(groups)
-    metrics = {"step": 1} | scores.train_metrics(groups, scores.failure_reward(config, [], groups))
-    mean = f"Mean reward {metrics['train/reward']:.3f}" if "train/reward" in metrics else "No reward"
-    terminal.say(f"{mean} in {len(outcomes)} rollouts, of which {metrics['rollouts/failed']} earned none.")
+    outcomes, floor = scores.outcomes_of(groups), scores.Floor.of(config.rollout.failure_reward, [], groups)
+    metrics = {"step": 1} | scores.train_metrics(groups, trained, floor)
+    terminal.say(f"Mean reward {scores.score_of(metrics, 'train')} in {len(outcomes)} rollouts.")
     terminal.say(await _what_is_trained(store, update, config.algorithm.computes_every_rollout))
     findings = diagnose(Evidence(config, [metrics], groups, ended=True))
     terminal.say(describe_findings([replace(each, error=None) for each in findings], "above, "))
     if not any(outcome.calls and outcome.reward is not None for outcome in outcomes):
-        raise RunError("No rollout could be trained on, so `agl train` would stop at its first step.")
+        raise RunError("No rollout finished after a call to train on, so `agl train` would soon stop.")
 
 
 async def _what_is_trained(store: LightningStore, update: Update, every_rollout: bool) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.algorithm.trial import Trial
-from agl_ray.cli.export import find_checkpoint, model_of
+from agl_ray.cli.export import StepChoice, check_starting_weights, find_checkpoint, model_of
 from agl_ray.cli.inputs import read_algorithm, required_agent
 from agl_ray.cli.show import describe_findings
 from agl_ray.config import Config, load_config
@@ -23,10 +23,11 @@ from agl_ray.loop import scores
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.terminal import Terminal
+from agl_ray.rl.advantages import reaches
 from agl_ray.rl.estimates import interval, pass_at
 from agl_ray.store import InMemoryLightningStore
 from agl_ray.types import InputError, RunError
-from agl_ray.types.training import Group
+from agl_ray.types.training import Group, Outcome
 from agl_ray.utils.text import last_line, printable
 
 
@@ -36,7 +37,7 @@ class Exam:
     limit: int | None = None
     samples: int = 1
     pass_reward: float = 1.0
-    step: int | None = None
+    step: StepChoice = None
     hosted: str | None = None
     api_base: str | None = None
 
@@ -58,20 +59,31 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
         raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
     tasks = _tasks(config, exam)
     # A run does not know the folder of its first config, but its tasks are usually there.
-    folders = search_folders(config.data.train if run and config.data else source)
+    folders = search_folders(config.data.train if run and config.data and config.data.train else source)
     agent, label = required_agent(config, folders), exam.hosted or config.model.name
     check_for_agent(agent, {exam.tasks_key: tasks})
     with tempfile.TemporaryDirectory() as scratch, Terminal(1, sys.stderr) as terminal:
+        weights = None
         if run and exam.step != 0 and not exam.hosted:
             step, checkpoint = find_checkpoint(run, exam.step)
-            folder = model_of(checkpoint, Path(scratch, "model"))
-            config = config.model_copy(update={"model": config.model.model_copy(update={"name": str(folder)})})
-            label = f"{source}, step {step}"
-        trial = Trial(config, InMemoryLightningStore(), terminal, _hosted(config, exam))
+            weights, label = str(model_of(run, checkpoint, Path(scratch, "model"))), f"{source}, step {step}"
+            config = _in_precision_of(run, config)
+        elif run and not exam.hosted and config.model.name == run.read_config().model.name:
+            check_starting_weights(run)
+        trial = Trial(config, InMemoryLightningStore(), terminal, _hosted(exam), weights)
         groups = run_coroutine(trial.play(agent, tasks, exam.samples, "val"))
-        if findings := diagnose(Evidence(config, [], groups, ended=True, training=False, hosted=bool(exam.hosted))):
+        if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
             terminal.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
-    return {"model": label} | _figures(config, groups, exam)
+    floor = scores.Floor.of(config.rollout.failure_reward, run.logged_steps() if run else [], groups)
+    return {"model": label} | _figures(groups, floor, exam)
+
+
+def _in_precision_of(run: RunFolder, config: Config) -> Config:
+    """On another machine `auto` might round fp32 weights, and so score another model."""
+    bits = [step["learner/bits"] for step in run.logged_steps() if "learner/bits" in step]
+    if config.model.precision == "auto" and bits[-1:] == [32]:
+        return load_config(config, ["model.precision=fp32"])
+    return config
 
 
 def _tasks(config: Config, exam: Exam) -> list[Any]:
@@ -82,41 +94,51 @@ def _tasks(config: Config, exam: Exam) -> list[Any]:
     return [tasks[index] for index in range(len(tasks))[: exam.limit]]
 
 
-def _hosted(config: Config, exam: Exam) -> ModelConfig | None:
+def _hosted(exam: Exam) -> ModelConfig | None:
     if not exam.hosted:
         return None
-    defaults = {"temperature": config.sampler.val_temperature, "max_tokens": config.sampler.max_tokens}
     place = {"api_base": exam.api_base} if exam.api_base else {}
-    return {"model_name": exam.hosted, "litellm_params": {"model": exam.hosted, **place, **defaults}}
+    return {"model_name": exam.hosted, "litellm_params": {"model": exam.hosted, **place}}
 
 
-def _figures(config: Config, groups: Sequence[Group], exam: Exam) -> dict[str, Any]:
-    outcomes, failure_reward = scores.outcomes_of(groups), scores.failure_reward(config, [], groups)
-    failed = [outcome for outcome in outcomes if outcome.reward is None]
-    error = most_typical(failed, lambda outcome: outcome.error)[0].error if failed else None
-    if len(failed) == len(outcomes):
-        raise RunError(f"None of the {len(outcomes)} rollouts earned a reward, so there is no score.")
-    means = [scores.score(group.outcomes, failure_reward) for group in groups]
-    passes = [
-        sum(each.reward is not None and each.reward >= exam.pass_reward and not each.second_chance for each in tries)
-        for tries in (group.outcomes for group in groups)
-    ]
-    rewards = [failure_reward if each.reward is None else each.reward for each in outcomes]
-    ks = sorted({*(2**power for power in range(exam.samples.bit_length())), exam.samples})
+def _figures(groups: Sequence[Group], floor: scores.Floor, exam: Exam) -> dict[str, Any]:
+    outcomes = scores.outcomes_of(groups)
+    unfinished = [outcome for outcome in outcomes if outcome.ending != "finished"]
+    error = most_typical(unfinished, lambda outcome: outcome.error)[0].error if unfinished else None
+    tries = [measured for group in groups if (measured := list(filter(scores.is_measured, group.outcomes)))]
+    if all(each.ending == "no_reward" for of_task in tries for each in of_task):
+        raise RunError(f"None of the {len(outcomes)} rollouts earned a reward with the model, so there is no score.")
+    rewards = [scores.rewards_of(of_task, floor) for of_task in tries]
+    means = list(map(statistics.fmean, rewards))
+    failed = sum(each.reward is None for of_task in tries for each in of_task)
     return {
-        "tasks": len(groups),
-        "rollouts": len(outcomes),
+        "tasks": len(tries),
+        "rollouts": sum(map(len, tries)),
         "mean": statistics.fmean(means),
-        "interval": interval(means, bounded=all(0 <= reward <= 1 for reward in rewards)),
-        "pass_at": {str(k): statistics.fmean(pass_at(k, exam.samples, count) for count in passes) for k in ks},
+        "is_upper_bound": bool(failed) and not floor.is_known,
+        "interval": interval(means, bounded=all(0 <= reward <= 1 for of_task in rewards for reward in of_task)),
+        "pass_at": _pass_rates(tries, exam.pass_reward),
         "pass_reward": exam.pass_reward,
-        "failed": len(failed),
-        "second_chances": sum(each.second_chance for each in outcomes if each.reward is not None),
-        "failure_reward": failure_reward,
+        "failed": failed,
+        "lost": sum(each.ending == "lost" for each in outcomes),
+        "without_replies": sum(each.ending == "finished" and not each.replies for each in outcomes),
+        "missing": len(outcomes) - sum(map(len, tries)),
+        "failure_reward": floor.reward,
         "error": error,
         "calls": sum(each.calls + each.foreign_calls for each in outcomes),
         "truncated_calls": None if exam.hosted else sum(each.truncated_calls for each in outcomes),
     }
+
+
+def _pass_rates(tries: Sequence[Sequence[Outcome]], pass_reward: float) -> dict[str, float]:
+    """For k = 1, 2, 4 and so on, up to the tries that every task has had."""
+    most = min(map(len, tries))
+    counts = [
+        (len(of_task), sum(each.reward is not None and reaches(each.reward, pass_reward) for each in of_task))
+        for of_task in tries
+    ]
+    ks = sorted({*(2**power for power in range(most.bit_length())), most})
+    return {str(k): statistics.fmean(pass_at(k, *count) for count in counts) for k in ks}
 
 
 def describe(report: dict[str, Any], as_json: bool) -> str:
@@ -126,12 +148,21 @@ def describe(report: dict[str, Any], as_json: bool) -> str:
     passes = ", ".join(f"pass@{k} {share:.3f}" for k, share in report["pass_at"].items())
     lines = [
         "{model}: {rollouts} rollouts of {tasks} tasks".format(**report),
-        f"Mean reward {report['mean']:.3f} ({within})",
+        f"Mean reward {'at most ' if report['is_upper_bound'] else ''}{report['mean']:.3f} ({within})",
         f"{passes} (a reward of {report['pass_reward']:g} or more passes)",
         "Failed: {failed}".format(**report),
     ]
-    if report["failed"] or report["second_chances"]:
-        lines[-1] += ", and {second_chances} more before a retry. Each counts as {failure_reward:g}.".format(**report)
+    if report["failed"]:
+        lines[-1] += ". Each counts as {failure_reward:g}.".format(**report)
+    if report["is_upper_bound"]:
+        lines[-1] += " It might have earned less: set rollout.failure_reward to the lowest reward that there can be."
+    if report["lost"]:
+        lines.append("Missing: {lost} more failed before a reply, or through no fault of the model.".format(**report))
+    if report["without_replies"]:
+        lines.append(
+            "Missing: {without_replies} more never called the model, and are not counted as tries. "
+            "Turn off the client's cache of replies.".format(**report)
+        )
     if report["error"]:
         lines.append(f"The commonest error: {last_line(report['error'])}")
     if report["truncated_calls"]:

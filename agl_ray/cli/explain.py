@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agl_ray.cli.show import describe_advantage, describe_episode, describe_findings
 from agl_ray.loop.run_folder import read_json
+from agl_ray.loop.scores import score_of
 from agl_ray.loop.view import FolderView
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
@@ -26,9 +27,11 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
         return json.dumps({"findings": listed, "state": status["state"], "step": status["step"], "error": error})
     lines = [f"{view.name}: {status['state']}, at step {status['step']}."]
     steps = await view.steps()
-    for key in ("train/reward", "val/reward"):
-        if rewards := [step[key] for step in steps if key in step]:
-            lines.append(f"{key}: {rewards[0]:.3f} at first, {rewards[-1]:.3f} now.")
+    floor = view.run.floor(steps)
+    for mode in ("train", "val"):
+        if rewards := [score for step in steps if (score := score_of(step, mode, floor))]:
+            lines.append(f"{mode}/reward: {rewards[0]} at first, {rewards[-1]} now.")
+    lines += [f"From step {change.step} on: {change}." for change in view.run.read_history().changes]
     if error:
         lines.append(f"It stopped with this error: {error}")
     return "\n".join([*lines, "", describe_findings(findings, f"agl explain {shlex.quote(str(path))} --rollout ")])

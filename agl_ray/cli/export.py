@@ -4,19 +4,23 @@ import asyncio
 import json
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from agl_ray.cli.model_card import model_card
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.checkpoints import remote_weights
+from agl_ray.loop.project import Project
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.view import FolderView
+from agl_ray.model.files import model_folder, weights_digest
 from agl_ray.types import InputError
+from agl_ray.types.training import Metrics
 
 Page = list[dict[str, Any]]
+StepChoice = int | Literal["best"] | None
 _EXPORT_START = b'{"rollout_id"'
 
 
@@ -26,14 +30,14 @@ def export_run(
     rollouts: Path | None,
     adapter: Path | None = None,
     chats: Path | None = None,
-    step: int | None = None,
+    step: StepChoice = None,
 ) -> None:
     view = FolderView(path)
     folders = {kind: target for kind, target in (("model", model), ("adapter", adapter)) if target}
     files = {kind: target for kind, target in (("rollouts", rollouts), ("chats", chats)) if target}
     if not (targets := [*folders.values(), *files.values()]):
         raise InputError("Say what to export: --model DIR, --adapter DIR, --rollouts FILE or --chats FILE.")
-    if step and not folders:
+    if step is not None and not folders:
         raise InputError("--step: it chooses a checkpoint, so it goes with --model or --adapter.")
     if len({target.resolve() for target in targets}) < len(targets):
         raise InputError("Two exports have the same path. Give each its own.")
@@ -45,21 +49,43 @@ def export_run(
         run_coroutine(_export_rows(view, kind, target))
 
 
-def model_of(checkpoint: Path, scratch: Path) -> Path:
+def read_step(text: str | None) -> StepChoice:
+    if text is None:
+        return None
+    if text == "best":
+        return "best"
+    if not text.isdecimal():
+        raise InputError(f"--step: {text!r} is neither a step's number nor `best`.")
+    return int(text)
+
+
+def model_of(run: RunFolder, checkpoint: Path, scratch: Path) -> Path:
     """Its Hugging Face folder, which for LoRA is written to `scratch`."""
     if (checkpoint / "model").is_dir():
         return checkpoint / "model"
     from agl_ray.learner.lora import write_merged
 
+    check_starting_weights(run)
     write_merged(checkpoint / "adapter", scratch)
     return scratch
 
 
-def find_checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
+def check_starting_weights(run: RunFolder) -> None:
+    name = run.read_config().model.name
+    if Project(weights=weights_digest(name)).differs(run.read_history().project, "weights"):
+        raise InputError(f"model.name: {name} no longer has the weights that the run began with. Put those back.")
+
+
+def find_checkpoint(run: RunFolder, choice: StepChoice) -> tuple[int, Path]:
     """Its step and folder. None is the newest."""
     if not (newest := run.checkpoints.newest_step()):
         raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
-    if (step := step or newest) not in (kept := run.checkpoints.by_step()):
+    kept, step = run.checkpoints.by_step(), newest if choice is None else choice
+    if step == "best":
+        if (best := run.best_step(run.logged_steps(), kept)) is None:
+            raise InputError("--step: no checkpoint has been validated, so none is the best. Leave it out.")
+        step = best
+    if step not in kept:
         raise InputError(
             f"--step: choose a step that has a checkpoint: {', '.join(map(str, kept))}. "
             "train.save_every and train.keep_checkpoints decide which a run has."
@@ -69,18 +95,36 @@ def find_checkpoint(run: RunFolder, step: int | None) -> tuple[int, Path]:
     return step, kept[step]
 
 
-def _export_weights(run: RunFolder, step: int | None, kind: str, target: Path) -> None:
-    step, checkpoint = find_checkpoint(run, step)
+def _export_weights(run: RunFolder, choice: StepChoice, kind: str, target: Path) -> None:
+    step, checkpoint = find_checkpoint(run, choice)
     if kind == "adapter" and not (checkpoint / kind).is_dir():
         raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
+    from agl_ray.chat import ChatCodec
+
+    steps, config = run.logged_steps(), run.read_config()
     with _written_aside(f"--{kind}", target) as aside, _still_kept(checkpoint):
-        if (source := checkpoint / kind if kind == "adapter" else model_of(checkpoint, aside)) != aside:
+        if (source := checkpoint / kind if kind == "adapter" else model_of(run, checkpoint, aside)) != aside:
             shutil.copytree(source, aside, copy_function=shutil.copyfile)
-        card = model_card(run.read_config(), run.logged_steps(), step, is_adapter=kind == "adapter")
+        described = model_folder(config.model.name, weights=False) if kind == "adapter" else aside
+        ChatCodec(described, config.sampler.max_context).save(aside, *_validation_settings(run, steps, step))
+        card = model_card(run, steps, step, is_adapter=kind == "adapter")
         (aside / "README.md").write_text(card, encoding="utf-8")
     print(f"Wrote the {kind} of step {step} to {target}")
+    best = run.best_step(steps, run.checkpoints.by_step())
+    if choice is None and best not in (None, step):
+        print(f"Step {best} validated better. To get that one, add --step best.")
+
+
+def _validation_settings(run: RunFolder, steps: Sequence[Metrics], step: int) -> tuple[float, int | None]:
+    """The temperature and the longest reply. Without a setting, the first is what the agent asked for most often."""
+    settings = run.read_history().settings_at(step)
+    temperature = settings["sampler.val_temperature"]
+    if temperature is None:
+        used = [each["val/temperature"] for each in steps if each["step"] <= step and "val/temperature" in each]
+        temperature = used[-1] if used else 1.0
+    return temperature, settings["sampler.max_tokens"]
 
 
 @contextmanager
@@ -156,13 +200,15 @@ async def _write_chats(pages: AsyncIterator[Page], file: Path) -> str:
     with file.open("w", encoding="utf-8") as lines:
         async for page in pages:
             for rollout in page:
-                chats = rollout["chats"] if rollout["reward"] is not None else []
+                # A validation's would be trained on by whoever imitates the file.
+                chats = rollout["chats"] if rollout["reward"] is not None and rollout["mode"] == "train" else []
                 about = {key: rollout[key] for key in ("rollout_id", "group_id", "mode", "reward")}
                 lines.writelines(
                     json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n" for chat in chats
                 )
                 count, left_out = count + len(chats), left_out + (not chats)
-    return f"{count} conversations" + f" (none of {left_out} rollouts that lack a reward or a call)" * bool(left_out)
+    others = f" (none of {left_out} rollouts that are a validation's, or lack a reward or a call)" if left_out else ""
+    return f"{count} conversations{others}"
 
 
 @contextmanager

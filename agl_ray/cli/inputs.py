@@ -24,7 +24,7 @@ def read_algorithm(file: Path, overrides: Sequence[str]) -> WeightTraining:
 
 
 def training_tasks(algorithm: WeightTraining) -> Dataset[Any]:
-    if (data := algorithm.config.data) is None:
+    if (data := algorithm.config.data) is None or data.train is None:
         key = "data.train_files" if isinstance(algorithm, VERL) else "data.train"
         raise InputError(f"{key}: missing. Name the file of training tasks.")
     return load_tasks("data.train", data.train)

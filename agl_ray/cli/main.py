@@ -157,17 +157,19 @@ def score(
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many tasks.")] = None,
     samples: Annotated[int, typer.Option("-k", "--samples", min=1, max=1024, help="Tries at each task.")] = 1,
     pass_reward: Annotated[float, typer.Option(help="The least reward that passes, for pass@k.")] = 1.0,
-    step: Annotated[int | None, typer.Option(min=0, help="Another checkpoint. 0 is the starting model.")] = None,
+    step: Annotated[str | None, typer.Option(metavar="N|best", help="Its checkpoint. 0 is the starting model.")] = None,
     hosted: Annotated[str | None, typer.Option(metavar="MODEL", help="A hosted model, by its LiteLLM name.")] = None,
     api_base: Annotated[str | None, typer.Option(metavar="URL", help="Where the hosted model is.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a base model, a checkpoint or a hosted model."""
     from agl_ray.cli.evaluate import Exam, describe, evaluate
+    from agl_ray.cli.export import read_step
 
     # What the agent or a library prints must not mix with the report.
     with _exit_codes(), redirect_stdout(sys.stderr):
-        report = evaluate(source, overrides or [], Exam(tasks, limit, samples, pass_reward, step, hosted, api_base))
+        exam = Exam(tasks, limit, samples, pass_reward, read_step(step), hosted, api_base)
+        report = evaluate(source, overrides or [], exam)
     print(describe(report, as_json))
 
 
@@ -179,14 +181,14 @@ def export(
     rollouts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Every rollout with its tokens, as JSON lines or .parquet.")
     ] = None,
-    chats: Annotated[Path | None, typer.Option(metavar="FILE", help="Rewarded conversations, as JSON lines.")] = None,
-    step: Annotated[int | None, typer.Option(min=1, help="Another checkpoint than the newest.")] = None,
+    chats: Annotated[Path | None, typer.Option(metavar="FILE", help="Training conversations, as JSON lines.")] = None,
+    step: Annotated[str | None, typer.Option(metavar="N|best", help="Another checkpoint than the newest.")] = None,
 ) -> None:
     """Write a run's model as a Hugging Face folder, or its rollouts."""
-    from agl_ray.cli.export import export_run
+    from agl_ray.cli.export import export_run, read_step
 
     with _exit_codes():
-        export_run(run, model, rollouts, adapter, chats, step)
+        export_run(run, model, rollouts, adapter, chats, read_step(step))
 
 
 @app.command()

@@ -2,49 +2,76 @@
 
 import re
 from collections.abc import Sequence
-from operator import attrgetter
 from pathlib import Path
 
 import yaml
 
 from agl_ray import __version__
-from agl_ray.config import Config
+from agl_ray.loop.history import AGENT_CODE, VAL_TASKS, Change
+from agl_ray.loop.run_folder import RunFolder
+from agl_ray.loop.scores import Floor, score_of
 from agl_ray.types.training import Metrics
 
 _SETTINGS = (
     "algorithm.name", "algorithm.variant", "algorithm.group_size", "algorithm.kl_coef", "train.batch_size", "train.lr",
-    "model.lora_rank", "sampler.max_tokens", "sampler.temperature", "sampler.val_temperature", "run.seed",
+    "model.lora_rank", "sampler.max_tokens", "sampler.temperature", "sampler.val_temperature", "rollout.failure_reward",
+    "run.seed",
 )  # fmt: skip
 
 
-def model_card(config: Config, steps: Sequence[Metrics], last: int, is_adapter: bool) -> str:
-    steps, base = [step for step in steps if step["step"] <= last], Path(config.model.name)
-    name = re.sub(r"[^\w./ -]", "_", base.name if base.is_absolute() else config.model.name)
+def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adapter: bool) -> str:
+    history, steps = run.read_history(), [step for step in every_step if step["step"] <= last]
+    settings = history.settings_at(last)
+    base = Path(run.read_config().model.name)
+    name = re.sub(r"[^\w./ -]", "_", base.name if base.is_absolute() else str(base))
     header = {
         **({} if base.is_absolute() else {"base_model": name}),
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["agl-ray", config.algorithm.name],
+        "tags": ["agl-ray", settings["algorithm.name"]],
     }
-    rollouts = sum(step.get("rollouts/succeeded", step.get("conversations/given", 0)) for step in steps)
-    settings = [f"| `{key}` | {value} |" for key in _SETTINGS if (value := attrgetter(key)(config)) is not None]
-    scores = [
-        f"| {step['step']} | {step['val/reward']:.3f} | {step['val/succeeded']} | {step['val/failed']} |"
+    rollouts = sum(
+        step.get("rollouts/succeeded", step.get("conversations/given", 0)) + step.get("rollouts/failed", 0)
         for step in steps
-        if "val/reward" in step
-    ]
-    results = ["| Step | Mean reward | Rollouts with a reward | Failed |", "|---|---|---|---|", *scores]
+    )
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# `{name}`, trained with agl-ray\n",
         f"{'A LoRA adapter' if is_adapter else 'The model'} after step {last} of a run with {rollouts} rollouts so "
         f"far, exported by agl-ray {__version__}. The licence of the starting model still applies.\n",
         "## Validation\n",
-        *(results if scores else ["The run was not validated."]),
+        *_validation(steps, run.floor(every_step), last),
         "\nThe reward is that of one agent on its own tasks. Nothing else that the model can do was measured.\n",
         "## Settings\n",
-        "Those of the run's latest start. A resumed run may have had others before.\n",
-        "| Key | Value |\n|---|---|",
-        *settings,
+        f"| Key | Value in step {last} |\n|---|---|",
+        *(f"| `{key}` | {settings[key]} |" for key in _SETTINGS if settings[key] is not None),
+        *_changes([change for change in history.changes if change.step <= last]),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _validation(steps: Sequence[Metrics], floor: Floor, last: int) -> list[str]:
+    scores = {step["step"]: (score, step["val/succeeded"]) for step in steps if (score := score_of(step, "val", floor))}
+    if not scores:
+        return ["The run was not validated."]
+    lines = ["| Step | Mean reward | Finished | Failed | Missing |", "|---|---|---|---|---|"]
+    for step, (score, finished) in scores.items():
+        lines.append(f"| {step} | {score.figure} | {finished} | {score.failed} | {score.missing} |")
+    if any(score.failed or score.missing for score, _ in scores.values()):
+        lines.append(f"\nA failed episode counts as {floor.reward:g}. A missing one could not be measured.")
+    if last not in scores:
+        lines.append(f"\nThese weights, of step {last}, were not validated.")
+    return lines
+
+
+def _changes(changes: Sequence[Change]) -> list[str]:
+    """A value that is text may be a path, so only its key is named."""
+
+    def described(change: Change) -> str:
+        is_plain = all(isinstance(value, int | float | None) for value in (change.before, change.after))
+        return str(change) if is_plain or change.key in (*_SETTINGS, AGENT_CODE, VAL_TASKS) else f"{change.key} changed"
+
+    listed = [
+        f"- From step {change.step} on: {described(change)}." for change in changes if change.key != "train.steps"
+    ]
+    return ["\nEarlier steps had other settings:\n", *listed] if listed else []

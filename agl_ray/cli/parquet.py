@@ -18,7 +18,7 @@ _CALL = {
     "excluded": pa.bool_(),
 }
 _ROLLOUT = {
-    **dict.fromkeys(("rollout_id", "group_id", "mode", "status", "task", "error"), _TEXT),
+    **dict.fromkeys(("rollout_id", "group_id", "mode", "status", "task", "error", "ending"), _TEXT),
     **dict.fromkeys(("step", "attempts"), pa.int64()),
     "reward": pa.float64(),
     "calls": pa.list_(pa.struct(_CALL)),

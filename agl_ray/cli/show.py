@@ -7,10 +7,14 @@ from typing import Any
 from agl_ray.findings import Finding
 from agl_ray.types.training import Message
 
+_ENDINGS = {"failed": "by its own doing", "lost": "not by the model's doing"}
+
 
 def describe_episode(episode: dict[str, Any], about: str, same_start: Sequence[Message] = ()) -> str:
     """`episode` is what the store's `get_episode` gives. Its first messages are left out if they are `same_start`."""
-    reward = "no reward" if episode["reward"] is None else f"reward {episode['reward']:g}"
+    reward = (
+        _ENDINGS.get(episode["ending"], "no reward") if episode["reward"] is None else f"reward {episode['reward']:g}"
+    )
     tries = f"{len(episode['attempts'])} attempts" if episode["attempts"][1:] else None
     lines = [", ".join(filter(None, [f"{episode['rollout_id']}: {episode['status']}", reward, about, tries]))]
     for place, call in enumerate(episode["calls"]):

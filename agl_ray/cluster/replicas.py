@@ -16,8 +16,7 @@ from agl_ray.cluster.placement import HOME_BUNDLE
 from agl_ray.cluster.process import return_free_memory, take_cores
 from agl_ray.cluster.pulse import Pulse
 from agl_ray.cluster.site import Site
-from agl_ray.engines import EngineSettings, Replica, start_engine
-from agl_ray.model.files import model_folder
+from agl_ray.engines import EngineSettings, start_replica
 from agl_ray.types.training import Channel, Ids, Metrics, Reply, Sampling, Weights
 from agl_ray.utils.collector import collector_paused
 
@@ -44,10 +43,7 @@ class EngineHost(LaneEnd):
         site.adopt_model()
         with collector_paused():
             take_cores(sharers)
-            self._engine = start_engine(settings)
-        self._replica = Replica(
-            self._engine, str(model_folder(settings.model)), lambda path: str(site.fetch(Path(path)))
-        )
+            self._replica = start_replica(settings, lambda path: str(site.fetch(Path(path))))
         self._answered = self._checks = 0
         pulse.progress = lambda: f"busy {self._answered}" if self._replica.is_busy else self._checks
 
@@ -66,14 +62,15 @@ class EngineHost(LaneEnd):
         return_free_memory()
 
     async def notices(self) -> list[str]:
-        return self._engine.notices
+        return [notice for engine in self._replica.engines for notice in engine.notices]
 
     async def take_times(self) -> Metrics:
         return self._replica.take_times()
 
     async def check_health(self) -> None:
         self._checks += 1
-        self._engine.check_health()
+        for engine in self._replica.engines:
+            engine.check_health()
 
 
 class BundleGuest(LaneEnd):

@@ -101,6 +101,7 @@ class Sampler:
             config.sampler.gpu_memory,
             layout.shares_gpus,
             config.sampler.tensor_parallel,
+            config.model.name if config.has_frozen_model else None,
         )
         deployment: Any = serve.deployment(**options)(BundleGuest if layout.shares_gpus else EngineHost)
         app = deployment.bind(self._site, settings, layout.sharers(config, self._replicas), group)

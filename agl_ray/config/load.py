@@ -15,12 +15,14 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from agl_ray.config.schema import Config, Section
+from agl_ray.config.schema import DEFAULTS_OF, AlgorithmConfig, Config, Section
 from agl_ray.config.text import read_text
 from agl_ray.types import InputError
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any] | DictConfig
 MAX_CONFIG_BYTES = 2**20
+# These may hold secrets.
+PRIVATE_KEYS = ("agent_config", "models", "command.env", "rollout.runtime_env", "store.url", "run.checkpoint_url")
 _CODE = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+)")
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
@@ -36,7 +38,8 @@ def read_tree(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[Any, 
         source = _escaped(source.model_dump())
     try:
         tree = _read(Path(source)) if isinstance(source, str | os.PathLike) else _plain(source)
-        merged = OmegaConf.merge(tree, *map(_override, overrides))
+        changes = OmegaConf.merge({}, *map(_override, overrides))
+        merged = OmegaConf.merge(_without_outdated_defaults(tree, changes), changes)
         values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
@@ -55,6 +58,7 @@ def check_tree(values: Mapping[Any, Any], folders: list[Path], *, strict: bool =
         config = Config.model_validate(sections, strict=None if strict else False)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+    _check_variant(config.algorithm)
     return _locate_inputs(config, folders)
 
 
@@ -75,6 +79,35 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
         kinds = (field.annotation, *typing.get_args(field.annotation))
         inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
         yield from config_keys(inner[0], f"{name}.") if inner else [(prefix + name, field)]
+
+
+def _without_outdated_defaults(tree: Any, changes: Any) -> Any:
+    """A run's own config.yaml spells out every default, which would hide those of another algorithm or variant."""
+    tree = OmegaConf.create(tree)
+    written, changed = (OmegaConf.to_container(each).get("algorithm") for each in (tree, changes))  # type: ignore[union-attr]
+    if not (isinstance(written, dict) and isinstance(changed, dict) and changed.keys() & {"name", "variant"}):
+        return tree
+    if written.keys() >= AlgorithmConfig.model_fields.keys():
+        for key, default in _defaults(written["name"], written["variant"]).items():
+            if key not in ("name", "variant") and written[key] == default:
+                del tree.algorithm[key]
+    return tree
+
+
+def _defaults(name: Any, variant: Any) -> dict[str, Any]:
+    plain = {key: field.default for key, field in AlgorithmConfig.model_fields.items()}
+    return plain | DEFAULTS_OF.get(str(name), {}) | DEFAULTS_OF.get(str(variant), {})
+
+
+def _check_variant(algorithm: AlgorithmConfig) -> None:
+    without = _defaults(algorithm.name, None)
+    sets = DEFAULTS_OF.get(algorithm.variant or "", {})
+    keys = [key for key in sets if sets[key] != without[key]]
+    if keys and all(getattr(algorithm, key) == without[key] for key in keys):
+        raise InputError(
+            f"algorithm.variant: {algorithm.variant} would have no effect, since the config sets {', '.join(keys)} "
+            "back to the usual values. Leave those keys out, or set algorithm.variant=null."
+        )
 
 
 def _read(path: Path) -> DictConfig:
@@ -127,7 +160,9 @@ def _explain(error: ValidationError) -> str:
     problems: dict[str, str] = {}
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"][: 1 if problem["loc"][0] in fields else 2]))
-        if problem["type"] in ("extra_forbidden", "invalid_key"):
+        if key == "models" and problem["loc"][1:]:  # without its value, which may be a secret
+            key, text = f"models.{problem['loc'][1]}", f"{_reason(problem, error)}."
+        elif problem["type"] in ("extra_forbidden", "invalid_key"):
             text = f"unknown key. {_suggest(key, list(fields))}"
         elif problem["type"] == "missing":
             text = f"missing. Set it: {fields[key].description}"

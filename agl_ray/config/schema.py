@@ -2,7 +2,7 @@
 
 import re
 from importlib.util import find_spec
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,8 +17,10 @@ from pydantic import (
 
 from agl_ray.types.episodes import Until
 from agl_ray.types.errors import InputError
+from agl_ray.types.statuses import Role
 
 UNTIL_STOPPED = 1_000_000  # steps
+UNASKED_MAX_TOKENS = 4096  # of a reply, if neither the agent nor the config sets a limit
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -83,16 +85,37 @@ class ModelConfig(Section):
     """The adapters' output is scaled by this over the rank."""
 
 
+class HostedModelConfig(Section):
+    """A model that someone else serves."""
+
+    hosted: Text  # its name in LiteLLM
+    api_base: Annotated[Text, AfterValidator(_http_url)] | None = None
+    api_key_env: Text | None = None  # the name of a variable, since the config is written to the run folder
+
+
+def _declaration(given: Any) -> Any:
+    """Checked by hand, since a union's own errors would name each of its members."""
+    if isinstance(given, dict):
+        if "hosted" not in given or given.keys() - HostedModelConfig.model_fields.keys():
+            raise ValueError("a hosted model takes `hosted`, and if need be `api_base` and `api_key_env`")
+    elif not isinstance(given, HostedModelConfig) and given not in get_args(Role):
+        raise ValueError("it should be policy, untrained, frozen, or a model such as {hosted: openai/gpt-4o}")
+    return given
+
+
+Declaration = Annotated[HostedModelConfig | Role, BeforeValidator(_declaration)]
+
+
 class DataConfig(Section):
-    train: Text
-    """The training tasks: a file or a hub name."""
+    train: Text | None = None
+    """The training tasks: a file or a hub name. `agl train` needs them."""
     val: Text | None = None
     """The validation tasks. Each is run once at every validation."""
 
 
 class AlgorithmConfig(Section):
     name: Literal["grpo", "ppo", "gigpo", "empo2", "sft"] = "grpo"
-    """`grpo`, `ppo`, `gigpo`, `empo2` or `sft`. In Python the class decides."""
+    """`grpo`, `ppo`, `gigpo`, `empo2` or `sft`. In Python the class sets it."""
     variant: Literal["rloo", "dr_grpo", "dapo", "gspo", "cispo"] | None = None
     """`rloo`, `dr_grpo`, `dapo`, `gspo` or `cispo`: other defaults for the keys below."""
     group_size: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -241,9 +264,9 @@ class TrainConfig(Section):
     val_every: Annotated[int, Field(ge=0)] = 10
     """Steps between validations. Step 0 and the last step are always validated; 0 means only those."""
     save_every: Annotated[int, Field(ge=0)] = 10
-    """Steps between checkpoints. The last step is always saved; 0 means only that."""
+    """Steps between checkpoints. The last step and each new best are always saved; 0 means only those."""
     keep_checkpoints: Count = 2
-    """How many of the newest checkpoints stay on disk."""
+    """How many of the newest checkpoints stay on disk. The best validated one stays too."""
 
 
 class SamplerConfig(Section):
@@ -255,16 +278,16 @@ class SamplerConfig(Section):
     """The GPUs of one node that each vLLM replica is split over. Above 1, they are not shared with the learner."""
     weight_transfer: Literal["files", "nccl"] = "files"
     """`nccl` broadcasts new weights from the learner's GPU to vLLM replicas that have GPUs of their own."""
-    max_tokens: Count = 512
-    """The longest reply. An agent may ask for less."""
+    max_tokens: Count | None = None
+    """The longest reply of the policy. Unset, the agent's own `max_tokens` holds, or 4,096 if it sends none."""
     max_context: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt plus its reply. Unset, the model's own limit."""
     max_calls: Count = 4096
     """Requests in flight at the proxy. One more gets status 429."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
-    """For training rollouts, whatever the agent asks for."""
-    val_temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    """For validation rollouts. 0 is greedy."""
+    """For the calls that are trained on, whatever the agent asks for."""
+    val_temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    """For the policy in validation and `agl eval`; 0 is greedy. Unset, the agent's own, or 1 if it sends none."""
     share_gpus: bool | Literal["auto"] = "auto"
     """Whether replicas take turns with the learner on its GPUs. `auto` shares when there are too few for both."""
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] = 0.8
@@ -297,11 +320,11 @@ class WorkersConfig(Section):
     timeout_s: Positive = 600.0
     """Seconds that one attempt may take."""
     max_attempts: Count = 3
-    """Tries for a rollout that raises, times out or loses its worker."""
+    """Tries for a rollout that fails through no fault of the model, as when its worker dies."""
     runtime_env: dict[str, Any] | None = None
     """A Ray runtime environment for the workers alone, such as `{pip: [...]}`."""
     failure_reward: float | None = None
-    """The reward of a rollout that ends without one. Unset, such a rollout is left out of training."""
+    """The reward of an episode that fails. Unset, it is 0, or below every negative reward of its group."""
 
 
 class CommandConfig(Section):
@@ -351,6 +374,8 @@ class Config(Section):
     """If `agent` names a class, its one argument."""
     command: CommandConfig = CommandConfig()
     model: ModelConfig
+    models: dict[Text, Declaration] = {}
+    """Further names that the agent calls. Each is `policy`, `untrained`, `frozen` or `{hosted: ...}`."""
     data: DataConfig | None = None
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
@@ -362,6 +387,15 @@ class Config(Section):
     swarm: SwarmConfig = SwarmConfig()
     store: StoreConfig = StoreConfig()
     run: RunConfig = RunConfig()
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        """Of the declared names that our own sampler answers."""
+        return {name: role for name, role in self.models.items() if isinstance(role, str)}
+
+    @property
+    def has_frozen_model(self) -> bool:
+        return "frozen" in self.models.values()
 
     @property
     def has_outside_runners(self) -> bool:

@@ -13,7 +13,7 @@ from agl_ray.contrib.environments import Pool, Sight
 from agl_ray.contrib.prompts import ASK_FOR_TIP, History, Moment, as_reply, nearest_action, read_action
 from agl_ray.contrib.scienceworld import ScienceWorld
 from agl_ray.emitter import emit_reward, emit_tips, operation
-from agl_ray.emitter.rewards import REWARD
+from agl_ray.emitter.operations import REWARD
 from agl_ray.litagent import LitAgent
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
 from agl_ray.types.training import INTRINSIC, Message
@@ -57,13 +57,13 @@ class EnvAgent(LitAgent[Any]):
 
     async def rollout_async(self, task: Any, resources: NamedResources, rollout: AttemptedRollout) -> None:
         """Every reward names its call, so the rollout's total is their sum."""
-        from openai import AsyncOpenAI
+        from openai import AsyncOpenAI, BadRequestError
 
         llm, settings, pool = resources["main_llm"], self.config, self._pool
         assert isinstance(llm, LLM)
         mode = task.get("train_mode") if isinstance(task, dict) else None
         scale = settings.reward_scale if rollout.mode == "train" else 1
-        total, out_of_context = 0.0, False
+        total, overflow = 0.0, None
         async with AsyncOpenAI(base_url=llm.endpoint, api_key=llm.api_key or "unused") as client, pool.borrow() as env:
             sight = await pool.call(environments.reset, env, task, self._seed(task))
             history = self._history(sight)
@@ -72,8 +72,12 @@ class EnvAgent(LitAgent[Any]):
                 if mode in ("off-policy", "on-policy-with-tips"):
                     now.tips = await _recall(client, _identity(task), history)
                 untipped = history.messages(with_tips=False) if mode == "off-policy" else None
-                response = await _ask(client, llm, history.messages(), untipped, must_fit=number == 0)
-                if out_of_context := response is None:
+                try:
+                    response = await _ask(client, llm, history.messages(), untipped)
+                except BadRequestError as error:
+                    if number == 0 or not _is_overflow(error):
+                        raise
+                    overflow = error  # raised below, once the environment is back in its pool
                     break
                 well_formed = self._choose(now, response.choices[0].message, sight)
                 sight = await pool.call(environments.step, env, now.action)
@@ -87,11 +91,13 @@ class EnvAgent(LitAgent[Any]):
                 history.moments.append(Moment(sight.observation))
                 if sight.done:
                     break
-            if mode:
+            if mode and not overflow:
                 await _leave_tips(client, llm, _identity(task), history, total)
-        figures = {"steps": len(history.moments) - 1, "out_of_context": float(out_of_context)}
+        figures = {"steps": len(history.moments) - 1, "out_of_context": float(overflow is not None)}
         figures |= {"success": float(sight.info["success"])} if "success" in sight.info else {}
         reward(parts | figures)  # the last one again, with the episode's figures
+        if overflow:
+            raise overflow
 
     def demonstrate(self, env: Any, task: Any, actions: Sequence[str]) -> list[dict[str, list[Message]]]:
         """Plays the given actions. Returns conversations for SFT, with the prompts that a rollout would have."""
@@ -139,19 +145,13 @@ def _identity(task: Any) -> str:
     return json.dumps(own, sort_keys=True)
 
 
-async def _ask(
-    client: "AsyncOpenAI", llm: LLM, messages: Any, train_messages: Any = None, must_fit: bool = False
-) -> Any:
-    """None if the prompt has outgrown the context."""
-    from openai import BadRequestError
+async def _ask(client: "AsyncOpenAI", llm: LLM, messages: Any, train_messages: Any = None) -> Any:
+    extra = {"train_messages": train_messages} if train_messages else None
+    return await client.chat.completions.create(model=llm.model, messages=messages, extra_body=extra)
 
-    try:
-        extra = {"train_messages": train_messages} if train_messages else None
-        return await client.chat.completions.create(model=llm.model, messages=messages, extra_body=extra)
-    except BadRequestError as error:
-        if must_fit or error.code != "context_length_exceeded":
-            raise
-        return None
+
+def _is_overflow(error: Any) -> bool:
+    return error.code == "context_length_exceeded"
 
 
 async def _recall(client: "AsyncOpenAI", bucket: str, history: History) -> list[str]:
@@ -162,11 +162,17 @@ async def _recall(client: "AsyncOpenAI", bucket: str, history: History) -> list[
 
 
 async def _leave_tips(client: "AsyncOpenAI", llm: LLM, bucket: str, history: History, score: float) -> None:
+    from openai import BadRequestError
+
     messages = history.messages(with_tips=False)
     messages[-1]["content"] += f"\n\n{ASK_FOR_TIP}"
-    with operation(name=REWARD):  # like a judge's, this call is not trained on
-        response = await _ask(client, llm, messages)
-    summary = " ".join((response.choices[0].message.content or "").split()) if response else ""
+    try:
+        with operation(name=REWARD):  # like a judge's, this call is not trained on
+            summary = " ".join(((await _ask(client, llm, messages)).choices[0].message.content or "").split())
+    except BadRequestError as error:
+        if not _is_overflow(error):
+            raise
+        summary = ""
     tips = [
         (each.observation, f"{summary} I did '{each.action}' here, and scored {score:g}.")
         for each in history.moments[:-1]

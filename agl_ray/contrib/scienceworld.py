@@ -13,7 +13,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from agl_ray.contrib.environments import whole_number
-from agl_ray.types import InputError
+from agl_ray.types import InputError, ToolUnavailableError
 
 _JAVA_OPTIONS = ["-Xmx1g", "-Xms64m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
 # The simulator walks its objects in the order of their identity hashes. With one hash for all, a replay is exact.
@@ -106,7 +106,7 @@ class ScienceWorld:
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """A lost JVM is no fault of the agent's, so it is reported as a network's would be."""
+        """A lost JVM is no fault of the model's."""
         from py4j.protocol import Py4JError, Py4JJavaError
 
         try:
@@ -114,7 +114,7 @@ class ScienceWorld:
         except Py4JJavaError as error:
             raise RuntimeError(f"ScienceWorld failed: {error!s:.500}") from None
         except (Py4JError, OSError) as error:
-            raise ConnectionError(f"ScienceWorld's JVM has gone: {error}") from None
+            raise ToolUnavailableError(f"ScienceWorld's JVM has gone: {error}") from None
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

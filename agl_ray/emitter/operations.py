@@ -12,12 +12,13 @@ from agl_ray.types.attributes import as_attributes
 
 OPERATION = "agentlightning.operation"
 OPERATION_NAME = f"{OPERATION}.name"
+REWARD = "agentlightning.reward"  # a reward's attributes, and the name of an operation that is a judge
 
 
-def enclosing(name: str, attributes: Mapping[str, Any], propagate: bool) -> AbstractContextManager[Any]:
+def enclosing(name: str, attributes: Mapping[str, Any], propagate: bool, is_judge: bool) -> AbstractContextManager[Any]:
     from agl_ray.tracer.sdk import enclosing_span
 
-    return enclosing_span(active_trace() if propagate else None, name, as_attributes(attributes))
+    return enclosing_span(active_trace() if propagate else None, name, as_attributes(attributes), is_judge)
 
 
 def wrap(function: Callable[..., Any], around: Callable[..., AbstractContextManager[Callable[[Any], None]]]) -> Any:
@@ -44,7 +45,8 @@ class OperationContext:
         self._span: Any = None
 
     def __enter__(self) -> "OperationContext":
-        self._block = enclosing(OPERATION, self._attributes, self._propagate)
+        is_judge = self._attributes.get(OPERATION_NAME) == REWARD
+        self._block = enclosing(OPERATION, self._attributes, self._propagate, is_judge)
         self._span = self._block.__enter__()
         return self
 

@@ -1,6 +1,5 @@
 """Rewards as spans: writing them and reading them back."""
 
-import math
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,12 +10,12 @@ from pydantic import BaseModel
 
 from agl_ray.emitter.annotations import ANNOTATION, emit
 from agl_ray.emitter.links import make_link_attributes
-from agl_ray.emitter.operations import enclosing, wrap
+from agl_ray.emitter.operations import REWARD, enclosing, wrap
 from agl_ray.types import Attributes, SpanCoreFields
 from agl_ray.types.attributes import as_attributes, filter_and_unflatten_attributes
+from agl_ray.types.errors import RewardError
 
 S = TypeVar("S", bound=SpanCoreFields)
-REWARD = "agentlightning.reward"
 OBSERVATION, RESPONSE_ID = "agl.observation", "gen_ai.response.id"
 MAX_REWARD = 1e100  # far beyond any use, and small enough that sums and squares stay finite
 
@@ -44,13 +43,13 @@ def emit_reward(
     elif primary_key is not None and primary_key in reward:
         parts = {primary_key: reward[primary_key], **reward}
     else:
-        raise ValueError(f"A reward with parts needs primary_key, one of {list(reward)}; got {primary_key!r}.")
+        raise RewardError(f"A reward with parts needs primary_key, one of {list(reward)}; got {primary_key!r}.")
     fields = as_attributes(attributes) | _reward_attributes(parts)
     if call is not None:
         fields |= make_link_attributes({RESPONSE_ID: _chat_id(call)})
     if observation is not None:
         if not isinstance(observation, str):
-            raise TypeError(f"An observation must be a string, not {type(observation).__name__}.")
+            raise RewardError(f"An observation must be a string, not {type(observation).__name__}.")
         fields[OBSERVATION] = observation
     return emit(ANNOTATION, fields, propagate)
 
@@ -59,7 +58,7 @@ def _chat_id(call: Any) -> str:
     """The id that a reply has as a chat completion, whatever its wire format."""
     name = call.get("id") if isinstance(call, Mapping) else getattr(call, "id", call)
     if not isinstance(name, str):
-        raise TypeError(f"call must be a reply of the model, or its id, not {call!r:.200}.")
+        raise RewardError(f"call must be a reply of the model, or its id, not {call!r:.200}.")
     return re.sub(r"^(?:resp|msg)_(.+-\d+)(?:-i)?$", r"chatcmpl-\1", name)
 
 
@@ -68,7 +67,7 @@ def reward(function: Callable[..., Any]) -> Any:
 
     @contextmanager
     def around(*args: Any, **kwargs: Any) -> Iterator[Callable[[Any], None]]:
-        with enclosing(ANNOTATION, {}, propagate=True) as span:
+        with enclosing(ANNOTATION, {}, propagate=True, is_judge=True) as span:
             yield lambda value: None if value is None else span.set_attributes(_reward_attributes({"primary": value}))
 
     return wrap(function, around)
@@ -104,7 +103,8 @@ def _finite_number(value: Any) -> float:
     if getattr(value, "ndim", None) == 0:  # a numpy or torch scalar
         value = value.item()
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"A reward must be a number, not {type(value).__name__}: {value!r:.200}")
-    if math.isnan(value) or abs(float(value)) > MAX_REWARD:
-        raise ValueError(f"A reward must be a finite number within ±{MAX_REWARD}, not {value}.")
+        raise RewardError(f"A reward must be a number, not {type(value).__name__}: {value!r:.200}")
+    number: Any = value
+    if not -MAX_REWARD <= number <= MAX_REWARD:  # true of NaN too
+        raise RewardError(f"A reward must be a finite number within ±{MAX_REWARD}, not {value}.")
     return float(value)

@@ -16,6 +16,7 @@ class EngineSettings:
     gpu_memory: float
     shares_gpu: bool
     tensor_parallel: int = 1
+    frozen_model: str | None = None  # served beside the policy, and never updated
 
 
 class Engine(Protocol):

@@ -3,9 +3,19 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from agl_ray.engines.base import Engine
-from agl_ray.types.training import Channel, Ids, Metrics, Reply, Sampling, Weights
+from agl_ray.types.training import FROZEN, Channel, Ids, Metrics, Reply, Sampling, Weights
+
+
+@dataclass
+class Frozen:
+    """A second engine, which keeps the weights that the run began with."""
+
+    engine: Engine
+    folder: str
+    asleep: bool = False
 
 
 class Replica:
@@ -14,9 +24,12 @@ class Replica:
     Weights change only between replies: one reply never mixes two versions.
     """
 
-    def __init__(self, engine: Engine, base_folder: str, fetch: Callable[[str], str] = str) -> None:
+    def __init__(
+        self, engine: Engine, base_folder: str, fetch: Callable[[str], str] = str, frozen: Frozen | None = None
+    ) -> None:
         """`fetch` gives the local folder of published weights."""
-        self._engine, self._fetch = engine, fetch
+        self._engine, self._fetch, self._frozen = engine, fetch, frozen
+        self.engines = [engine, frozen.engine] if frozen else [engine]
         self._base_folder = base_folder
         self._held = Weights(0, None)
         self._asleep = False
@@ -38,12 +51,15 @@ class Replica:
         await asyncio.shield(self.serve(at_least))
         async with self._gate:
             await self._gate.wait_for(lambda: not self._asleep)
-            version = self._held.version
+            engine, version = self._engine, self._held.version
+            if at_least == FROZEN:
+                assert self._frozen
+                engine, version = self._frozen.engine, 0
             self._count_time()
             self._in_flight += 1
             self._idle.clear()
         try:
-            return await self._engine.generate(prompt, sampling), version
+            return await engine.generate(prompt, sampling), version
         finally:
             self._count_time()
             self._in_flight -= 1
@@ -62,6 +78,9 @@ class Replica:
                 await self._idle.wait()
                 self._loaded = False
                 await self._engine.load(source)
+            if self._frozen and self._frozen.asleep:
+                await self._frozen.engine.load(self._frozen.folder)
+                self._frozen.asleep = False
             self._held, self._loaded, self._asleep = weights, True, False
             self._gate.notify_all()
 
@@ -72,6 +91,9 @@ class Replica:
             if not self._asleep:
                 self._asleep, self._loaded = True, False
                 await self._engine.sleep()
+                if self._frozen:
+                    self._frozen.asleep = True
+                    await self._frozen.engine.sleep()
 
     def take_times(self) -> Metrics:
         """Since the last call: how long it had a request, and what the engine did meanwhile."""

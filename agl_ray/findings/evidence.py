@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import pairwise
 
 from agl_ray.config import Config
+from agl_ray.rl.advantages import differ, scored
+from agl_ray.rl.failures import with_failure_rewards
 from agl_ray.types.training import Group, Metrics, Outcome
 from agl_ray.utils.text import last_line
 
@@ -39,7 +41,6 @@ class Evidence:
     groups: Sequence[Group]  # the newest, oldest first
     ended: bool  # no more steps are coming
     training: bool = True  # otherwise the groups are a validation's, of one rollout each
-    hosted: bool = False  # a hosted model answered in place of the run's own
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
@@ -68,10 +69,11 @@ class Evidence:
     @cached_property
     def constant_share(self) -> float:
         """Of the groups whose rewards teach nothing. A critic or imitation compares across tasks too."""
-        rewards = [[each.reward for each in group.outcomes if each.reward is not None] for group in self.groups]
+        groups = with_failure_rewards(self.groups, self.config.rollout.failure_reward)
+        rewards = [[each.reward or 0.0 for each in scored(group)] for group in groups]
         if self.config.algorithm.name in ("ppo", "sft"):
             rewards = [[reward for of_group in rewards for reward in of_group]]
-        compared = [len(set(of_group)) == 1 for of_group in rewards if len(of_group) > 1]
+        compared = [not differ(of_group) for of_group in rewards if len(of_group) > 1]
         return statistics.fmean(compared) if compared else 0.0
 
     def change(self, earlier: slice, later: slice) -> tuple[float, float]:

@@ -44,10 +44,9 @@ def vanishing_updates(evidence: Evidence) -> Finding | None:
         return None
     return Finding(
         "vanishing_updates",
-        f"An update changes only {statistics.fmean(shares):.1%} of the weights that the model computes with, and the "
-        "reward has not risen. Rounding hides the rest until enough has added up.",
-        f"Raise train.lr (now {evidence.config.train.lr:g})"
-        + ("." if evidence.is_exact else ", or set model.precision=fp32."),
+        f"An update changes only {statistics.fmean(shares):.1%} of the weights, and the reward has not risen. The "
+        "other changes are too small even for fp32.",
+        f"Raise train.lr (now {evidence.config.train.lr:g}).",
         evidence.newest,
     )
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from agl_ray.findings.evidence import Evidence, Finding
+from agl_ray.rl.advantages import differ
 from agl_ray.types.training import Outcome
 from agl_ray.utils.text import last_line
 
@@ -18,7 +19,7 @@ def prompts_too_long(evidence: Evidence) -> Finding | None:
     return _among_rollouts(
         evidence,
         "prompts_too_long",
-        # An episode may be meant to end when its context is full. It then has calls and a reward.
+        # An agent may end its episode when the context is full. It then has calls and a reward.
         lambda outcome: outcome.too_long and not (outcome.calls and outcome.reward is not None),
         "sent a prompt that does not fit the context",
         f"Shorten the prompts or the history, or raise sampler.max_context (now {limit or 'the limit of the model'}).",
@@ -26,43 +27,47 @@ def prompts_too_long(evidence: Evidence) -> Finding | None:
 
 
 def agent_errors(evidence: Evidence) -> Finding | None:
-    settings = evidence.config.rollout
+    """Failures that the model is learning to avoid are part of the task."""
     late = any("rollout.timeout_s" in (outcome.error or "") for outcome in evidence.outcomes)
-    patience = f", or raise rollout.timeout_s (now {settings.timeout_s:g})" * late
-    penalty = ", or set rollout.failure_reward" * (settings.failure_reward is None)
+    patience = f", or raise rollout.timeout_s (now {evidence.config.rollout.timeout_s:g})" if late else ""
+    counted = ("lost",) if evidence.is_learning else ("lost", "failed")
     return _among_rollouts(
         evidence,
         "agent_errors",
-        lambda outcome: (outcome.status == "failed" or outcome.second_chance) and not outcome.too_long,
+        lambda outcome: outcome.status == "failed" and outcome.ending in counted and not outcome.too_long,
         "raised an error or ran out of time",
-        f"Mend the agent{patience}. If the model's reply is to blame, return a low reward{penalty}.",
+        f"After a reply, that is trained on as the model's failure. If the model is not to blame, fix the agent"
+        f"{patience}. For a tool that is down, raise agl.ToolUnavailableError.",
     )
 
 
 def no_rewards(evidence: Evidence) -> Finding | None:
-    if evidence.config.rollout.failure_reward is not None and evidence.scored:
-        return None
     return _among_rollouts(
         evidence,
         "no_rewards",
-        lambda outcome: outcome.status == "succeeded" and outcome.reward is None,
-        "ended without a reward",
-        "Return a number on every path through the agent, or set rollout.failure_reward.",
+        lambda outcome: outcome.ending == "no_reward",
+        "ended without a usable reward, and are not trained on",
+        "Return a finite number on every path through the agent.",
     )
 
 
 def no_model_calls(evidence: Evidence) -> Finding | None:
-    if evidence.hosted and any(outcome.foreign_calls for outcome in evidence.outcomes):
-        return None
     excluded = any(outcome.excluded_calls for outcome in evidence.outcomes)
+
+    def made_none(outcome: Outcome) -> bool:
+        calls = outcome.calls if evidence.training else outcome.replies
+        return outcome.status == "succeeded" and not calls and not outcome.too_long
+
     return _among_rollouts(
         evidence,
         "no_model_calls",
-        lambda outcome: outcome.status == "succeeded" and not outcome.calls and not outcome.too_long,
-        "made no call to train on",
-        "Check algorithm.agent_match against the names of your agents. A call inside a reward is never trained on."
+        made_none,
+        "made no call to train on" if evidence.training else "got no reply from the model",
+        "Check `models`, and algorithm.agent_match against the names of your agents. A call inside a reward is never "
+        "trained on."
         if excluded
-        else "Give the agent's client base_url=llm.endpoint and model=llm.model.",
+        else "Give the agent's client base_url=llm.endpoint and model=llm.model, and turn off its cache of replies, as "
+        "with dspy.LM(..., cache=False).",
     )
 
 
@@ -105,15 +110,15 @@ def truncated_replies(evidence: Evidence) -> Finding | None:
     return Finding(
         "truncated_replies",
         f"{cut} of the last {calls} replies were cut at the token limit{harm}.",
-        f"Raise sampler.max_tokens (now {evidence.config.sampler.max_tokens}), and the agent's own max_tokens.",
+        f"Raise sampler.max_tokens (now {evidence.config.sampler.max_tokens or 'unset'}) and the agent's max_tokens.",
         hit[0].rollout_id,
     )
 
 
 def constant_rewards(evidence: Evidence) -> Finding | None:
     share, scored, algorithm = evidence.constant_share, evidence.scored, evidence.config.algorithm
-    rewards = {outcome.reward for outcome in scored}
-    imitates_success = algorithm.name == "sft" and any((reward or 0) > 0 for reward in rewards)
+    rewards = [outcome.reward or 0.0 for outcome in scored]
+    imitates_success = algorithm.name == "sft" and any(reward > 0 for reward in rewards)
     if not (scored and evidence.training) or imitates_success or evidence.is_solved:
         return None
     # Rare successes are how a hard task begins.
@@ -122,7 +127,7 @@ def constant_rewards(evidence: Evidence) -> Finding | None:
         return None
     seen = (
         f"Each of the last {len(scored)} rollouts earned {scored[0].reward:g}"
-        if len(rewards) == 1
+        if not differ(rewards)
         else f"In {share:.0%} of the last {len(evidence.groups)} groups, all rollouts earned the same"
     )
     return Finding(

@@ -54,7 +54,7 @@ def learner_starved(evidence: Evidence) -> Finding | None:
         "The agents take most of that time."
         if agents > sampler
         else f"Add sampler.replicas (now {sampler_config.replicas}), or lower sampler.max_tokens "
-        f"(now {sampler_config.max_tokens})."
+        f"(now {sampler_config.max_tokens or 'unset'})."
     )
     return Finding(
         "learner_starved",

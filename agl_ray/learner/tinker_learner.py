@@ -137,7 +137,9 @@ class TinkerLearner:
             with service_errors(f"load {settings.model_name} for the KL term"):
                 self._reference = _result(service.create_sampling_client(base_model=settings.model_name))
         if (rank := self._client.get_info().lora_rank) not in (None, settings.lora_rank):
-            self.notices.append(f"lora_rank={settings.lora_rank} is ignored: the checkpoint has rank {rank}.")
+            raise InputError(
+                f"lora_rank: it is {settings.lora_rank}, but the checkpoint has rank {rank}. Set it to that."
+            )
 
     def step(self, trajectories: Mapping[str, Trajectory], credits: Mapping[str, Credit]) -> Metrics:
         """One optimiser step. With nothing to learn from, nothing is sent and `train/updated` is 0."""

@@ -17,6 +17,7 @@ from typing import Any
 from agl_ray.litagent.agent import LitAgent
 from agl_ray.litagent.processes import run_command
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
+from agl_ray.types.errors import RewardError, ToolUnavailableError
 
 _PLACEHOLDER = re.compile(r"\{(task(?:\.[\w-]+)*|base_url|model)\}")
 _INTERPRETER = re.compile(r"(ba|da|z|k|a|c|tc|fi)?sh|(python|perl|ruby|node|bun|php)[\d.]*|pwsh")
@@ -68,8 +69,7 @@ class CommandAgent(LitAgent[Any]):
             env = _inherited() | self.env | {"AGL_TASK_FILE": str(task_file), "PWD": str(folder)}
             task_file.write_text(json.dumps(task))
             ran = await run_command(_filled(self.command, values), cwd=folder, env=_pointed_at(llm, env))
-            if ran.returncode:
-                raise RuntimeError(f"{_tail(ran)}\nThe agent's command exited with {ran.returncode}.")
+            _check_exit(ran, "The agent's command")
             for file, text in ((task_file, json.dumps(task)), (output_file, ran.stdout)):
                 file.unlink(missing_ok=True)  # the agent could have changed it
                 file.write_text(text, encoding="utf-8")
@@ -132,16 +132,20 @@ def _filled(command: list[str], values: dict[str, Any]) -> list[str]:
     return filled
 
 
+def _check_exit(ran: CompletedProcess[str], name: str) -> None:
+    if ran.returncode:
+        kind = ToolUnavailableError if ran.returncode == os.EX_TEMPFAIL else RuntimeError
+        raise kind(f"{_tail(ran)}\n{name} exited with {ran.returncode}.")
+
+
 def _reward(verdict: CompletedProcess[str]) -> float:
+    _check_exit(verdict, "The verifier")
     try:
         reward = float(verdict.stdout.strip().rpartition("\n")[2])
     except ValueError:
         reward = math.nan
     if not math.isfinite(reward):
-        raise RuntimeError(
-            f"{_tail(verdict)}\nThe verifier exited with {verdict.returncode}, and its last line is no number. "
-            "Print the reward last."
-        )
+        raise RewardError(f"{_tail(verdict)}\nThe verifier's last line is no number. Print the reward last.")
     return reward
 
 

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from agl_ray.types.training import Message, Reply, Tool
+from agl_ray.types.training import CallTry, Message, Reply, Tool
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,9 @@ class Caller:
     hung_up: asyncio.Future[None]  # done once the agent has closed its connection
     accepted: asyncio.Event  # set once the request is known to be sound: a stream may then begin
     traced_as: str | None = None
+    in_judge: bool | None = None  # these two as in `Origin`
+    agent: str | None = None
+    sent: CallTry | None = None
 
 
 @dataclass(frozen=True)

@@ -75,19 +75,26 @@ class Endpoint:
                 "lifecycle": "active",
             }
 
-        names = [*([self._policy.model_name] if self._policy else []), *(self._hosted.names if self._hosted else [])]
+        names = [*(self._policy.names if self._policy else []), *(self._hosted.names if self._hosted else [])]
         return entry(name) if name else {"object": "list", "data": list(map(entry, names)), "has_more": False}
 
     async def _sample(self, wire_format: Any, route: str, body: Json, caller: Caller) -> Json:
         policy = self._policy_for(route, body)
         checked, requests = wire_format.parse(body)
-        responses = await policy.complete(requests, caller)
+        responses = await policy.complete(checked.model, requests, caller)
         return wire_format.completion(checked, responses, policy.codec.decode) | {RECORDED: bool(caller.attempt)}
 
     def _is_hosted(self, body: Json) -> bool:
-        return self._policy is None or bool(self._hosted and self._hosted.serves(body.get("model")))
+        if self._policy is None:
+            return True
+        if self._hosted is None:
+            return False
+        name = body.get("model")
+        if self._hosted.replaces_policy:
+            return not (isinstance(name, str) and self._policy.roles.get(name) == "frozen")
+        return self._hosted.serves(name)
 
     def _policy_for(self, feature: str, body: Json) -> "Recorder":
         if self._policy is None or self._is_hosted(body):
-            raise unsupported(feature, "It is only for the model being trained, not for those of a model_list.")
+            raise unsupported(feature, "It is only for the model being trained, not for a hosted one.")
         return self._policy

@@ -38,6 +38,7 @@ class HostedSettings:
     ask_for_logprobs: bool = False
     need_token_ids: bool = False
     record: bool = True
+    as_policy: dict[str, dict[str, Any]] = field(default_factory=dict)  # by name: the fields that the config overrides
 
     @property
     def names(self) -> list[str]:
@@ -59,14 +60,16 @@ def check_model_list(model_list: Any) -> list[ModelConfig]:
 
 class HostedModels:
     def __init__(self, store: LightningStore, settings: HostedSettings) -> None:
-        self.names = settings.names
+        self.names, self.replaces_policy = settings.names, bool(settings.as_policy)
         self._store, self._settings = store, settings
         models = copy.deepcopy(settings.model_list)
         for parameters in (model["litellm_params"] for model in models):
             if settings.ask_for_token_ids and _may_be_vllm(parameters):
                 parameters.setdefault("return_token_ids", True)
+        # After an error LiteLLM would rest the model, and so fail every other call too, unless it has a replica.
+        routing = {"disable_cooldowns": len(models) == len(self.names)} | settings.router_settings
         try:
-            self._router = import_litellm().Router(models, **settings.router_settings) if models else None
+            self._router = import_litellm().Router(models, **routing) if models else None
         except Exception as error:
             raise InputError(f"model_list: LiteLLM cannot use it: {error}") from None
 
@@ -74,6 +77,10 @@ class HostedModels:
         began = time.time()
         if self._router is None or not self.serves(body.get("model")):
             message = f"model: there is no {body.get('model')!r}. This proxy serves {', '.join(self.names) or 'none'}."
+            if self.replaces_policy and caller.attempt:
+                message += " Ask for llm.model, or declare the name under `models` in the config."
+                number = await self._store.get_next_span_sequence_id(*caller.attempt)
+                await self._store.add_notices(*caller.attempt, number, {"undeclared_model": message})
             raise ChatError(400, "model_not_found", message, "model")
         try:
             if not body["messages"]:
@@ -89,8 +96,15 @@ class HostedModels:
         except UnknownIdError:
             raise unknown_attempt_error() from None
         caller.accepted.set()
-        response = await self._ask(body, caller)
+        overrides = self._settings.as_policy.get(body["model"])
+        try:
+            response = await self._ask(_overridden(body, overrides or {}), caller)
+        except ChatError as error:
+            if attempt:
+                await self._store.add_notices(*attempt, sequence_id, {error.code: f"A call got no reply. {error}"})
+            raise
         if attempt:
+            attributes |= {} if overrides is None else {chat_spans.AS_POLICY: True}
             attributes |= chat_spans.response_attributes(response)
             if self._settings.need_token_ids and not {"prompt_token_ids", "response_token_ids"} <= attributes.keys():
                 raise ChatError(400, "no_token_ids", _NO_TOKEN_IDS.format(body["model"]))
@@ -122,6 +136,14 @@ class HostedModels:
             status = status if isinstance(status, int) and status >= 400 else 502
             raise ChatError(status, "context_length_exceeded" if too_long else "upstream_error", str(error))
         return work.result().model_dump(warnings=False)
+
+
+def _overridden(body: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As for our own model, `max_tokens` is only a limit."""
+    if limit := overrides.get("max_tokens"):
+        field = "max_completion_tokens" if body.get("max_completion_tokens") else "max_tokens"
+        body = body | {field: min(asked, limit) if isinstance(asked := body.get(field), int) else limit}
+    return body | {"temperature": overrides["temperature"]} if "temperature" in overrides else body
 
 
 _NO_TOKEN_IDS = (

@@ -1,17 +1,19 @@
 """The proxy of a training run: the policy, beside any hosted models."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
-from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings
+from agl_ray.config.schema import HostedModelConfig
+from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
 from agl_ray.serving import LOOPBACK
 from agl_ray.store import LightningStore
-from agl_ray.types import ProxyLLM
+from agl_ray.types import InputError, ProxyLLM
 
 if TYPE_CHECKING:
     from agl_ray.llm_proxy.endpoint import Recall
-    from agl_ray.llm_proxy.recorder import Generate
+    from agl_ray.llm_proxy.recorder import Generate, Recorder
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,35 @@ class ProxySettings:
     port: int = 0
     hosted: HostedSettings = field(default_factory=HostedSettings)
 
+    def with_models_of(self, config: Config) -> "ProxySettings":
+        """Adds the hosted models that the config declares. Their keys are read here, where the user's are."""
+        if config.models.get(config.model.name, "policy") != "policy":
+            raise InputError(f"models: {config.model.name} is the name of the policy. Choose another for this model.")
+        if twice := config.models.keys() & set(self.hosted.names):
+            raise InputError(f"models.{min(twice)}: the llm_proxy's model_list has this name too. Remove one.")
+        declared = [_entry(name, each) for name, each in config.models.items() if isinstance(each, HostedModelConfig)]
+        return replace(self, hosted=replace(self.hosted, model_list=[*self.hosted.model_list, *declared]))
+
+
+def _entry(name: str, model: HostedModelConfig) -> ModelConfig:
+    parameters = {"model": model.hosted}
+    if model.api_base:
+        parameters["api_base"] = model.api_base
+    if model.api_key_env:
+        if not os.environ.get(model.api_key_env):
+            raise InputError(f"models.{name}: the variable that api_key_env names is not set. Put the key in it.")
+        parameters["api_key"] = os.environ[model.api_key_env]
+    return {"model_name": name, "litellm_params": parameters}
+
+
+def policy_recorder(config: Config, store: LightningStore, run_id: str, generate: "Generate") -> "Recorder":
+    from agl_ray.chat import ChatCodec
+    from agl_ray.llm_proxy.recorder import Recorder
+    from agl_ray.model.files import model_folder
+
+    codec = ChatCodec(model_folder(config.model.name, weights=False), config.sampler.max_context)
+    return Recorder(store, run_id, codec, generate, config.sampler, config.model.name, config.roles)
+
 
 def policy_app(
     config: Config,
@@ -31,16 +62,12 @@ def policy_app(
     generate: "Generate",
     recall: "Recall | None" = None,
 ) -> Any:
-    from agl_ray.chat import ChatCodec
     from agl_ray.llm_proxy.endpoint import Endpoint
-    from agl_ray.llm_proxy.recorder import Recorder
     from agl_ray.llm_proxy.routes import proxy_app
-    from agl_ray.model.files import model_folder
 
-    codec = ChatCodec(model_folder(config.model.name, weights=False), config.sampler.max_context)
-    recorder = Recorder(store, run_id, codec, generate, config.sampler, config.model.name)
     hosted = HostedModels(store, settings.hosted) if settings.hosted.model_list else None
-    return proxy_app(Endpoint(recorder, hosted, recall), config.sampler.max_calls)
+    endpoint = Endpoint(policy_recorder(config, store, run_id, generate), hosted, recall)
+    return proxy_app(endpoint, config.sampler.max_calls)
 
 
 def policy_resource(config: Config, url: str) -> ProxyLLM:

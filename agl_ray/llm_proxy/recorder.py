@@ -1,25 +1,28 @@
 """Answers a call from the sampler, and records it before the agent sees it."""
 
 import asyncio
+import json
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from agl_ray.chat import ChatCodec, Prompt
-from agl_ray.config.schema import SamplerConfig
+from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
 from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text, read_answer
 from agl_ray.store import LightningStore
 from agl_ray.tracer.chat_spans import response_id
-from agl_ray.types.training import Call, CallRecord, CallTicket, Ids, Message, Reply, Sampling, Weights
+from agl_ray.types.statuses import Role
+from agl_ray.types.training import FROZEN, Call, CallRecord, CallTicket, Ids, Message, Origin, Reply, Sampling, Weights
 
 # (prompt, sampling, the oldest weights that will do, a key that keeps related calls on one replica) -> (reply, version)
 Generate = Callable[[Ids, Sampling, Weights, str | None], Awaitable[tuple[Reply, int]]]
 AttemptKey = tuple[str, str]
+_API_TEMPERATURE = 1.0  # what a request without one means to OpenAI and Anthropic
 
 
 @dataclass
@@ -28,12 +31,18 @@ class _Exchange:
 
     request: ChatRequest
     ticket: CallTicket
+    origin: Origin
     notices: Notices
     began: float = field(default_factory=time.time)
     parent: int | None = None  # the earlier call whose ids its prompt begins with
     train_ids: Ids | None = None
     prompt: Prompt = field(init=False)
     sampling: Sampling = field(init=False)
+
+    @property
+    def is_left_alone(self) -> bool:
+        """Whether it is known already that the call will not be trained on."""
+        return self.origin.is_side_call or self.origin.is_of_other_agent(self.ticket.agent_match)
 
 
 class Recorder:
@@ -47,18 +56,29 @@ class Recorder:
         generate: Generate,
         config: SamplerConfig,
         model_name: str,
+        roles: Mapping[str, Role] | None = None,
     ) -> None:
-        self.codec, self.model_name = codec, model_name
+        self.codec, self.model_name, self.roles = codec, model_name, dict(roles or {})
         self._store, self._run_id = store, run_id
         self._generate = generate
         self._config = config
 
-    async def complete(self, choices: Sequence[ChatRequest], caller: Caller) -> list[ChatResponse]:
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([self.model_name, *self.roles]))
+
+    async def complete(self, name: str, choices: Sequence[ChatRequest], caller: Caller) -> list[ChatResponse]:
         """Each choice is recorded as a call of its own. If the agent does not get them all, none is trained on."""
-        attempt = caller.attempt
-        exchanges = [_Exchange(request, await self._ticket(attempt), dict(request.notices)) for request in choices]
+        attempt, origin = caller.attempt, Origin(self.roles.get(name, "policy"), caller.in_judge, caller.agent)
+        undeclared = None if name in self.roles else name or None
+        exchanges = [
+            _Exchange(request, await self._ticket(caller, undeclared, choice), origin, dict(request.notices))
+            for choice, request in enumerate(choices)
+        ]
         responses: list[ChatResponse] = []
         try:
+            if undeclared and (first := exchanges[0].ticket.policy_name) and first != undeclared:
+                raise _second_name(first, undeclared, self.model_name)
             for exchange in exchanges:
                 await self._prepare(exchange, attempt)
             caller.accepted.set()
@@ -68,8 +88,9 @@ class Recorder:
                 raise hung_up_error()
             return responses
         except BaseException as error:
-            if isinstance(error, ChatError):
-                exchanges[0].notices[error.code] = f"A call got no reply. {error}"
+            if isinstance(error, Exception):
+                code = error.code if isinstance(error, ChatError) else "proxy_error"
+                exchanges[0].notices[code] = f"A call got no reply. {error}"
             if attempt:
                 for exchange in exchanges[: len(responses)]:
                     await self._store.withdraw_call(*attempt, exchange.ticket.sequence_id)
@@ -85,12 +106,13 @@ class Recorder:
     async def history(self, attempt: AttemptKey, sequence_id: int) -> list[Message]:
         return await self._store.get_call_messages(*attempt, sequence_id)
 
-    async def _ticket(self, attempt: AttemptKey | None) -> CallTicket:
-        if attempt is None:
+    async def _ticket(self, caller: Caller, name: str | None, choice: int) -> CallTicket:
+        if caller.attempt is None:
             weights = await self._store.get_weights(self._run_id)
             return CallTicket(0, False, None, secrets.randbits(56), None, weights, {}, keeps_temperature=True)
+        sent = caller.sent and replace(caller.sent, digest=f"{caller.sent.digest}/{choice}")
         try:
-            ticket = await self._store.begin_call(self._run_id, *attempt)
+            ticket = await self._store.begin_call(self._run_id, *caller.attempt, name, sent)
         except ValueError:
             raise unknown_attempt_error() from None
         if ticket is None:
@@ -140,34 +162,35 @@ class Recorder:
     def _temperature(self, exchange: _Exchange) -> float:
         key = "temperature" if exchange.ticket.training else "val_temperature"
         ours, theirs = getattr(self._config, key), exchange.request.temperature
-        if theirs is None or theirs == ours:
-            return ours
-        if exchange.ticket.keeps_temperature:
+        if theirs is None:
+            return _API_TEMPERATURE if ours is None or exchange.origin.is_side_call else ours
+        if ours is None or exchange.ticket.keeps_temperature or exchange.is_left_alone:
             return theirs if theirs >= 0.01 else 0  # dividing by less could overflow
-        exchange.notices[key] = f"The agent's temperature {theirs} is overridden by sampler.{key}={ours}."
+        if theirs != ours:
+            exchange.notices[key] = f"The agent's temperature {theirs} is overridden by sampler.{key}={ours}."
         return ours
 
     def _max_tokens(self, exchange: _Exchange) -> int:
         taken = max(len(exchange.prompt.ids), 0 if exchange.train_ids is None else len(exchange.train_ids))
-        limit = min(self._config.max_tokens, self.codec.max_context - taken)
-        if (wanted := exchange.request.max_tokens or limit) > limit:
-            exchange.notices["max_tokens"] = (
-                f"The agent's max_tokens {wanted} is lowered to {limit}, "
-                "the most that sampler.max_tokens and the context allow."
-            )
+        limit, cause = self.codec.max_context - taken, "the room left in the context"
+        wanted = exchange.request.max_tokens
+        if wanted is None:
+            return min(limit, self._config.max_tokens or UNASKED_MAX_TOKENS)
+        if self._config.max_tokens and self._config.max_tokens < limit and not exchange.origin.is_side_call:
+            limit, cause = self._config.max_tokens, "sampler.max_tokens"
+        if wanted > limit:
+            exchange.notices["max_tokens"] = f"The agent's max_tokens {wanted} is lowered to {limit}, which is {cause}."
         return min(wanted, limit)
 
     async def _sample(self, exchanges: list[_Exchange], caller: Caller) -> list[tuple[Reply, int]]:
         ticket = exchanges[0].ticket
+        weights = FROZEN if exchanges[0].origin.role == "frozen" else ticket.weights
         each = [
-            asyncio.ensure_future(self._generate(one.prompt.ids, one.sampling, ticket.weights, ticket.group_id))
+            asyncio.ensure_future(self._generate(one.prompt.ids, one.sampling, weights, ticket.group_id))
             for one in exchanges
         ]
-        work = asyncio.gather(*each, return_exceptions=True)
-        awaited: list[asyncio.Future[Any]] = [work, caller.hung_up]
         try:
-            timeout = None if ticket.deadline is None else ticket.deadline - time.time()
-            await asyncio.wait(awaited, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            await self._wait(asyncio.gather(*each, return_exceptions=True), ticket, caller)
         finally:
             unfinished = [task for task in each if task.cancel()]
         if caller.hung_up.done():
@@ -179,6 +202,22 @@ class Recorder:
                 raise ChatError(400, "unsupported_parameter", f"This cannot be sampled: {error}.")
             raise ChatError(503, "sampler_error", f"The sampler failed: {error}") from error
         return [task.result() for task in each]
+
+    async def _wait(self, work: asyncio.Future[Any], ticket: CallTicket, caller: Caller) -> None:
+        """Until the work is done, the agent hangs up or the attempt's time is over."""
+
+        async def ends_within(seconds: float | None) -> bool:
+            awaited: list[asyncio.Future[Any]] = [work, caller.hung_up]
+            return bool((await asyncio.wait(awaited, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0])
+
+        if caller.attempt is None or ticket.deadline is None or ticket.time_limit is None:
+            await ends_within(None)
+            return
+        # If one reply takes half of all the time, a timeout is the sampler's doing. It is noted before it can come.
+        if ticket.time_limit / 2 < ticket.deadline - time.time() and not await ends_within(ticket.time_limit / 2):
+            slow = {"sampler_slow": "The sampler took more than half of rollout.timeout_s over one reply."}
+            await self._store.add_notices(*caller.attempt, ticket.sequence_id, slow)
+        await ends_within(ticket.deadline - time.time())
 
     async def _record(
         self, exchange: _Exchange, sampled: Reply, version: int, attempt: AttemptKey | None, traced_as: str | None
@@ -203,6 +242,7 @@ class Recorder:
                 reply=None if message == {"role": "assistant", "content": answer.text} else message,
                 tools=exchange.request.tools,
                 train_prompt_ids=exchange.train_ids,
+                origin=exchange.origin,
             )
             if not await self._store.add_call(*attempt, record, exchange.parent):
                 raise _ended()
@@ -226,6 +266,17 @@ def _forked(exchange: _Exchange) -> bool:
     replies = [place for place, message in enumerate(history, 1) if message["role"] == "assistant"]
     reused = 0 if exchange.parent is None else earlier[exchange.parent].messages
     return bool(earlier and replies) and reused < replies[-1]
+
+
+def _second_name(first: str, second: str, policy: str) -> ChatError:
+    other = json.dumps(first if second == policy else second)[:200]
+    message = (
+        f"This attempt has called two models, {first!r:.200} and {second!r:.200}, and only one name can mean the "
+        f"policy. Declare the other in the config, as `models: {{{other}: WHAT}}`. WHAT is `{{hosted: openai/gpt-4o}}` "
+        "for a model elsewhere, `frozen` for the starting model, `untrained` for the policy without training on these "
+        "calls, or `policy` to train on them too."
+    )
+    return ChatError(400, "undeclared_model", message, "model")
 
 
 def _ended() -> ChatError:

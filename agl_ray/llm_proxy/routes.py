@@ -1,9 +1,11 @@
 """The proxy's HTTP routes."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,10 +23,13 @@ from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_co
 from agl_ray.llm_proxy.formats.fields import Json, data_event, named_event
 from agl_ray.serving import Refusal, access, read_body, wait_for_disconnect
 from agl_ray.tracer.chat_spans import SPAN_HEADER, span_identity
+from agl_ray.tracer.origin import ORIGIN_HEADER, read_origin
+from agl_ray.types.training import CallTry
 
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 1.0
+RETRY_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's SDKs send it, in every language
 # Anthropic's client adds a /v1 of its own to the base URL.
 _PATH = re.compile(
     r"(/key/(?P<key>[^/]+))?(/rollout/(?P<rollout>[^/]+)/attempt/(?P<attempt>[^/]+))?(/v1){0,2}/(?P<route>.*)",
@@ -49,6 +54,7 @@ class _Routes:
     def __init__(self, endpoint: Endpoint, max_calls: int) -> None:
         self._endpoint, self._max_calls, self._calls = endpoint, max_calls, 0
         self._token = access.token()
+        self._steady_since = time.monotonic()  # it has turned no call away since, without a trace in the store
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, send)
@@ -65,20 +71,24 @@ class _Routes:
         assert path, "the pattern matches any path"
         route, attempt = path["route"], (path["rollout"], path["attempt"]) if path["rollout"] else None
         if route == "health":
-            return _json({"status": "ok"})
+            return _json({"status": "ok", "steady_s": time.monotonic() - self._steady_since})
         access.check(request.headers, self._token, attempt=attempt, key_in_url=path["key"])
         if request.method == "GET" and route.partition("/")[0] == "models":
             return _json(self._endpoint.models(route.partition("/")[2]))
         if request.method != "POST" or route not in _ROUTES:
             served = f"GET models, and POST {', '.join(_ROUTES)}"
             raise ChatError(404, "unknown_route", f"There is no {request.method} {route:.200}. There are {served}.")
-        body = await _read_json(request)
+        content = await read_body(request, MAX_BODY_BYTES)
+        body = _parse_json(content)
         if self._calls >= self._max_calls:
+            self._steady_since = time.monotonic()
             message = f"{self._calls} calls are in flight, which is sampler.max_calls. Try again shortly."
             raise ChatError(429, "rate_limit_exceeded", message)
-        traced_as = request.headers.get(SPAN_HEADER)
+        traced_as = span if span_identity(span := request.headers.get(SPAN_HEADER)) else None
         hung_up = asyncio.create_task(wait_for_disconnect(request))
-        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as if span_identity(traced_as) else None)
+        in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
+        sent = _call_try(request.headers.get(RETRY_HEADER, ""), content, traced_as)
+        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent)
         method, replay = _ROUTES[route]
         self._calls += 1
         try:
@@ -97,6 +107,7 @@ class _Routes:
         except ChatError:
             raise
         except ConnectionError as error:
+            self._steady_since = time.monotonic()
             raise ChatError(503, "store_error", f"The call could not be recorded. {error}") from None
         except Exception as error:
             logger.exception("The proxy could not answer a call.")
@@ -130,9 +141,16 @@ async def _stream(
         work.cancel()
 
 
-async def _read_json(request: Request) -> Json:
+def _call_try(retry: str, content: bytes, traced_as: str | None) -> CallTry | None:
+    """The tracer's span is the same for every try, and tells apart two calls that ask the same."""
+    if not re.fullmatch(r"[0-9]{1,6}", retry):
+        return None
+    return CallTry(traced_as or hashlib.blake2b(content, digest_size=16).hexdigest(), int(retry))
+
+
+def _parse_json(content: bytes) -> Json:
     try:
-        body = from_json(await read_body(request, MAX_BODY_BYTES), allow_inf_nan=False)
+        body = from_json(content, allow_inf_nan=False)
     except ValueError as error:
         raise ChatError(400, "invalid_request", f"The body is not JSON: {error}.") from None
     if not isinstance(body, dict):

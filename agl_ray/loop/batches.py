@@ -15,7 +15,8 @@ from agl_ray.loop.order import refill_tasks, tasks_of_step
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.step import Step
 from agl_ray.loop.terminal import Terminal
-from agl_ray.rl.advantages import scored
+from agl_ray.rl.advantages import differ, scored
+from agl_ray.rl.failures import step_total, with_failure_rewards
 from agl_ray.store import lifecycle
 from agl_ray.types import Dataset, RolloutConfig, RolloutMode, RunError
 from agl_ray.types.training import CallRecord, Group, Outcome
@@ -23,16 +24,17 @@ from agl_ray.types.training import CallRecord, Group, Outcome
 Demonstrate = Callable[[Any], list[CallRecord]]
 _MAX_DEAD_STEPS = 3
 _NO_CALLS = (
-    "The agent earned a reward without calling the model, so there is nothing to train on. "
-    "Give its client base_url=llm.endpoint."
+    "The agent earned a reward without calling the model, so there is nothing to train on or to score. "
+    "Give its client base_url=llm.endpoint, and turn off any cache of replies."
 )
 _FOREIGN_CALLS = (
     "The agent called only other models, and their calls come without token ids of the model being trained. "
     "Give its client base_url=llm.endpoint and model=llm.model."
 )
 _EXCLUDED_CALLS = (
-    "None of the agent's calls is trained on: each was made inside a reward, or outside the agents that agent_match "
-    "names. Check the pattern against the `agent.name` of your spans."
+    "None of the agent's calls is trained on: each was made inside a reward, to a name that is declared as not "
+    "trained, or outside the agents that agent_match names. Check `models`, and the pattern against the "
+    "`agent.name` of your spans."
 )
 
 
@@ -75,8 +77,8 @@ class Batches:
                 await self._judge(step, "train", groups)
         except _Stopped:
             return None
-        self._score(step, groups)
         step.metrics |= scores.staleness_metrics(groups, step.number)
+        groups = self._scored(step, groups)
         return self._refilled(step, groups) if self._config.algorithm.refill_rounds else groups
 
     async def validate(self, step: Step) -> bool:
@@ -90,7 +92,7 @@ class Batches:
                 await self._judge(step, "val", groups)
         except _Stopped:
             return False
-        step.metrics |= scores.val_metrics(groups, self._failure_reward(step, groups))
+        step.metrics |= scores.val_metrics(groups, self._floor(step, groups))
         return True
 
     def report_findings(self) -> None:
@@ -98,9 +100,18 @@ class Batches:
         for finding in diagnose(Evidence(self._config, self._folder.steps, self._recent, ended=False)):
             self._terminal.finding(finding)
 
-    def _score(self, step: Step, groups: list[Group]) -> None:
-        step.metrics |= scores.train_metrics(groups, self._failure_reward(step, groups))
+    def _scored(self, step: Step, groups: list[Group]) -> list[Group]:
+        """Adds their metrics to the step, and returns them as they are trained on."""
+        trained = self._with_failure_rewards(step, groups)
+        step.metrics |= scores.train_metrics(groups, trained, self._floor(step, groups))
         self._recent += groups
+        return trained
+
+    def _with_failure_rewards(self, step: Step, groups: list[Group]) -> list[Group]:
+        # Only of earlier steps, so that a replay arrives at the same rewards.
+        earlier = (each.get("train/reward_min", 0.0) for each in self._folder.steps if each["step"] < step.number)
+        settings = self._config.rollout.failure_reward, self._config.algorithm.intrinsic_coef
+        return with_failure_rewards(groups, *settings, min(earlier, default=0.0))
 
     def _tasks_of(self, step: int) -> list[Any]:
         seed = self._config.run.seed if self._config.train.shuffle else None
@@ -130,8 +141,9 @@ class Batches:
 
     async def _with_refills(self, step: Step, groups: list[Group]) -> list[Group]:
         size, algorithm = self._config.train.batch_size, self._config.algorithm
-        while len(self._informative(groups)) < size and len(groups) < size * (1 + algorithm.refill_rounds):
-            if not any(_problem(outcome) is None for outcome in scores.outcomes_of(groups)):
+        while len(groups) < size * (1 + algorithm.refill_rounds):
+            trained = self._with_failure_rewards(step, groups)
+            if len(_informative(trained)) >= size or not any(map(scored, trained)):
                 break
             more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)
             tasks = [self._as_given(task, step.number) for task in more]
@@ -142,13 +154,9 @@ class Batches:
         """A training task as the agent gets it."""
         return task
 
-    def _informative(self, groups: list[Group]) -> list[Group]:
-        failure_reward = self._config.rollout.failure_reward
-        return [group for group in groups if len({each.reward for each in scored(group, failure_reward)}) > 1]
-
     def _refilled(self, step: Step, groups: list[Group]) -> list[Group]:
         """The first batch of groups whose rewards differ. With none, all: the learner then says why it did nothing."""
-        size, informative = self._config.train.batch_size, self._informative(groups)
+        size, informative = self._config.train.batch_size, _informative(groups)
         step.metrics |= {"groups/refilled": len(groups) - size, "groups/surplus": max(0, len(informative) - size)}
         if len(informative) < size:
             self._terminal.warn_once(
@@ -158,8 +166,8 @@ class Batches:
             )
         return (informative or groups)[:size]
 
-    def _failure_reward(self, step: Step, groups: list[Group]) -> float:
-        return scores.failure_reward(self._config, [*self._folder.steps, step.metrics], groups)
+    def _floor(self, step: Step, groups: list[Group]) -> scores.Floor:
+        return scores.Floor.of(self._config.rollout.failure_reward, [*self._folder.steps, step.metrics], groups)
 
     async def _run(
         self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0
@@ -195,9 +203,12 @@ class Batches:
             self._terminal.warn_once(key, f"{notice.message} (Counted as {key}.)")
 
     async def _stop_if_hopeless(self, step: Step, mode: RolloutMode, outcomes: list[Outcome]) -> None:
-        """Stops at a batch without one usable rollout, if none ever worked or it is the third step in a row."""
+        """Stops at the third step in a row in which no rollout finishes, or at once if nothing has ever worked.
+
+        Episodes that fail by their own doing get those three steps: a hard task begins that way.
+        """
         worked = any(_problem(outcome) is None for outcome in outcomes)
-        self._anything_worked |= worked
+        self._anything_worked |= worked or any(each.ending == "failed" and each.calls for each in outcomes)
         if mode == "train":
             self._dead_steps = 0 if worked else self._dead_steps + 1
         if self._anything_worked and self._dead_steps < min(_MAX_DEAD_STEPS, self._config.train.steps):
@@ -223,18 +234,12 @@ class Batches:
                 f"problem {gist(problem)}",
                 f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",
             )
-        if count := sum(outcome.second_chance for outcome in outcomes):
-            self._terminal.warn_once(
-                f"second chances {mode}",
-                f"{count} {mode} rollouts failed after reading a reply, and were retried. "
-                f"{mode}/reward counts them as failed; {mode}/reward_succeeded does not.",
-            )
         if not self._config.algorithm.uses_step_rewards and any(map(_drops_rewards, outcomes)):
             self._terminal.warn_once(
                 "rewards",
                 "A rollout gave several rewards. Only its last one is used (under Tinker, the last after each call).",
             )
-        closed = [outcome for outcome in outcomes if outcome.closing_reward]
+        closed = [each for each in outcomes if each.ending == "finished" and each.closing_reward]
         if self._config.algorithm.uses_step_rewards and closed and not any(map(_drops_rewards, closed)):
             self._terminal.warn_once(
                 "twice", "The agent's last reward is the sum of its step rewards, so they count twice. Return None."
@@ -257,11 +262,14 @@ def rules_of(config: Config) -> tuple[RolloutConfig, int, str | None]:
     return retries, config.run.seed, config.algorithm.agent_match
 
 
+def _informative(groups: list[Group]) -> list[Group]:
+    return [group for group in groups if differ([each.reward or 0.0 for each in scored(group)])]
+
+
 def _drops_rewards(outcome: Outcome) -> bool:
     """Not so if its total is their sum."""
-    summed = math.fsum(turn.reward or 0 for turn in outcome.turns)
-    kept = not outcome.unplaced_rewards and math.isclose(outcome.reward or 0, summed, abs_tol=1e-9)
-    return outcome.rewards_emitted > 1 and not kept
+    kept = not outcome.unplaced_rewards and math.isclose(outcome.reward or 0, step_total(outcome), abs_tol=1e-9)
+    return outcome.ending == "finished" and outcome.rewards_emitted > 1 and not kept
 
 
 def _problem(outcome: Outcome) -> str | None:

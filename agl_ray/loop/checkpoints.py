@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +68,10 @@ class Checkpoints:
         self._staging.rename(self._folder / name_of(step))
         _flush(self._folder)
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, spared: Collection[int]) -> None:
+        """Leaves the newest `keep`, and those of the `spared` steps."""
         self.drop_staging()
-        for old in self._all()[:-keep]:
+        for old in (path for path in self._all()[:-keep] if step_of(path) not in spared):
             shutil.rmtree(old.rename(self._staging))  # renamed first, so that a half-deleted one is never loaded
 
     def _manifest(self) -> dict[str, Any]:

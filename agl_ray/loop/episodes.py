@@ -87,11 +87,10 @@ class Episodes(Batches):
                 )
             groups = await self._store.get_groups(self._run_id, step.number, "train")
         await self._count_notices(step, "train")
-        ended = _ended(groups)
+        self._explain(step, "train", scores.outcomes_of(groups))
+        ended = _without_lost(trained := self._scored(step, groups))
         outcomes = scores.outcomes_of(ended)
-        self._explain(step, "train", outcomes)
-        abandoned = len(scores.outcomes_of(groups)) - len(outcomes)
-        self._score(step, ended)
+        abandoned = len(scores.outcomes_of(trained)) - len(outcomes)
         step.metrics |= {
             "episodes/abandoned": abandoned,
             "episodes/stale": sum(each.oldest_version not in (None, step.number - 1) for each in outcomes),
@@ -121,7 +120,7 @@ class Episodes(Batches):
         if pool.unusable:
             self._terminal.warn_once(
                 "unusable",
-                "An episode ended without a reward, or without a call made with its key. It is not trained on.",
+                "An episode ended without a reward, or without a call to train on. It is not trained on.",
             )
         if why := _SHORT_BATCHES.get(pool.full or ""):
             self._terminal.warn_once(why, f"Step {step.number} went ahead with {groups}: {why}.")
@@ -130,9 +129,8 @@ class Episodes(Batches):
         for number in await self._store.take_evaluations(self._run_id):
             step = Step(number, self._store, self._folder, self._terminal)
             groups = await self._store.get_groups(self._run_id, number, self._eval_mode)
-            ended = _ended(groups)
-            metrics = scores.val_metrics(ended, self._failure_reward(step, ended), self._eval_mode)
-            metrics[f"{self._eval_mode}/abandoned"] = len(groups) - len(ended)
+            metrics = scores.val_metrics(groups, self._floor(step, groups), self._eval_mode)
+            metrics[f"{self._eval_mode}/abandoned"] = metrics[f"{self._eval_mode}/lost"]
             await self._count_notices(step, self._eval_mode)
             step.metrics = metrics | await self._logged(number, self._eval_mode)
             await step.amend()
@@ -143,9 +141,6 @@ class Episodes(Batches):
         return {f"agent/{mode}/{name}": mean for name, mean in means.items()}
 
 
-def _ended(groups: list[Group]) -> list[Group]:
-    """Without the episodes that expired or were aborted: they have no task, and no outcome to score."""
-    kept = (
-        replace(group, outcomes=[each for each in group.outcomes if each.status == "succeeded"]) for group in groups
-    )
+def _without_lost(groups: list[Group]) -> list[Group]:
+    kept = (replace(group, outcomes=[each for each in group.outcomes if each.ending != "lost"]) for group in groups)
     return [group for group in kept if group.outcomes]

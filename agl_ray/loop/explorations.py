@@ -30,7 +30,7 @@ class Explorations(Batches):
         if groups is None:
             return None
         assert self._backend.memory
-        outcomes = [outcome for group in groups for outcome in scored(group, None)]
+        outcomes = [outcome for group in groups for outcome in scored(group) if outcome.ending == "finished"]
         with step.phase("remember"):
             novelty, counts = await self._backend.memory.absorb(step.number, outcomes)
         modes = [mode_of(group.queued_for, self._config.run.seed, self._config.tips) for group in groups]

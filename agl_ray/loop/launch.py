@@ -5,35 +5,43 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from operator import attrgetter
 
 import yaml
 
 from agl_ray.config import Config
-from agl_ray.config.load import config_keys
 from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.history import settings_of
 from agl_ray.loop.mirror import Mirror
+from agl_ray.loop.project import Project
+from agl_ray.loop.resume import Resume, plan_resume
 from agl_ray.loop.run_folder import RunFolder, read_json, write_whole
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Metrics
 
-# The stored steps would mean something else under other values of these.
-_FIXED_KEYS = (
-    "model.name", "model.lora_rank", "model.lora_alpha", "algorithm.name", "algorithm.group_size", "train.batch_size",
-    "train.shuffle", "run.seed", "critic.kind",
-)  # fmt: skip
-# Under other values of these, a replay would not arrive at the weights that the later rollouts came from.
-_REPLAYED_KEYS = (
-    "model", "algorithm", "critic", "tips", "train.lr", "train.adam_beta2", "train.weight_decay", "train.max_grad_norm",
-    "train.mini_batches", "train.epochs", "rollout.failure_reward", "sampler.max_tokens",
-)  # fmt: skip
 _LONGEST_START_S = 24 * 3600
 _FULL_DISK = re.compile("No space left on device|disk is full|Disk quota exceeded")
 
 
+def nothing_to_do(run: RunFolder, config: Config, project: Project) -> str | None:
+    """What to say if the folder holds this run, done and whole. The folder is then left exactly as it is."""
+    if read_json(run.summary).get("state") != "done":
+        return None
+    run.check_format()
+    run.steps, steps = run.logged_steps(), config.train.steps
+    if not (run.steps and run.steps[-1]["step"] == steps and run.is_finished(steps, project.val_tasks is not None)):
+        return None
+    plan_resume(run, config, project, run.steps)  # refuses another project
+    if config.run.checkpoint_url:
+        Mirror(config.run.checkpoint_url, run).upload(config.train.keep_checkpoints)
+    lines = [f"Nothing to do: the run in {run.path} has done its {steps} steps. Raise train.steps to go on."]
+    if changes := run.read_history().changes_to(project, settings_of(config), steps + 1):
+        lines.append(f"This would apply only to further steps, or in a new run.dir: {', '.join(map(str, changes))}.")
+    return "\n".join(lines)
+
+
 @contextmanager
-def launch(run: RunFolder, config: Config) -> Iterator[list[str]]:
+def launch(run: RunFolder, config: Config, project: Project) -> Iterator[list[str]]:
     """Yields what the user should be told."""
     notes: list[str] = []
     with run.claim():
@@ -41,10 +49,12 @@ def launch(run: RunFolder, config: Config) -> Iterator[list[str]]:
         if mirror and (fetched := mirror.restore()):
             notes.append(f"Fetched the checkpoint of step {fetched} from {config.run.checkpoint_url}.")
         with _naming_a_full_disk(run), run.open_store(config.store.url) as store:
-            done = run_coroutine(_prepare(run, config, store, notes))
-            write_whole(run.config, _written(config))
-            run.restore_steps(done)
-        run.checkpoints.prune(config.train.keep_checkpoints)  # a kill may have come before that, or before the copy
+            resume = plan_resume(run, config, project, run_coroutine(_stored_steps(run, store)))
+            run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
+            write_whole(run.history, resume.history.dumps())
+            write_whole(run.config, yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
+        notes += resume.notes
+        run.prune(config.train.keep_checkpoints)  # a kill may have come before that, or before the copy
         if mirror:
             mirror.upload(config.train.keep_checkpoints)
         run.write_summary("running")
@@ -80,56 +90,29 @@ def _naming_a_full_disk(run: RunFolder) -> Iterator[None]:
     raise RunError(f"The disk of {run.path} is full. {kept}Free some space; the same command then resumes the run.")
 
 
-def _written(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
-
-
-async def _prepare(run: RunFolder, config: Config, store: LightningStore, notes: list[str]) -> list[Metrics]:
-    """Returns the steps that are done."""
-    done = None
-    while done is None:
+async def _stored_steps(run: RunFolder, store: LightningStore) -> list[Metrics]:
+    while True:
         with suppress(ConnectionError):  # an outside store may start later; its client says that it is waiting
-            done = await store.get_steps(run.id)
+            return await store.get_steps(run.id)
+
+
+async def _apply(resume: Resume, run: RunFolder, config: Config, store: LightningStore) -> list[Metrics]:
+    """Returns the steps that are done."""
     await store.restart_idle_clocks(run.id, _LONGEST_START_S)
-    resumed_at = run.checkpoints.newest_step()  # refuses a damaged one before Ray starts
-    if done or resumed_at:
-        steps_done = max(int(done[-1]["step"]) if done else 0, resumed_at)
-        changed = _changes(run, config, _REPLAYED_KEYS)
-        _check_resume(run, config, resumed_at if changed else steps_done)
-        if changed and steps_done > resumed_at:
-            notes.append(f"The steps after {resumed_at} have no checkpoint, and are done afresh: {changed}.")
-            await store.forget_steps_after(run.id, resumed_at)
-            done = await store.get_steps(run.id)
-    if resumed_at and (not done or done[-1]["step"] < resumed_at):  # another store, or one that was in memory
+    if await store.get_steps(run.id, resume.kept_step + 1):
+        await store.forget_steps_after(run.id, resume.kept_step)
+    done, saved = await store.get_steps(run.id), run.checkpoints.newest_step()
+    if saved and (not done or done[-1]["step"] < saved):  # another store, or one that was in memory
         await store.set_data_position(run.id, run.checkpoints.data_position())
         for metrics in run.logged_steps():
-            if (number := int(metrics.pop("step"))) <= resumed_at:
+            if (number := int(metrics.pop("step"))) <= saved:
                 await store.commit_step(run.id, number, metrics, {})
         done = await store.get_steps(run.id)
+    # Whoever stopped a run before its first step may have fixed what we cannot see, such as a tool.
     was_killed = read_json(run.summary).get("state") == "running"
-    # Until a step is done no config is fixed, and whoever stopped the run may have mended its agent or its tasks.
-    still_fit = bool(done) or (was_killed and run.config.exists() and run.config.read_text("utf-8") == _written(config))
+    still_fit = resume.keeps_rollouts and (bool(done) or was_killed)
     if still_fit and not config.has_outside_runners:
         await store.requeue_interrupted()
     else:  # an outside runner would take what is queued at the wrong time
         await store.discard_unfinished_steps(run.id, keep_finished=still_fit)
     return done
-
-
-def _check_resume(run: RunFolder, config: Config, steps_done: int) -> None:
-    anew = "name a new run.dir" + " and run.checkpoint_url" * bool(config.run.checkpoint_url)
-    if config.train.steps < steps_done:
-        raise InputError(
-            f"train.steps: the run in {run.path} has already done {steps_done} steps. Raise it, or {anew}."
-        )
-    if changed := _changes(run, config, _FIXED_KEYS):
-        raise InputError(
-            f"run.dir: {run.path} holds a run in which {changed}. Use those values to resume it, or {anew}."
-        )
-
-
-def _changes(run: RunFolder, config: Config, keys: tuple[str, ...]) -> str:
-    """What was different before, among `keys` and the keys under them."""
-    old = run.read_config()
-    readers = {key: attrgetter(key) for key, _ in config_keys() if {key, key.partition(".")[0]} & set(keys)}
-    return ", ".join(f"{key} was {read(old)!r}" for key, read in readers.items() if read(old) != read(config))

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from agl_ray.config import Config
-from agl_ray.config.load import config_keys
+from agl_ray.config.load import PRIVATE_KEYS, config_keys
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.terminal import Terminal
 from agl_ray.types import InputError
@@ -20,13 +20,6 @@ from agl_ray.types.training import Metrics
 Log = Callable[[int, Metrics], None]
 _PROJECT = "agl-ray"
 _FAREWELL_S = 30
-_PRIVATE_KEYS = (
-    "agent_config",
-    "command.env",
-    "rollout.runtime_env",
-    "store.url",
-    "run.checkpoint_url",
-)  # may hold keys
 
 
 def check_loggers(config: Config) -> None:
@@ -85,9 +78,7 @@ class _Feed:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    keys = (
-        key for key, _ in config_keys() if key not in _PRIVATE_KEYS and (config.data or not key.startswith("data."))
-    )
+    keys = (key for key, _ in config_keys() if key not in PRIVATE_KEYS and (config.data or not key.startswith("data.")))
     return {key: attrgetter(key)(config) for key in keys}
 
 

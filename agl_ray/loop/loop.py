@@ -40,6 +40,7 @@ async def train(
     for number in range(resumed_at + 1, last + 1):
         step = Step(number, backend.store, run, terminal)
         saving = _due(number, config.train.save_every, last)
+        validating = batches.validates and _due(number, config.train.val_every, last)
 
         await backend.take_times()  # validation is no part of a step
         groups = await batches.sample(step)
@@ -49,18 +50,20 @@ async def train(
         updates = assign_credit(groups)
         with step.phase("learn"):
             step.metrics |= await backend.learn(updates)
-        if saving:
+        if saving or validating:  # it may turn out to be the best
             with step.phase("save"):
                 await backend.save(run.checkpoints.staging())
         with step.phase("publish"):
             await backend.publish(number)
-        if _due(number, config.train.val_every, last):
+        if validating:
             await batches.validate(step)
 
         await step.commit(trained=advantages_in(updates, has_critic=config.algorithm.name == "ppo"))
         batches.report_findings()
-        if saving:  # only now, so that no checkpoint is ahead of the store
+        # Only now, so that no checkpoint is ahead of the store.
+        if saving or (validating and run.best_step(run.steps, [*run.checkpoints.by_step(), number]) == number):
             await _promote(number, config, backend, run, terminal)
+        await asyncio.to_thread(run.checkpoints.drop_staging)
 
 
 def _due(step: int, every: int, last: int) -> bool:
@@ -70,7 +73,7 @@ def _due(step: int, every: int, last: int) -> bool:
 async def _promote(step: int, config: Config, backend: Backend, run: RunFolder, terminal: Terminal) -> None:
     keep, url = config.train.keep_checkpoints, config.run.checkpoint_url
     await asyncio.to_thread(run.checkpoints.promote, step, await backend.store.get_data_position(run.id, step))
-    await asyncio.to_thread(run.checkpoints.prune, keep)
+    await asyncio.to_thread(run.prune, keep)
     try:
         if url:
             await asyncio.to_thread(lambda: Mirror(url, run).upload(keep))

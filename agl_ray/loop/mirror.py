@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,24 +36,31 @@ class Mirror:
             self._files.rm(probe)
             if not (steps := self._steps()):
                 return None
-            source = self._folder(steps[-1])
             if run.checkpoints.newest() or run.logged_steps():
                 self._check_owner()
             if steps[-1] <= run.checkpoints.newest_step():
                 return None
-            staging = run.checkpoints.staging()
-            for file in self._files.find(source):
-                target = staging / file.removeprefix(f"{source}/")
-                if staging not in target.resolve().parents:
-                    raise ValueError(f"{file} points outside its checkpoint")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                self._files.get_file(file, str(target))
+            staging = self._fetch(steps[-1])
         run.adopt(staging / _RUN_FILES)
         run.checkpoints.adopt(steps[-1])
+        for best in run.best_checkpoints(run.logged_steps(), steps) - run.checkpoints.by_step().keys():
+            with self._failing(InputError, "cannot be used"):
+                shutil.rmtree(self._fetch(best) / _RUN_FILES)
+            run.checkpoints.adopt(best)
         return steps[-1]
 
+    def _fetch(self, step: int) -> Path:
+        source, staging = self._folder(step), self._run.checkpoints.staging()
+        for file in self._files.find(source):
+            target = staging / file.removeprefix(f"{source}/")
+            if staging not in target.resolve().parents:
+                raise ValueError(f"{file} points outside its checkpoint")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._files.get_file(file, str(target))
+        return staging
+
     def upload(self, keep: int) -> None:
-        """Copies the newest checkpoint unless it is there, and only then removes old copies."""
+        """Copies the newest checkpoint unless it is there, and only then removes old copies, but not the best."""
         run = self._run
         if not (newest := run.checkpoints.newest()):
             return
@@ -60,14 +68,15 @@ class Mirror:
             self._check_owner()  # another run may have begun while the place was still empty
             if (step := run.checkpoints.newest_step()) not in self._steps():
                 files = {str(file.relative_to(newest)): file for file in newest.rglob("*") if file.is_file()}
-                files |= {f"{_RUN_FILES}/{file.name}": file for file in run.files_to_resume()}
+                files |= {f"{_RUN_FILES}/{file.name}": file for file in run.files_to_resume() if file.exists()}
                 if self._files.exists(target := self._folder(step)):
                     self._files.rm(target, recursive=True)
                 for name in sorted(files, key=MANIFEST.__eq__):
                     self._files.makedirs(f"{target}/{name}".rpartition("/")[0], exist_ok=True)
                     self._files.put_file(str(files[name]), f"{target}/{name}{'.part' * (name == MANIFEST)}")
                 self._files.mv(f"{target}/{MANIFEST}.part", f"{target}/{MANIFEST}")
-            for old in set(self._steps(whole=False)) - set(self._steps()[-keep:]):
+            kept = {*self._steps()[-keep:], *run.best_checkpoints(run.steps, self._steps())}
+            for old in set(self._steps(whole=False)) - kept:
                 if self._files.exists(manifest := f"{self._folder(old)}/{MANIFEST}"):
                     self._files.rm(manifest)
                 self._files.rm(self._folder(old), recursive=True)

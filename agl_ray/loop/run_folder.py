@@ -8,7 +8,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ from typing import Any
 import yaml
 
 from agl_ray.config import Config
+from agl_ray.loop import scores
 from agl_ray.loop.checkpoints import Checkpoints
+from agl_ray.loop.history import History, settings_of
+from agl_ray.loop.project import Project
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.store.sqlite import SqliteReader
 from agl_ray.types import InputError
@@ -35,6 +38,7 @@ class RunFolder:
         self.store = path / "store.db"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
+        self.history = path / "history.json"
         self.logs = path / "logs"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scratch = path / "live"  # of use only while the run is running
@@ -48,7 +52,7 @@ class RunFolder:
         run = cls(path.absolute())
         if not run._marker.is_file():
             raise InputError(f"{path} is not a run folder. Give the `run.dir` that `agl train` printed.")
-        run._check_format()
+        run.check_format()
         return run
 
     @contextmanager
@@ -73,7 +77,7 @@ class RunFolder:
                 print(
                     json.dumps({"format": FORMAT_VERSION, "id": f"run-{secrets.token_hex(6)}"}), file=marker, flush=True
                 )
-            self._check_format()
+            self.check_format()
             self.scratch.mkdir(exist_ok=True)
             self.logs.mkdir(exist_ok=True)
             self.register("driver", 0)
@@ -95,6 +99,29 @@ class RunFolder:
             raise InputError(
                 f"run.dir: {self.config} is damaged ({error!r}). Restore it, or name a new run.dir."
             ) from None
+
+    def read_history(self) -> History:
+        """A folder of release 0.1.0 has none, and knows only its newest settings."""
+        if self.history.exists():
+            return History.read(self.history)
+        return History(Project(), settings_of(self.read_config()))
+
+    def floor(self, steps: Sequence[Metrics]) -> scores.Floor:
+        """What a failure counts as when these steps' scores are compared."""
+        return scores.Floor.of(self.read_history().settings.get("rollout.failure_reward"), steps)
+
+    def best_step(self, steps: Sequence[Metrics], among: Collection[int], since: int | None = None) -> int | None:
+        """The best validated one. By default, a score whose meaning has changed since counts only if all have."""
+        candidates = [step for step in steps if step["step"] in among and "val/reward" in step]
+        first = self.read_history().comparable_since if since is None else since
+        return scores.best_step([step for step in candidates if step["step"] >= first] or candidates, self.floor(steps))
+
+    def best_checkpoints(self, steps: Sequence[Metrics], among: Collection[int]) -> set[int]:
+        """The best, and the one with the highest score of all: an edit to the agent must not cost that."""
+        return {step for since in (None, 0) if (step := self.best_step(steps, among, since))}
+
+    def prune(self, keep: int) -> None:
+        self.checkpoints.prune(keep, self.best_checkpoints(self.steps, self.checkpoints.by_step()))
 
     def store_url(self) -> str | None:
         """Of the outside store, if the run has one."""
@@ -122,7 +149,7 @@ class RunFolder:
         return not self._may_share or entry.name in {*self.file_names(), self.scratch.name, "checkpoints"}
 
     def file_names(self) -> set[str]:
-        files = (self.config, self.store, self.metrics, self.summary, self._marker)
+        files = (self.config, self.store, self.metrics, self.summary, self.history, self._marker)
         return {file.name for file in files} | {f"{self.store.name}-wal", f"{self.store.name}-shm"}
 
     def lacks_space(self) -> bool:
@@ -184,29 +211,33 @@ class RunFolder:
 
     def files_to_resume(self) -> list[Path]:
         """What a checkpoint needs beside itself."""
-        return [self.config, self.metrics, self._marker]
+        return [self.config, self.metrics, self.history, self._marker]
 
     def adopt(self, folder: Path) -> None:
         """Becomes the run whose `files_to_resume` are in `folder`, which is removed."""
         for file in self.files_to_resume():
-            shutil.copyfile(folder / file.name, file)  # in place, since the marker holds the lock
+            if file != self.history or (folder / file.name).exists():
+                shutil.copyfile(folder / file.name, file)  # in place, since the marker holds the lock
         shutil.rmtree(folder)
-        self._check_format()
+        self.check_format()
 
     def write_summary(self, state: str, error: str | None = None) -> None:
-        scores = [step.get("val/reward") for step in self.steps if "val/failed" in step] or [None]
+        validated = [score for step in self.steps if (score := scores.score_of(step, "val"))]
         summary = {
             "state": state,
             "steps": self.steps[-1]["step"] if self.steps else 0,
             "updates": sum(step.get("train/updated", 0) for step in self.steps),
-            "val_reward_first": scores[0],
-            "val_reward_last": scores[-1],
+            "val_reward_first": validated[0].mean if validated else None,
+            "val_reward_last": validated[-1].mean if validated else None,
+            "val_first": vars(validated[0]) if validated else None,
+            "val_last": vars(validated[-1]) if validated else None,
+            "best_step": self.best_step(self.steps, self.checkpoints.by_step()),
             "wall_s": round(time.monotonic() - self._clock_start, 2),
             "error": error,
         }
         write_whole(self.summary, json.dumps(summary, indent=2) + "\n")
 
-    def _check_format(self) -> None:
+    def check_format(self) -> None:
         if (version := read_json(self._marker).get("format")) != FORMAT_VERSION:
             raise InputError(f"{self.path} has run format {version}; this release reads {FORMAT_VERSION}. Upgrade.")
 

@@ -1,37 +1,106 @@
-"""A batch's metrics. Failures can lower a score but never raise it."""
+"""A batch's metrics. An episode's failure counts in every mean, and what was not measured is said to be missing."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from agl_ray.config import Config
+from agl_ray.rl.advantages import differ, scored
+from agl_ray.rl.failures import step_total
 from agl_ray.types.training import Group, Metrics, Outcome
 
+_MODES = ("train", "val", "test")
 
-def score(outcomes: Sequence[Outcome], failure_reward: float) -> float:
-    """The mean reward over all rollouts.
 
-    Leaving failures out would reward an agent for crashing on the tasks that it cannot do. For the same reason, a
-    rollout that was retried after it had read a reply counts as failed.
+@dataclass(frozen=True)
+class Score:
+    """A mean reward, with what its reader must know."""
+
+    mean: float | None  # None if no rollout was measured
+    failed: int
+    missing: int  # lost by us, or answered without the model
+    is_upper_bound: bool  # its failures might have earned less than they count as
+
+    def __str__(self) -> str:
+        counts = [f"{count} {what}" for count, what in ((self.failed, "failed"), (self.missing, "missing")) if count]
+        return f"{self.figure} ({', '.join(counts)})" if counts else self.figure
+
+    @property
+    def figure(self) -> str:
+        if self.mean is None:
+            return "not measured"
+        return f"at most {self.mean:.3f}" if self.is_upper_bound else f"{self.mean:.3f}"
+
+
+@dataclass(frozen=True)
+class Floor:
+    """What a failure counts as in a score."""
+
+    reward: float
+    is_known: bool  # or it is only the lowest reward so far
+
+    @classmethod
+    def of(cls, failure_reward: float | None, steps: Sequence[Metrics], groups: Sequence[Group] = ()) -> "Floor":
+        """Unless the config says, it is 0, or the lowest reward that the run has seen if that is negative."""
+        if failure_reward is not None:
+            return cls(failure_reward, is_known=True)
+        earlier = (step.get(f"{mode}/reward_min", 0.0) for step in steps for mode in _MODES)
+        guessed = (
+            step.get(f"{mode}/failure_reward", 0.0) for step in steps for mode in _MODES if _is_bound(step, mode)
+        )
+        now = (step_total(each) if each.reward is None else each.reward for each in outcomes_of(groups))
+        lowest = min([0.0, *earlier, *guessed, *now])
+        return cls(lowest, is_known=lowest == 0)
+
+
+def is_measured(outcome: Outcome) -> bool:
+    """A reward that was earned without the model, as from a client's cache, says nothing about the model."""
+    return outcome.ending != "lost" and (outcome.ending != "finished" or outcome.replies > 0)
+
+
+def rewards_of(outcomes: Sequence[Outcome], floor: Floor) -> list[float]:
+    """Of those that were measured. Leaving failures out would reward an agent for crashing on hard tasks."""
+    return [floor.reward if each.reward is None else each.reward for each in filter(is_measured, outcomes)]
+
+
+def score_of(step: Metrics, mode: str, floor: Floor | None = None) -> Score | None:
+    """None if the step has no such rollouts. Scores can be compared once their failures count as the same `floor`."""
+    counts = "rollouts" if mode == "train" else mode
+    if f"{counts}/failed" not in step:
+        return None
+    lost, missing = (int(step.get(f"{counts}/{key}", 0)) for key in ("lost", "missing"))
+    failed, mean = int(step[f"{counts}/failed"]) - lost, step.get(f"{mode}/reward")
+    is_upper_bound = _is_bound(step, mode)
+    if floor and mean is not None and f"{mode}/failure_reward" in step:
+        share = failed / (step[f"{counts}/succeeded"] + step[f"{counts}/failed"] - missing)
+        mean, is_upper_bound = mean + share * (floor.reward - step[f"{mode}/failure_reward"]), not floor.is_known
+    return Score(mean, failed, missing, is_upper_bound)
+
+
+def best_step(steps: Sequence[Metrics], floor: Floor) -> int | None:
+    """Of the validated ones. Here even a missing rollout counts as failed, so that losing the hard ones cannot win.
+
+    Of equal scores, the one with fewer failures is better, and then the later one.
     """
+    ranks = []
+    for step in steps:
+        if (score := score_of(step, "val", floor)) and score.mean is not None:
+            share = score.missing / (step["val/succeeded"] + step["val/failed"])
+            mean = score.mean + share * min(0.0, floor.reward - score.mean)
+            ranks.append((round(mean, 9), -score.failed - score.missing, int(step["step"])))
+    return max(ranks)[-1] if ranks else None
 
-    def counted(outcome: Outcome) -> float:
-        if outcome.reward is None:
-            return failure_reward
-        return min(outcome.reward, failure_reward) if outcome.second_chance else outcome.reward
 
-    return statistics.fmean(map(counted, outcomes))
-
-
-def train_metrics(groups: Sequence[Group], failure_reward: float) -> Metrics:
+def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floor) -> Metrics:
+    """`trained` are the same groups, with the rewards that their failures are trained on."""
     outcomes = outcomes_of(groups)
-    rewards = [[outcome.reward for outcome in group.outcomes if outcome.reward is not None] for group in groups]
+    rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
     return {
-        **_rewards("train", outcomes, failure_reward),
-        **_error(groups, failure_reward),
+        **_rewards("train", outcomes, floor),
+        **_error(groups, floor),
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
-        "groups/constant_reward": sum(len(set(of_group)) == 1 for of_group in rewards),
+        "groups/constant_reward": sum(bool(of_group) and not differ(of_group) for of_group in rewards),
         "rewards/unplaced": sum(outcome.unplaced_rewards for outcome in outcomes),
         "tokens/sampled": sum(outcome.sampled_tokens for outcome in outcomes),
         "calls/total": sum(outcome.calls for outcome in outcomes),
@@ -47,55 +116,57 @@ def staleness_metrics(groups: Sequence[Group], step: int) -> Metrics:
     return {"staleness/mean": statistics.fmean(lags), "staleness/max": max(lags)} if lags else {}
 
 
-def val_metrics(groups: Sequence[Group], failure_reward: float, prefix: str = "val") -> Metrics:
+def val_metrics(groups: Sequence[Group], floor: Floor, mode: str = "val") -> Metrics:
     outcomes = outcomes_of(groups)
-    return {**_rewards(prefix, outcomes, failure_reward), **_counts(prefix, outcomes)}
-
-
-def failure_reward(config: Config, steps: Sequence[Metrics], groups: Sequence[Group]) -> float:
-    """What a failure counts as in a score. Unless the config says, the lowest reward so far, and at most 0."""
-    if config.rollout.failure_reward is not None:
-        return config.rollout.failure_reward
-    earlier = (step.get(f"{mode}/reward_min", 0.0) for step in steps for mode in ("train", "val", "test"))
-    return min([0.0, *earlier, *(outcome.reward or 0.0 for outcome in outcomes_of(groups))])
+    metrics = _rewards(mode, outcomes, floor) | _counts(mode, outcomes)
+    if temperatures := [each.temperature for each in outcomes if each.temperature is not None]:
+        metrics[f"{mode}/temperature"] = statistics.mode(temperatures)
+    return metrics
 
 
 def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
     return [outcome for group in groups for outcome in group.outcomes]
 
 
-def _rewards(prefix: str, outcomes: Sequence[Outcome], failure_reward: float) -> Metrics:
-    if not (rewards := [outcome.reward for outcome in outcomes if outcome.reward is not None]):
+def _is_bound(step: Metrics, mode: str) -> bool:
+    return bool(step.get(f"{mode}/reward_is_upper_bound"))
+
+
+def _rewards(mode: str, outcomes: Sequence[Outcome], floor: Floor) -> Metrics:
+    if not (measured := list(filter(is_measured, outcomes))):
         return {}
-    return {
-        f"{prefix}/reward": score(outcomes, failure_reward),
-        f"{prefix}/reward_succeeded": statistics.fmean(rewards),
-        f"{prefix}/reward_min": min(rewards),
-        f"{prefix}/reward_max": max(rewards),
-        **_parts(prefix, [outcome for outcome in outcomes if outcome.reward is not None]),
-    }
+    metrics = {f"{mode}/reward": statistics.fmean(rewards_of(measured, floor)), **_parts(mode, measured)}
+    if earned := [outcome.reward for outcome in measured if outcome.reward is not None]:
+        metrics[f"{mode}/reward_succeeded"] = statistics.fmean(earned)
+        metrics |= {f"{mode}/reward_min": min(earned), f"{mode}/reward_max": max(earned)}
+    if len(earned) < len(measured):
+        metrics[f"{mode}/failure_reward"] = floor.reward
+        metrics[f"{mode}/reward_is_upper_bound"] = int(not floor.is_known)
+    return metrics
 
 
-def _error(groups: Sequence[Group], failure_reward: float) -> Metrics:
+def _error(groups: Sequence[Group], floor: Floor) -> Metrics:
     """The standard error of `train/reward`, over tasks."""
-    means = [score(group.outcomes, failure_reward) for group in groups]
+    means = [statistics.fmean(rewards) for group in groups if (rewards := rewards_of(group.outcomes, floor))]
     return {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if means[1:] else {}
 
 
-def _parts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
-    """Each named part of the rewards, summed within a rollout and averaged over all."""
-    totals: Metrics = defaultdict(float)
-    for turn in (turn for outcome in outcomes for turn in outcome.turns):
-        for name, value in turn.parts.items():
-            totals[f"{prefix}/parts/{name}"] += value
-    return {key: total / len(outcomes) for key, total in totals.items()}
+def _parts(mode: str, outcomes: Sequence[Outcome]) -> Metrics:
+    """Each named part of the rewards: its mean over the rollouts that report it, and their share of all."""
+    reported: dict[str, list[float]] = defaultdict(list)
+    for outcome in outcomes:
+        for name, value in outcome.parts.items():
+            reported[name].append(value)
+    means = {f"{mode}/parts/{name}": statistics.fmean(values) for name, values in reported.items()}
+    return means | {f"{mode}/part_shares/{name}": len(values) / len(outcomes) for name, values in reported.items()}
 
 
 def _counts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
-    succeeded = sum(outcome.reward is not None for outcome in outcomes)
+    endings = Counter(outcome.ending for outcome in outcomes)
     return {
-        f"{prefix}/succeeded": succeeded,
-        f"{prefix}/failed": len(outcomes) - succeeded,
+        f"{prefix}/succeeded": endings["finished"],
+        f"{prefix}/failed": len(outcomes) - endings["finished"],
+        f"{prefix}/lost": endings["lost"],
+        f"{prefix}/missing": sum(not is_measured(outcome) for outcome in outcomes),
         f"{prefix}/retried": sum(outcome.attempts > 1 for outcome in outcomes),
-        f"{prefix}/second_chances": sum(outcome.second_chance for outcome in outcomes),
     }

@@ -1,6 +1,7 @@
 """What a run shows: a line for each step, each warning once, and in a terminal what it is doing now."""
 
 import shlex
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TextIO
 
@@ -11,6 +12,7 @@ from agl_ray.config.schema import UNTIL_STOPPED
 from agl_ray.findings import Finding
 from agl_ray.loop.checkpoints import remote_weights
 from agl_ray.loop.run_folder import RunFolder
+from agl_ray.loop.scores import score_of
 from agl_ray.types.training import Metrics
 from agl_ray.utils.text import printable
 
@@ -61,32 +63,51 @@ class Terminal:
         self.say(describe_step(metrics, self._steps))
 
     def finish(self, summary: dict[str, Any], run: RunFolder) -> None:
-        first, last = summary["val_reward_first"], summary["val_reward_last"]
-        scores = (
-            ""
-            if None in (first, last) or sum("val/reward" in step for step in run.steps) < 2
-            else f" Validation reward: {first:.3f} -> {last:.3f}."
+        updates, steps = (_counted(summary[f"{name}s"], name) for name in ("update", "step"))
+        self.say(
+            f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s. {describe_validation(run, run.steps)}".strip()
         )
-        updates, steps = (
-            f"{summary[f'{name}s']} {name}{'s' * (summary[f'{name}s'] != 1)}" for name in ("update", "step")
-        )
-        self.say(f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s.{scores}")
         if not summary["updates"]:
             self.warn_once("no_updates", "The model did not change. It learns only where rewards differ.")
-        if (newest := run.checkpoints.newest()) and (remote := remote_weights(newest)):
+        self.say_where_the_model_is(run)
+
+    def say_where_the_model_is(self, run: RunFolder) -> None:
+        if not (kept := run.checkpoints.by_step()):
+            return
+        best = run.best_step(run.steps, kept)
+        if best is not None:
+            (metrics,) = (step for step in run.steps if step["step"] == best)
+            worse = " That is below the starting model." if run.best_step(run.steps, [0, best]) == 0 else ""
+            self.say(f"The best checkpoint is of step {best}: {score_of(metrics, 'val', run.floor(run.steps))}.{worse}")
+        if remote := remote_weights(kept[best or max(kept)]):
             self.say(f"The weights are at {remote}")
-        elif summary["steps"]:
-            self.say(f"Get the model with: agl export {shlex.quote(str(run.path))} --model DIR")
+        else:
+            option = " --step best" if best else ""
+            self.say(f"Get the model with: agl export {shlex.quote(str(run.path))}{option} --model DIR")
+
+
+def describe_validation(run: RunFolder, steps: Sequence[Metrics]) -> str:
+    """From the first score to the last. Empty if there are not two."""
+    validated = [step for step in steps if "val/failed" in step]
+    if len(validated) < 2:
+        return ""
+    first, last = (score_of(step, "val", run.floor(steps)) for step in (validated[0], validated[-1]))
+    text, since = f"Validation reward: {first} -> {last}.", run.read_history().comparable_since
+    if validated[0]["step"] < since <= validated[-1]["step"]:
+        return f"{text} They cannot be compared: how it is measured changed at step {since}."
+    return text
+
+
+def _counted(count: int, name: str) -> str:
+    return f"{count} {name}" if count == 1 else f"{count} {name}s"
 
 
 def describe_step(metrics: Metrics, steps: int) -> str:
     number = metrics["step"]
     parts = [f"step {number}" if steps == UNTIL_STOPPED else f"step {number:>{len(str(steps))}}/{steps}"]
-    for label, prefix, counts in (("reward", "train", "rollouts"), ("val", "val", "val"), ("test", "test", "test")):
-        if f"{prefix}/reward" in metrics:
-            parts.append(f"{label} {metrics[f'{prefix}/reward']:.3f}")
-        if failed := metrics.get(f"{counts}/failed"):
-            parts.append(f"({failed} {prefix} rollouts failed)")
+    for label, mode in (("reward", "train"), ("val", "val"), ("test", "test")):
+        if score := score_of(metrics, mode):
+            parts.append(f"{label} {score}")
     if "conversations/given" in metrics and "train/loss" in metrics:
         parts.append(f"loss {metrics['train/loss']:.3f}")
     if "critic/explained_variance" in metrics:

@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ _USUAL_FILES = [
     "vocab.json",
     "vocab.txt",
 ]
+_SAMPLE_BYTES = 2**16
 COPIES: dict[str, Path] = {}  # by name, the models that this process has been brought
 
 
@@ -95,6 +97,29 @@ def patterns(weights: bool) -> list[str]:
 
 def has_weights(folder: Path) -> bool:
     return all((folder / shard).is_file() for shard in _shards(folder))
+
+
+def weights_digest(name: str) -> str | None:
+    """Of a stretch from the middle of every tensor, since reading a large model would take minutes.
+
+    None if the weights are not on this machine.
+    """
+    if not has_weights(folder := model_folder(name, weights=False)):
+        return None
+    samples = {}
+    for shard in _shards(folder):
+        with (folder / shard).open("rb") as file:
+            try:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**27)))
+            except ValueError:
+                raise InputError(f"model.name: {folder / shard} is damaged. Fetch or save it again.") from None
+            data = file.tell()
+            for tensor in header.keys() - {"__metadata__"}:
+                start, end = header[tensor]["data_offsets"]
+                length = min(end - start, _SAMPLE_BYTES)
+                file.seek(data + (start + end - length) // 2)
+                samples[tensor] = hashlib.sha256(file.read(length)).hexdigest()
+    return hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _shards(folder: Path) -> set[str]:

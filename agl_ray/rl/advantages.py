@@ -4,8 +4,7 @@ import difflib
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from agl_ray.types.training import INTRINSIC, Group, Outcome
@@ -14,13 +13,18 @@ Advantages = dict[Outcome, float | tuple[float, ...]]
 _STD_FLOOR = 1e-6
 
 
-def scored(group: Group, failure_reward: float | None) -> list[Outcome]:
-    """The rollouts that made a call and have a reward. A failure may be given one, on top of what its calls earned."""
-    return [
-        each if each.reward is not None else replace(each, reward=failure_reward, closing_reward=failure_reward or 0)
-        for each in group.outcomes
-        if each.calls and (each.reward is not None or failure_reward is not None)
-    ]
+def scored(group: Group) -> list[Outcome]:
+    """The rollouts that made a call and have a reward. Failed episodes get theirs from `with_failure_rewards`."""
+    return [each for each in group.outcomes if each.calls and each.reward is not None]
+
+
+def differ(rewards: Collection[float]) -> bool:
+    """By more than the order of a sum can explain."""
+    return bool(rewards) and not math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12)
+
+
+def reaches(reward: float, goal: float) -> bool:
+    return reward >= goal or not differ([reward, goal])
 
 
 def call_rewards(outcome: Outcome) -> list[float]:
@@ -41,7 +45,7 @@ def group_advantages(
     A rollout counts once in both, however many scores it has. Exactly zero if there is nothing to compare.
     """
     count = len(rollouts)
-    if count < 2 or len({score for scores in rollouts for score in scores}) < 2:
+    if count < 2 or not differ([score for scores in rollouts for score in scores]):
         return [[0.0] * len(scores) for scores in rollouts]
     means = list(map(statistics.mean, rollouts))
     mean = statistics.mean(means)
@@ -87,20 +91,19 @@ def _alike(first: str, second: str, similarity: float) -> bool:
 
 
 def best_rollouts(groups: Sequence[Group], fraction: float) -> list[Outcome]:
-    """The best `fraction` of a batch, spread over as many tasks as ties allow.
+    """The best `fraction` of those that finished, spread over as many tasks as ties allow.
 
     Rollouts with the batch's lowest reward never make up the number: imitating failures would teach them. If all
     earned the same, they are taken for failures unless that reward is positive.
     """
     ranked: list[tuple[float, int, Outcome]] = []
     for group in groups:
-        rewarded = [
-            (outcome.reward, outcome) for outcome in group.outcomes if outcome.reward is not None and outcome.calls
-        ]
+        rewarded = [(each.reward or 0.0, each) for each in scored(group) if each.ending == "finished"]
         rewarded.sort(key=lambda pair: -pair[0])
         ranked += [(reward, place, outcome) for place, (reward, outcome) in enumerate(rewarded)]
     ranked.sort(key=lambda entry: (-entry[0], entry[1]))
     if not ranked:
         return []
-    floor = ranked[-1][0] if ranked[0][0] > ranked[-1][0] else 0
-    return [outcome for reward, _, outcome in ranked[: max(1, math.floor(fraction * len(ranked)))] if reward > floor]
+    floor = ranked[-1][0] if differ([ranked[0][0], ranked[-1][0]]) else 0
+    best = ranked[: max(1, math.floor(fraction * len(ranked)))]
+    return [outcome for reward, _, outcome in best if not reaches(floor, reward)]

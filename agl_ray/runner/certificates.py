@@ -9,14 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-_LIBRARIES = "httpx", "httpx2"  # under the OpenAI and Anthropic clients
+from agl_ray.tracer.origin import HTTP_LIBRARIES
+
 # An HTTP/2 client is left alone too, since each connection writes its protocols into the context.
 _DEFAULTS = {"verify": True, "cert": None, "trust_env": True, "http2": False}
 
 
 def share_default_certificates() -> None:
     """Among this process's clients with the default TLS settings. Reading them is nearly all that a client costs."""
-    for name in _LIBRARIES:
+    for name in HTTP_LIBRARIES:
         with suppress(ImportError):
             library = importlib.import_module(name)
             context = _remembered(library.create_ssl_context)

@@ -1,10 +1,14 @@
 """Keeps an agent's calls on their way to the proxy."""
 
 import asyncio
+import http.client
+import json
+import math
 import os
+import time
 import urllib.request
-from contextlib import suppress
-from urllib.parse import urlsplit
+from contextlib import closing, suppress
+from urllib.parse import SplitResult, urlsplit
 
 from agl_ray.types import NamedResources, ProxyLLM
 
@@ -21,15 +25,40 @@ def bypass_web_proxies() -> None:
 
 
 async def wait_for_proxies(resources: NamedResources) -> None:
-    """Tried again at once, a rollout would use up its attempts while the proxy restarts."""
+    """Until each one listens, or for as long as a restart could take."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_RESTART_S):
-            for url in [urlsplit(each.endpoint) for each in resources.values() if isinstance(each, ProxyLLM)]:
-                while url.port and not await _is_listening(url.hostname, url.port):
+            for url in _proxies(resources):
+                while not await _is_listening(url.hostname, url.port):
                     await asyncio.sleep(0.25)
 
 
-async def _is_listening(host: str | None, port: int) -> bool:
+async def had_trouble(resources: NamedResources, since: float) -> bool:
+    """Whether a proxy is down, or has restarted or had to turn a call away since that moment of `time.monotonic`."""
+    for url in _proxies(resources):
+        passed_s = time.monotonic() - since
+        if await asyncio.to_thread(_steady_s, url) < passed_s:
+            return True
+    return False
+
+
+def _steady_s(url: SplitResult) -> float:
+    try:
+        with closing(http.client.HTTPConnection(url.hostname or "", url.port, timeout=_RESTART_S)) as connection:
+            connection.request("GET", "/health")
+            return float(json.loads(connection.getresponse().read())["steady_s"])
+    except (OSError, http.client.HTTPException):
+        return 0
+    except (ValueError, LookupError, TypeError):  # it is no proxy of ours
+        return math.inf
+
+
+def _proxies(resources: NamedResources) -> list[SplitResult]:
+    urls = (urlsplit(each.endpoint) for each in resources.values() if isinstance(each, ProxyLLM))
+    return [url for url in urls if url.port and url.scheme == "http"]
+
+
+async def _is_listening(host: str | None, port: int | None) -> bool:
     try:
         _, writer = await asyncio.open_connection(host, port)
     except OSError:

@@ -8,28 +8,33 @@ from typing import Any
 from agl_ray.emitter import emit_reward, get_reward_value
 from agl_ray.runner.jobs import Ending, agent_frames
 from agl_ray.types import AttemptStatus, Span, SpanCoreFields
+from agl_ray.types.errors import RewardError, StoreUnavailableError, ToolUnavailableError
+from agl_ray.types.statuses import Fault
 
 _MAX_ERROR_CHARACTERS = 8000
-# By name, so that a worker imports no HTTP client that its agent does not use.
-_NETWORK_FAULTS = {"ConnectionError", "APIConnectionError", "InternalServerError", "TransportError"}
+_BROKEN_CONNECTIONS = {"NetworkError", "ProtocolError", "ConnectTimeout"}  # by name: there are two httpx libraries
 
 
 @dataclass(frozen=True)
 class Report:
     status: AttemptStatus
     spans: list[SpanCoreFields] = field(default_factory=list)
-    metadata: dict[str, Any] = field(default_factory=dict)
-    may_retry: bool = True
+    error_text: str | None = None
+    fault: Fault | None = None  # with this, the store decides whose doing a failure is
     error: BaseException | None = None
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {key: value for key, value in (("error", self.error_text), ("fault", self.fault)) if value}
 
-def report_on(ending: Ending) -> Report:
+
+def report_on(ending: Ending, our_path: str) -> Report:
     if ending.error:
-        return report_on_error(ending.error)
+        return report_on_error(ending.error, fault_of(ending.error, our_path))
     try:
         return Report("succeeded", _returned_spans(ending.result))
-    except (TypeError, ValueError, OverflowError) as error:
-        return Report("failed", metadata={"error": f"The agent's return value cannot be used. {error}"}, error=error)
+    except (TypeError, ValueError) as error:
+        return Report("failed", [], f"The agent's return value cannot be used. {error}", "reward", error)
 
 
 def _returned_spans(result: Any) -> list[SpanCoreFields]:
@@ -50,24 +55,41 @@ def _returned_spans(result: Any) -> list[SpanCoreFields]:
     return [emit_reward(result, propagate=False)]
 
 
-def report_on_error(error: BaseException) -> Report:
+def report_on_error(error: BaseException, fault: Fault | None) -> Report:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = agent_frames(summary.stack)
     text = "".join(summary.format()).rstrip()
     if len(text) > _MAX_ERROR_CHARACTERS:
         half = _MAX_ERROR_CHARACTERS // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
-    causes = list(_causes(error))
-    network_fault = any(kind.__name__ in _NETWORK_FAULTS for cause in causes for kind in type(cause).__mro__)
-    too_long = any(getattr(cause, "code", None) == "context_length_exceeded" for cause in causes)
-    return Report(
-        "failed", metadata={"error": text, "network_fault": network_fault}, may_retry=not too_long, error=error
-    )
+    return Report("failed", [], text, fault, error)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
+def fault_of(error: BaseException, our_url: str) -> Fault | None:
+    """None for an error of the agent's own. `our_url` is in the URL of each request to our endpoint."""
+    causes = list(_causes(error, set()))
+    if any(isinstance(cause, ToolUnavailableError | StoreUnavailableError) for cause in causes):
+        return "infrastructure"
+    if any(our_url in _url_of_broken_connection(cause) for cause in causes):
+        return "infrastructure"
+    return "reward" if any(isinstance(cause, RewardError) for cause in causes) else None
+
+
+def _url_of_broken_connection(error: Any) -> str:
+    if _BROKEN_CONNECTIONS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+        return ""
+    try:
+        return str(error.request.url)
+    except (AttributeError, RuntimeError):  # another library's error, or one that has no request
+        return ""
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    """The error and all that led to it, since frameworks and task groups wrap what they catch."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    yield error
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for inner in (error.__cause__ or error.__context__, *members):
+        yield from _causes(inner, seen)

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from agl_ray.litagent import LitAgent
@@ -14,7 +15,7 @@ from agl_ray.litagent.copies import copy_agent
 from agl_ray.runner.base import Runner, worker_name
 from agl_ray.runner.jobs import Job, Jobs
 from agl_ray.runner.leases import Leases
-from agl_ray.runner.network import bypass_web_proxies, wait_for_proxies
+from agl_ray.runner.network import bypass_web_proxies, had_trouble, wait_for_proxies
 from agl_ray.runner.report import Report, report_on, report_on_error
 from agl_ray.serving import access
 from agl_ray.store import LightningStore
@@ -25,6 +26,7 @@ from agl_ray.types import AttemptedRollout, ExecutionEvent, Hook, NamedResources
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _POLL_S = (0.02, 0.5)  # an empty queue is asked again after the first, then less and less often
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
 
 
 class LitAgentRunner(Runner[T]):
@@ -160,6 +162,7 @@ class LitAgentRunner(Runner[T]):
         store, ids = self.get_store(), (rollout.rollout_id, rollout.attempt.attempt_id)
         alone = (self.concurrency or 1) == 1 and not self.jobs.stuck
         own, agent = rollout.model_copy(deep=True), self.get_agent()  # the agent may change what it is given
+        began = time.monotonic()
         with self._leases.holding(rollout) as superseded:
             try:
                 agent = agent if alone else copy_agent(agent)[0]
@@ -170,33 +173,39 @@ class LitAgentRunner(Runner[T]):
                     await self._tell_hooks("on_trace_start", agent=agent, rollout=own, tracer=self.tracer)
                     job = self.jobs.start(entry_point(agent, own.mode), agent.is_async(), own, resources)
                     report = await self._wait_for(job, rollout, asyncio.wrap_future(superseded))
-                    if (
-                        report.metadata.get("network_fault")
-                        and rollout.config.max_attempts > rollout.attempt.sequence_id
-                    ):
-                        await wait_for_proxies(resources)
+                    report = await _with_proxy_trouble(report, resources, began)
+                    if report.fault == "infrastructure" and rollout.config.max_attempts > rollout.attempt.sequence_id:
+                        await self._pause_before_retry(rollout, report, resources)
                     if job.ending.done() and not job.ending.result().error:
                         await self._tell_hooks("on_trace_end", agent=agent, rollout=own, tracer=self.tracer)
                 if self._hooks and report.spans:  # so that the last hook sees them
                     await store.append_spans(*ids, report.spans)
-                    report = Report("succeeded")
+                    report = replace(report, spans=[])
             except asyncio.CancelledError:
-                stopped = {"error": "The runner was stopped.", "network_fault": True}
+                stopped = {"error": "The runner was stopped."}
                 await asyncio.wait(
                     [asyncio.ensure_future(store.finish_attempt(*ids, "unresponsive", metadata=stopped))], timeout=2
                 )
                 raise
             except Exception as error:
-                report = report_on_error(error)
+                report = report_on_error(error, "infrastructure")  # the agent's own come as its job's ending
             if self._hooks:
                 await self._tell_hooks(
                     "on_rollout_end", agent=agent, rollout=own, spans=list(await store.query_spans(*ids))
                 )
             if report.status != "succeeded":
-                logger.warning("An attempt at %s failed.\n%s", rollout.rollout_id, report.metadata["error"])
+                logger.warning("An attempt at %s failed.\n%s", rollout.rollout_id, report.error_text)
             return report, await store.finish_attempt(
-                *ids, report.status, last_spans=report.spans, metadata=report.metadata, may_retry=report.may_retry
+                *ids, report.status, last_spans=report.spans, metadata=report.metadata
             )
+
+    async def _pause_before_retry(self, rollout: AttemptedRollout, report: Report, resources: NamedResources) -> None:
+        """Tried again at once, a rollout would use up its attempts while a tool or the proxy is still down."""
+        attempt = rollout.attempt
+        # First, since the attempt may time out meanwhile.
+        await self.get_store().update_attempt(rollout.rollout_id, attempt.attempt_id, metadata=report.metadata)
+        await asyncio.sleep(min(_FIRST_PAUSE_S * 2 ** (attempt.sequence_id - 1), _LONGEST_PAUSE_S))
+        await wait_for_proxies(resources)
 
     async def _wait_for(self, job: Job, rollout: AttemptedRollout, superseded: asyncio.Future[None]) -> Report:
         limit = rollout.config.timeout_seconds
@@ -205,11 +214,11 @@ class LitAgentRunner(Runner[T]):
         try:
             await asyncio.wait([ending, superseded], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
             if ending.done():
-                return report_on(ending.result())
+                return report_on(ending.result(), f"/attempt/{rollout.attempt.attempt_id}/")
             if time.monotonic() > deadline - 0.5:
                 error = f"The agent was waiting here:\n{job.whereabouts()}It ran past rollout.timeout_s ({limit:g} s)."
-                return Report("timeout", metadata={"error": error})
-            return Report("failed", metadata={"error": "The attempt was cancelled or replaced while it ran."})
+                return Report("timeout", [], error)
+            return Report("failed", [], "The attempt was cancelled or replaced while it ran.", "infrastructure")
         finally:
             if not job.ending.done():
                 await self.jobs.abandon(job)
@@ -234,3 +243,13 @@ class LitAgentRunner(Runner[T]):
                     await result
             except Exception:
                 logger.exception("%s.%s failed.", type(hook).__name__, moment)
+
+
+async def _with_proxy_trouble(report: Report, resources: NamedResources, began: float) -> Report:
+    """An agent may catch our error, or be a command whose errors we cannot read."""
+    if error := active_trace().proxy_error:
+        text = report.error_text or f"The agent's last call got no answer from the proxy ({error})."
+        return replace(report, error_text=text, fault="infrastructure")
+    if report.status != "succeeded" and not report.fault and await had_trouble(resources, began):
+        return replace(report, fault="infrastructure")
+    return report

@@ -17,7 +17,7 @@ _POOLED = "groups INDEXED BY pooled_groups"
 _OF_STEP = "run_id = ? AND queued_for = ?"
 _OLDEST_VERSION = (
     "SELECT min(version) FROM rollouts JOIN attempts AS latest USING (rollout_id) JOIN calls USING (rollout_id, "
-    "attempt_id) WHERE group_id = ? AND received AND latest.sequence_id = "
+    "attempt_id) WHERE group_id = ? AND received AND role = 'policy' AND latest.sequence_id = "
     "(SELECT max(sequence_id) FROM attempts WHERE rollout_id = latest.rollout_id)"
 )
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from agl_ray.store import lifecycle, outcomes, spans, workers
+from agl_ray.store import endings, lifecycle, outcomes, spans, workers
 from agl_ray.store.database import UNSET, Database, given
 from agl_ray.store.paging import Page, equals, query_table
 from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
@@ -35,7 +35,7 @@ def update_attempt(
     if worker_id is not UNSET:
         workers.follow_attempt(db, attempt, attempt.status)
     if status is not UNSET:
-        _report(db, attempt, status, may_retry=True)
+        _report(db, attempt, status)
     return lifecycle.find_attempt(db, rollout_id, attempt.attempt_id)
 
 
@@ -47,7 +47,6 @@ def finish_attempt(
     *,
     last_spans: Sequence[AnySpan] = (),
     metadata: dict[str, Any] | None = None,
-    may_retry: bool = True,
 ) -> bool:
     """A runner's report: stores the last spans and ends the attempt, both or neither. Metadata is merged.
 
@@ -59,7 +58,7 @@ def finish_attempt(
     attempt.metadata = (metadata or {}) | (attempt.metadata or {})
     lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
     counts = lifecycle.is_current(db, attempt)
-    _report(db, attempt, status, may_retry)
+    _report(db, attempt, status)
     return counts and lifecycle.rollout_status(db, rollout_id) in lifecycle.FINISHED
 
 
@@ -67,13 +66,25 @@ def _is_over(db: Database, attempt: Attempt) -> bool:
     return attempt.status in lifecycle.ATTEMPT_ENDINGS and not lifecycle.is_current(db, attempt)
 
 
-def _report(db: Database, attempt: Attempt, status: AttemptStatus, may_retry: bool) -> None:
+def _report(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
     if _is_over(db, attempt) and status in lifecycle.ATTEMPT_ENDINGS - {attempt.status}:
         lifecycle.change_attempt(db, attempt, metadata=(attempt.metadata or {}) | {"stale_report": status})
         return
     if status == "succeeded" and lifecycle.is_current(db, attempt):
-        outcomes.keep_reward(db, attempt.rollout_id, attempt.attempt_id)
-    lifecycle.move_attempt(db, attempt, status, may_retry=may_retry)
+        if (error := _hidden_error(db, attempt)) and lifecycle.is_of_a_run(db, attempt.rollout_id):
+            status, attempt.metadata = "failed", (attempt.metadata or {}) | {"error": error}
+            lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
+        else:
+            outcomes.keep_reward(db, attempt.rollout_id, attempt.attempt_id)
+    lifecycle.move_attempt(db, attempt, status)
+
+
+def _hidden_error(db: Database, attempt: Attempt) -> str | None:
+    """One of ours that the agent caught. The reward that it then gave would punish the model for it."""
+    metadata = attempt.metadata or {}
+    if metadata.get("fault") == "infrastructure":
+        return metadata.get("error")
+    return endings.unanswered_call(db, attempt.rollout_id, attempt.attempt_id)
 
 
 def get_latest_attempt(db: Database, rollout_id: str) -> Attempt | None:

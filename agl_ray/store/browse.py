@@ -122,6 +122,7 @@ def get_episode(db: Database, rollout_id: str) -> dict[str, Any]:
     return row | {
         "task": task,
         "reward": outcome.reward,
+        "ending": outcome.ending if row["status"] in ("succeeded", "failed") else None,
         "error": outcome.error if row["status"] in lifecycle.FINISHED else None,
         "attempts": [
             {key: each[key] for key in ("status", "worker_id")} | {"error": (each["metadata"] or {}).get("error")}
@@ -167,17 +168,24 @@ def _without_repeats(shown: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def find_same_task(db: Database, rollout_id: str) -> list[dict[str, Any]]:
-    """For each step and mode in which the run met this rollout's task: the mean of its rewards, and a rollout."""
+    """For each step and mode in which the run met this rollout's task: the mean of its rewards, and a rollout.
+
+    A failure counts as the lowest reward that the task has earned, and at most 0. A lost rollout is left out.
+    """
     lifecycle.rollout_status(db, rollout_id)
     task = (
         "CASE WHEN input LIKE '{%' THEN json_remove(input, '$.global_steps', '$.train_mode') ELSE input END"  # EMPO2's
     )
     own = f"(SELECT {task}, run_id FROM {_SOURCE} WHERE rollout_id = ?1)"
+    is_lost = f"status = 'failed' AND (SELECT coalesce(ending, 'lost') FROM attempts {_OF_LATEST}) = 'lost'"
+    ended = (
+        f"SELECT rollouts.rowid AS place, rollout_id, step, rollouts.mode, {_REWARD} AS reward, {is_lost} AS is_lost "
+        f"FROM {_SOURCE} WHERE ({task}, run_id) IS {own} AND status IN ('succeeded', 'failed') AND discarded IS NOT 1"
+    )
+    counted = "CASE WHEN NOT is_lost THEN coalesce(reward, (SELECT min(0, coalesce(min(reward), 0)) FROM ended)) END"
     return db.all(
-        f"SELECT step, rollouts.mode, count(*) AS count, avg({_REWARD}) AS mean, min(rollouts.rowid) AS place, "
-        f"rollout_id FROM {_SOURCE} WHERE ({task}, run_id) IS {own} AND status IN ('succeeded', 'failed') "
-        "AND discarded IS NOT 1 "
-        "GROUP BY coalesce(step, rollouts.rowid), rollouts.mode ORDER BY step, place LIMIT 1000",
+        f"WITH ended AS ({ended}) SELECT step, mode, count(*) AS count, avg({counted}) AS mean, min(place) AS place, "
+        "rollout_id FROM ended GROUP BY coalesce(step, place), mode ORDER BY step, place LIMIT 1000",
         rollout_id,
     )
 

@@ -14,15 +14,18 @@ from agl_ray.types.training import (
     Call,
     CallRecord,
     CallTicket,
+    CallTry,
     Ids,
     Message,
+    Origin,
     Tool,
     Transcript,
     Weights,
     shared_length,
 )
 
-_OF_ATTEMPT = "FROM calls WHERE rollout_id = ? AND attempt_id = ?"
+_WHERE_ATTEMPT = "WHERE rollout_id = ? AND attempt_id = ?"
+_OF_ATTEMPT = f"FROM calls {_WHERE_ATTEMPT}"
 _TRANSCRIPT = ("transcript_length", "transcript_digest", "transcript_messages")
 
 
@@ -42,16 +45,29 @@ def next_sequence_id(db: Database, rollout_id: str) -> int:
     return db.value(sql, rollout_id)
 
 
-def begin_call(db: Database, run_id: str, rollout_id: str, attempt_id: str) -> CallTicket | None:
-    """Reserves a call's place among the spans. None if the attempt no longer counts."""
+def begin_call(
+    db: Database, run_id: str, rollout_id: str, attempt_id: str, name: str | None = None, sent: CallTry | None = None
+) -> CallTicket | None:
+    """Reserves a call's place among the spans. None if the attempt no longer counts.
+
+    `name` is the model that the call asks for, unless the config declares it.
+    """
     attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
     if attempt.attempt_id != attempt_id or not lifecycle.is_current(db, attempt):
         return None
     lifecycle.hear_from(db, attempt)
-    sql = "SELECT mode, group_id, seed, config, client_id FROM rollouts LEFT JOIN episodes USING (rollout_id)"
-    (rollout,) = db.all(f"{sql} WHERE rollout_id = ?", rollout_id)
+    (rollout,) = db.all(
+        "SELECT rollouts.mode, group_id, seed, config, client_id, agent_match, policy_name FROM rollouts "
+        "JOIN attempts USING (rollout_id) LEFT JOIN episodes USING (rollout_id) LEFT JOIN groups USING (group_id) "
+        "WHERE rollout_id = ? AND attempt_id = ?",
+        *(rollout_id, attempt_id),
+    )
+    if name and not rollout["policy_name"]:
+        lifecycle.change_attempt(db, attempt, policy_name=name)
     is_episode = rollout["client_id"] is not None
     sequence_id = next_sequence_id(db, rollout_id)
+    if sent:
+        _note_try(db, rollout_id, attempt_id, sequence_id, sent)
     timeout = rollout["config"]["timeout_seconds"]
     earlier = db.all(f"SELECT sequence_id, {', '.join(_TRANSCRIPT)} {_OF_ATTEMPT} AND received", rollout_id, attempt_id)
     return CallTicket(
@@ -63,7 +79,20 @@ def begin_call(db: Database, run_id: str, rollout_id: str, attempt_id: str) -> C
         weights=get_weights(db, run_id),
         earlier={row["sequence_id"]: _transcript(row) for row in earlier},
         keeps_temperature=is_episode and rollout["mode"] != "train",
+        agent_match=rollout["agent_match"],
+        policy_name=rollout["policy_name"] or name,
+        time_limit=timeout,
     )
+
+
+def _note_try(db: Database, rollout_id: str, attempt_id: str, sequence_id: int, sent: CallTry) -> None:
+    """A retry shows that the reply to the try before it, if there is one, never reached the agent."""
+    attempt = {"rollout_id": rollout_id, "attempt_id": attempt_id}
+    sql = f"SELECT max(sequence_id) FROM tries {_WHERE_ATTEMPT} AND digest = ? AND retry < ? AND NOT superseded"
+    if sent.retry and (earlier := db.value(sql, rollout_id, attempt_id, sent.digest, sent.retry)):
+        db.update("tries", {"superseded": 1}, **attempt, sequence_id=earlier)
+        withdraw_call(db, rollout_id, attempt_id, earlier)
+    db.insert("tries", attempt | {"sequence_id": sequence_id, **vars(sent)})
 
 
 def derive_seed(*parts: object) -> int:
@@ -90,6 +119,7 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
     ids, messages = _after(earlier)
     shared_ids = shared_length(ids, call.prompt_ids)
     shared_messages = count_shared(messages, record.messages)
+    superseded = f"SELECT superseded FROM tries {_WHERE_ATTEMPT} AND sequence_id = ?"
     row = {
         "rollout_id": rollout_id,
         "attempt_id": attempt_id,
@@ -103,6 +133,8 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         "messages": record.messages[shared_messages:],
         "tools": None if record.tools == (earlier.tools if earlier else []) else list(map(vars, record.tools)),
         "reply": record.reply,
+        "received": not db.value(superseded, rollout_id, attempt_id, record.sequence_id),
+        **vars(record.origin),
         **{name: getattr(call, name) for name in ("temperature", "version", "finish_reason", "grammar")},
         **{name: getattr(record, name) for name in ("sequence_id", "text", "forked", "start_time", "end_time")},
         **{column: getattr(record.transcript, column.removeprefix("transcript_")) for column in _TRANSCRIPT},
@@ -206,7 +238,12 @@ def _expand(row: Row, parent: CallRecord | None) -> CallRecord:
         reply=row["reply"],
         tools=inherited if row["tools"] is None else [Tool(**tool) for tool in row["tools"]],
         train_prompt_ids=train_ids,
+        origin=origin_of(row),
     )
+
+
+def origin_of(row: Row) -> Origin:
+    return Origin(row["role"], None if row["in_judge"] is None else bool(row["in_judge"]), row["agent"])
 
 
 def _transcript(row: Row) -> Transcript:

@@ -19,7 +19,7 @@ from agl_ray.serving import access
 from agl_ray.store import wire
 from agl_ray.store.base import LightningStore
 from agl_ray.types import InputError
-from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.errors import StoreUnavailableError, UnknownIdError
 
 logger = logging.getLogger(__name__)
 PATIENT = (0.25, 0.75, *[1.0] * 59)  # a minute, so that the store may start late or restart
@@ -170,7 +170,7 @@ class _Courier:
                 with suppress(InvalidStateError):
                     request.answer.set_result(answer)
             return
-        raise ConnectionError(f"The store at {self._url} does not answer ({failure}). Start it with `agl store`.")
+        raise StoreUnavailableError(f"The store at {self._url} does not answer ({failure}). Start it with `agl store`.")
 
     def _post(self, body: bytes) -> list[dict[str, Any]]:
         connection = self._connection

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from agl_ray.emitter import emit_reward
-from agl_ray.store import attempts, calls, lifecycle, rollouts, steps
+from agl_ray.rl.advantages import differ
+from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts, steps
 from agl_ray.store.database import Database, Row
 from agl_ray.types import Attempt, RolloutConfig, RolloutMode
 from agl_ray.types.episodes import BatchRule, OpenEpisode, Pool
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.statuses import Fault
 
 # A pool this many times a batch is trained on as it is, so that no mix of tasks can keep a step waiting for ever.
 _OVERFLOW = {"tasks": 2, "episodes": 2, "non_dummy_tasks": 8}
@@ -69,7 +71,9 @@ def restart_idle_clocks(db: Database, run_id: str, after_s: float = 0) -> None:
 def why_episode_is_over(db: Database, rollout_id: str, client_id: str) -> str | None:
     """None while it is open. Raises UnknownIdError unless it is this client's."""
     status = _own_attempt(db, rollout_id, client_id).status
-    return {"succeeded": "has already ended", "failed": "was aborted", "unresponsive": _EXPIRED}.get(status)
+    return {"succeeded": "has already ended", "failed": "has failed or was aborted", "unresponsive": _EXPIRED}.get(
+        status
+    )
 
 
 def end_episode(
@@ -82,17 +86,28 @@ def end_episode(
     reward: float | None,
     metadata: dict[str, Any],
     metrics: Mapping[str, float],
+    error: str | None = None,
+    fault: Fault | None = None,
 ) -> int | None:
-    """The number of its calls, or None if it was over already. The same report again changes nothing."""
+    """The number of its calls, or None if it was over already. The same report again changes nothing.
+
+    With an `error`, the episode has failed.
+    """
     attempt = _own_attempt(db, rollout_id, client_id)
+    ids = rollout_id, attempt.attempt_id
     made = db.value("SELECT count(*) FROM calls WHERE rollout_id = ? AND received", rollout_id)
     if not lifecycle.is_current(db, attempt):
         return made if (attempt.metadata or {}).get("report_id") == report_id else None
     rollouts.update_rollout(db, rollout_id, input=task, metadata=metadata)
-    earned = [] if reward is None else [emit_reward(reward, propagate=False)]
     report = {"report_id": report_id}
-    attempts.finish_attempt(db, rollout_id, attempt.attempt_id, "succeeded", last_spans=earned, metadata=report)
-    result = {"task_id": task_id, "reward": reward, "usable": bool(earned and made), "metrics": dict(metrics)}
+    if error is None:
+        earned = [] if reward is None else [emit_reward(reward, propagate=False)]
+        attempts.finish_attempt(db, *ids, "succeeded", last_spans=earned, metadata=report)
+    else:
+        attempts.finish_attempt(db, *ids, "failed", metadata=report | {"error": error, "fault": fault})
+    outcome = outcomes.outcome_of(db, rollout_id, lifecycle.rollout_status(db, rollout_id))
+    usable = outcome.ending in ("finished", "failed") and outcome.calls > 0
+    result = {"task_id": task_id, "reward": outcome.reward, "usable": usable, "metrics": dict(metrics)}
     db.update("episodes", result, rollout_id=rollout_id)
     return made
 
@@ -100,7 +115,8 @@ def end_episode(
 def abort_episode(db: Database, rollout_id: str, client_id: str, reason: str) -> None:
     attempt = _own_attempt(db, rollout_id, client_id)
     if lifecycle.is_current(db, attempt):
-        attempts.finish_attempt(db, rollout_id, attempt.attempt_id, "failed", metadata={"error": reason})
+        why = {"error": reason, "fault": "infrastructure"}
+        attempts.finish_attempt(db, rollout_id, attempt.attempt_id, "failed", metadata=why)
 
 
 def _own_attempt(db: Database, rollout_id: str, client_id: str) -> Attempt:
@@ -119,13 +135,14 @@ def get_pool(db: Database, run_id: str, rule: BatchRule) -> Pool:
         run_id,
     )
     tasks = db.all(
-        f"SELECT count(*) AS size, min(episodes.reward) < max(episodes.reward) AS differ FROM {_POOL} AND usable "
-        "AND mode = 'train' GROUP BY task_id",
+        "SELECT count(*) AS size, min(coalesce(episodes.reward, 0)) AS low, max(coalesce(episodes.reward, 0)) AS high "
+        f"FROM {_POOL} AND usable AND mode = 'train' GROUP BY task_id",
         run_id,
     )
     waiting, wanted = sum(task["size"] for task in tasks), rule.batch_size * rule.group_size
     # A task that fills several groups counts as several, so a few tasks are enough for any batch.
-    groups = sum(task["size"] // rule.group_size for task in tasks if task["differ"] or rule.until != "non_dummy_tasks")
+    counted = [task for task in tasks if rule.until != "non_dummy_tasks" or differ([task["low"], task["high"]])]
+    groups = sum(task["size"] // rule.group_size for task in counted)
     # No episode could begin while the store was down, or while the last step was learned.
     since = max(db.opened_at, db.value("SELECT published_at FROM weights WHERE run_id = ?", run_id) or 0)
     none_ended_s = time.time() - max(counts["last"], since) if counts["last"] else 0

@@ -63,6 +63,7 @@ def _summary(row: Row, outcome: Outcome) -> dict[str, Any]:
         "step": row["trained_in"],
         "attempts": outcome.attempts,
         "error": outcome.error,
+        "ending": outcome.ending if row["status"] in ("succeeded", "failed") else None,
     }
 
 

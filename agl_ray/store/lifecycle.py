@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Mapping
 
-from agl_ray.store import workers
+from agl_ray.store import endings, workers
 from agl_ray.store.database import Database
 from agl_ray.types import Attempt, AttemptStatus, RolloutConfig, RolloutStatus
 from agl_ray.types.errors import UnknownIdError
@@ -89,23 +89,34 @@ def move_rollout(db: Database, rollout_id: str, status: RolloutStatus) -> None:
         db.insert("queue", {"rollout_id": rollout_id})
 
 
-def move_attempt(db: Database, attempt: Attempt, status: AttemptStatus, *, may_retry: bool = True) -> None:
+def move_attempt(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
     """Changes an attempt's status and, if it is the current one, its rollout's."""
     check_change("attempt", attempt.status, status)
     if status == attempt.status:
         return
     current = is_current(db, attempt)
     end_time = time.time() if status in ATTEMPT_ENDINGS else None
-    change_attempt(db, attempt, status=status, end_time=end_time)
+    ending = endings.ending_of_failure(db, attempt, status) if end_time and status != "succeeded" else None
+    change_attempt(db, attempt, status=status, end_time=end_time, ending=ending)
     workers.follow_attempt(db, attempt, status)
+    if end_time:
+        db.run("DELETE FROM tries WHERE rollout_id = ? AND attempt_id = ?", attempt.rollout_id, attempt.attempt_id)
     if not current:
         return
     if status in ("preparing", "running", "succeeded"):
         move_rollout(db, attempt.rollout_id, status)
         return
     config = rollout_config(db, attempt.rollout_id)
-    retry = may_retry and status in config.retry_condition and attempt.sequence_id < config.max_attempts
+    retry = status in config.retry_condition and attempt.sequence_id < config.max_attempts
+    if retry and ending and is_of_a_run(db, attempt.rollout_id):
+        retry = endings.is_worth_retrying(db, attempt, ending)
     move_rollout(db, attempt.rollout_id, "requeuing" if retry else "failed")
+
+
+def is_of_a_run(db: Database, rollout_id: str) -> bool:
+    """Whether a run trains on it or scores it. Any other rollout follows only its own RolloutConfig."""
+    sql = "SELECT group_id, run_id FROM rollouts LEFT JOIN episodes USING (rollout_id) WHERE rollout_id = ?"
+    return any(db.all(sql, rollout_id)[0].values())
 
 
 def change_attempt(db: Database, attempt: Attempt, **changes: object) -> None:

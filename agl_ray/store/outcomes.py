@@ -10,10 +10,11 @@ from agl_ray.adapter.tree import SpanTree, rewards_in_sequence
 from agl_ray.adapter.turns import place_rewards
 from agl_ray.emitter import find_reward_spans
 from agl_ray.emitter.tips import TIPS
-from agl_ray.store import call_spans, calls, lifecycle, spans
+from agl_ray.store import call_spans, calls, endings, lifecycle, spans
 from agl_ray.store.database import Database, Row
 from agl_ray.tracer.chat_spans import is_call
 from agl_ray.types import Span
+from agl_ray.types.statuses import Ending
 from agl_ray.types.training import Call, CallRecord, Outcome, Tips, Trajectory
 
 _TIPS = TypeAdapter(Tips)
@@ -53,13 +54,8 @@ def keep_reward(db: Database, rollout_id: str, attempt_id: str) -> None:
 
 
 def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
-    own = "WHERE rollout_id = attempts.rollout_id AND attempt_id = attempts.attempt_id"
-    attempts = db.all(
-        f"SELECT attempt_id, status, metadata, EXISTS (SELECT 1 FROM calls {own} AND received) AS answered, "
-        f"EXISTS (SELECT 1 FROM notices {own} AND code = 'context_length_exceeded') AS too_long "
-        "FROM attempts WHERE rollout_id = ? ORDER BY sequence_id",
-        rollout_id,
-    )
+    sql = "SELECT attempt_id, status, ending, metadata FROM attempts WHERE rollout_id = ? ORDER BY sequence_id"
+    attempts = db.all(sql, rollout_id)
     latest = rollout_id, attempts[-1]["attempt_id"] if attempts else ""
     stored = sorted(spans.stored_spans(db, *latest), key=lambda span: span.sequence_id)
     rows = _call_rows(db, *latest)
@@ -73,10 +69,11 @@ def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
     return Outcome(
         rollout_id=rollout_id,
         status=status,
+        ending=_ending(status, reward, attempts),
         reward=reward,
         error=None if reward is not None else _why_no_reward(status, attempts),
         attempts=len(attempts),
-        second_chance=any(attempt["answered"] and _own_fault(attempt) for attempt in attempts[:-1]),
+        replies=endings.count_replies(db, *latest),
         rewards_emitted=len(find_reward_spans(stored)),
         summed_reward=sum(filter(None, rewards_in_sequence(trained, stored, others))),
         calls=len(trained),
@@ -88,7 +85,9 @@ def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
         closing_reward=placed.closing,
         unplaced_rewards=placed.unplaced,
         tips=_tips(stored),
-        too_long=any(attempt["too_long"] for attempt in attempts[-1:]),
+        too_long=endings.overflowed(db, *latest),
+        parts=placed.parts,
+        temperature=rows[trained[-1].sequence_id]["temperature"] if trained else None,
     )
 
 
@@ -113,7 +112,7 @@ def _call_rows(db: Database, rollout_id: str, attempt_id: str) -> dict[int, Row]
     rows = db.all(
         "SELECT sequence_id, start_time, end_time, traced_as, version, finish_reason = 'length' AS truncated_calls, "
         "forked AS forked_calls, shared_ids + length(new_ids) / 4 AS prompt_tokens, "
-        "json_extract(messages, '$[#-1].content') AS last_text, "
+        "role, in_judge, agent, temperature, json_extract(messages, '$[#-1].content') AS last_text, "
         "length(output_ids) / 4 AS sampled_tokens FROM calls WHERE rollout_id = ? AND attempt_id = ? AND received",
         rollout_id,
         attempt_id,
@@ -131,12 +130,24 @@ def _trained_calls(
         for number, row in sorted(rows.items())
     ]
     tree = SpanTree([*stored, *recorded])
-    trained = [span for span in recorded if tree.matching_agent(span, pattern) and not tree.is_judge(span)]
-    return trained, tree.of_other_agents(recorded, pattern), tree
+    trained: list[Span] = []
+    others: list[Span] = []
+    for span in recorded:
+        origin = calls.origin_of(rows[span.sequence_id])
+        if origin.is_side_call or (origin.in_judge is None and tree.is_judge(span)):
+            continue
+        if origin.agent is None:
+            is_matched = tree.matching_agent(span, pattern) is not None
+        else:
+            is_matched = not origin.is_of_other_agent(pattern)
+        (trained if is_matched else others).append(span)
+    return trained, others, tree
 
 
-def _own_fault(attempt: Row) -> bool:
-    return attempt["status"] in ("failed", "timeout") and not (attempt["metadata"] or {}).get("network_fault")
+def _ending(status: str, reward: float | None, attempts: list[Row]) -> Ending:
+    if status == "succeeded":
+        return "no_reward" if reward is None else "finished"
+    return (attempts[-1]["ending"] if status == "failed" and attempts else None) or "lost"
 
 
 def _why_no_reward(status: str, attempts: list[Row]) -> str:

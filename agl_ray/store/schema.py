@@ -198,6 +198,30 @@ ALTER TABLE rollouts ADD COLUMN reward REAL;  -- as it succeeded, so that rollou
 ALTER TABLE rollouts ADD COLUMN advantage TEXT NOT NULL DEFAULT '[]';  -- one for all its trained calls, or one each
 """
 
+_FORMAT_7 = """
+ALTER TABLE attempts ADD COLUMN ending TEXT;  -- of one that did not succeed: 'failed', 'no_reward' or 'lost'
+UPDATE attempts SET ending = 'failed'
+    WHERE status IN ('failed', 'timeout') AND NOT coalesce(json_extract(metadata, '$.network_fault'), 0)
+    AND (rollout_id, attempt_id) IN (SELECT rollout_id, attempt_id FROM calls WHERE received)
+    AND rollout_id NOT IN (SELECT rollout_id FROM episodes);
+ALTER TABLE attempts ADD COLUMN policy_name TEXT;
+
+ALTER TABLE calls ADD COLUMN role TEXT NOT NULL DEFAULT 'policy';
+ALTER TABLE calls ADD COLUMN in_judge INTEGER;  -- NULL if its request did not say
+ALTER TABLE calls ADD COLUMN agent TEXT;  -- likewise
+
+-- The requests of open attempts whose client counts its retries. One that is sent again is superseded.
+CREATE TABLE tries (
+    rollout_id TEXT NOT NULL,
+    attempt_id TEXT NOT NULL,
+    sequence_id INTEGER NOT NULL,
+    digest TEXT NOT NULL,
+    retry INTEGER NOT NULL,
+    superseded INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (rollout_id, attempt_id, sequence_id)
+) WITHOUT ROWID;
+"""
+
 # A new store goes through all of these, and an older one through those that it lacks.
-MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6)
+MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6, _FORMAT_7)
 FORMAT_VERSION = len(MIGRATIONS)

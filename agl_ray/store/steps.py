@@ -160,10 +160,13 @@ def forget_steps_after(db: Database, run_id: str, step: int) -> None:
     discard_unfinished_steps(db, run_id)
     # These came from weights that the run will not arrive at again.
     called = "EXISTS (SELECT 1 FROM calls WHERE rollout_id = episodes.rollout_id AND version > ?2)"
-    db.run(f"UPDATE episodes SET pooled = 0 WHERE run_id = ?1 AND (version > ?2 OR {called})", run_id, step)
+    db.run(f"UPDATE episodes SET pooled = 0 WHERE run_id = ?1 AND (version > ?2 OR {called})", run_id, max(step, 0))
     lost = "SELECT rollout_id FROM episodes JOIN rollouts USING (rollout_id) WHERE run_id = ? AND NOT pooled"
     for row in db.all(f"{lost} AND end_time IS NULL", run_id):
-        why = {"error": "The run went back to a checkpoint from before the episode's weights."}
+        why = {
+            "error": "The run went back to a checkpoint from before the episode's weights.",
+            "fault": "infrastructure",
+        }
         attempt = lifecycle.find_attempt(db, row["rollout_id"], "latest")
         attempts.finish_attempt(db, attempt.rollout_id, attempt.attempt_id, "failed", metadata=why)
 

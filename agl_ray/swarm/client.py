@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -11,19 +12,30 @@ from typing import Any, Literal
 from uuid import uuid4
 
 import httpx
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from agl_ray.runner.network import bypass_web_proxies
+from agl_ray.runner.report import fault_of
 from agl_ray.serving import access
 from agl_ray.swarm.job import AgentJetJob
-from agl_ray.swarm.records import DEFAULT_PORT, LONGEST_WAIT_S, OpenaiBaseUrlAndApiKey, SwarmStopped, WorkflowOutput
+from agl_ray.swarm.records import (
+    COUNTED,
+    DEFAULT_PORT,
+    LONGEST_WAIT_S,
+    OpenaiBaseUrlAndApiKey,
+    SwarmStopped,
+    WorkflowOutput,
+)
 from agl_ray.types import InputError
+from agl_ray.types.errors import RewardError
 
 logger = logging.getLogger(__name__)
 OFFLINE, BOOTING = "ENGINE.OFFLINE", "ENGINE.BOOTING"
 EpisodeType = Literal["train", "eval"]
 _PATIENCE_S = {False: 5.0, True: 600.0}  # with a server that has never answered, and with one that may be restarting
 _POLL_S = 0.5
+_KEY = re.compile(r"agl-[\w-]{32}")
 
 
 @dataclass
@@ -101,8 +113,21 @@ class SwarmClient:
         fields = {"task": to_jsonable_python(task, fallback=_plain), "workflow_output": output}
         self._ask("end_episode", **self._names(episode_uuid), **fields, request_id=uuid4().hex)
 
+    def fail_episode(self, task: Any, episode_uuid: str, error: Exception) -> None:
+        """Ends an episode whose agent raised `error`. After a reply it is trained on, as a failure. Never raises."""
+        fault = fault_of(error, f"{self.server_url}/v1")
+        text = _KEY.sub("<key>", f"The agent raised {error!a}")[:2000]
+        try:
+            fields = {"task": to_jsonable_python(task, fallback=_plain), "error": text, "fault": fault}
+            answer = self._ask("fail_episode", **self._names(episode_uuid), **fields, request_id=uuid4().hex)
+        except (RuntimeError, ValueError):
+            self.abort_episode(episode_uuid, text)
+            return
+        if answer["counted"]:
+            error.add_note(COUNTED)
+
     def abort_episode(self, episode_uuid: str, reason: str = "The client aborted it.") -> None:
-        """Never raises: an episode that cannot be reached expires by itself."""
+        """Discards it, through no fault of the model. Never raises: one that cannot be reached expires by itself."""
         with suppress(RuntimeError):
             self._ask("abort_episode", patient=False, **self._names(episode_uuid), reason=ascii(reason)[1:-1][:2000])
 
@@ -115,17 +140,22 @@ class SwarmClient:
     def episode(
         self, task: Any, discard_episode_timeout: float = 600, episode_type: EpisodeType = "train"
     ) -> Iterator[Episode]:
-        """Ends the episode with the block, or aborts it if the block raises."""
+        """Ends the episode with the block. If the block raises, the episode has failed, and the error goes on."""
         name, access_to = self.begin_episode(discard_episode_timeout, episode_type)
         episode = Episode(access_to.base_url, access_to.api_key, name)
         try:
             yield episode
-            if episode.reward is None:
-                raise ValueError("The episode has no reward. Set its `reward` inside the `with` block.")
-            output = WorkflowOutput(reward=episode.reward, metadata=episode.metadata, log_metrics=episode.log_metrics)
+            output = _output_of(episode)
+        except Exception as error:
+            self.fail_episode(task, name, error)
+            raise
+        except BaseException as error:
+            self.abort_episode(name, f"The client was stopped by {type(error).__name__}.")
+            raise
+        try:
             self.end_episode(task, name, output)
         except BaseException as error:
-            self.abort_episode(name, f"The agent raised {error!r}".replace(episode.api_key, "<key>"))
+            self.abort_episode(name, f"Its end could not be reported: {error!r}")
             raise
 
     def _names(self, episode_uuid: str) -> dict[str, Any]:
@@ -182,6 +212,15 @@ class SwarmClient:
         if self._verbose and notice not in self._said:
             self._said.add(notice)
             logger.warning("%s", notice)
+
+
+def _output_of(episode: Episode) -> WorkflowOutput:
+    if episode.reward is None:
+        raise RewardError("The episode has no reward. Set its `reward` inside the `with` block.")
+    try:
+        return WorkflowOutput(reward=episode.reward, metadata=episode.metadata, log_metrics=episode.log_metrics)
+    except ValidationError as error:
+        raise RewardError(f"The episode's result cannot be used: {error}") from None
 
 
 def _plain(value: Any) -> Any:

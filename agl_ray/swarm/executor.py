@@ -6,14 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from agl_ray.swarm.records import SwarmStopped
+from agl_ray.swarm.records import COUNTED, SwarmStopped
 
 logger = logging.getLogger(__name__)
 _RETRY_S = (0.25, 15.0)  # the first wait, which doubles up to the second
 
 
 class PeriodicDrainThreadPoolExecutor:
-    """With `auto_retry`, a job that raises is run again until it works, the swarm stops, or the program ends."""
+    """With `auto_retry`, a job that raises is run again until it works, the swarm stops, or the program ends.
+
+    One whose episode has been counted as a failure is not: that was the model's try.
+    """
 
     def __init__(
         self,
@@ -68,8 +71,9 @@ class PeriodicDrainThreadPoolExecutor:
                 return fn(*args, **kwargs)
             except SwarmStopped:
                 raise
-            except Exception:
-                logger.exception("A job failed%s.", ", and will be run again" * self._auto_retry)
-                if not self._auto_retry or self._given_up.wait(pause) or not threading.main_thread().is_alive():
+            except Exception as error:
+                again = self._auto_retry and COUNTED not in getattr(error, "__notes__", ())
+                logger.exception("A job failed, and will be run again." if again else "A job failed.")
+                if not again or self._given_up.wait(pause) or not threading.main_thread().is_alive():
                     raise
                 pause = min(2 * pause, _RETRY_S[1])

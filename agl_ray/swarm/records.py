@@ -8,6 +8,7 @@ from agl_ray.emitter.rewards import MAX_REWARD
 
 DEFAULT_PORT = 10086
 LONGEST_WAIT_S = 20.0  # of one request for a free slot
+COUNTED = "The swarm has counted this episode as a failure."  # a note on its error
 
 
 class Task(BaseModel):
@@ -39,7 +40,7 @@ class OpenaiBaseUrlAndApiKey(BaseModel):
     base_url: str
     api_key: str = Field(repr=False)
     episode_uuid: str = ""
-    model: str = "agl"  # any name will do
+    model: str = "agl"  # any one name will do
 
 
 class SwarmStopped(RuntimeError):

@@ -24,10 +24,16 @@ class Trace:
         self.tracer, self.rollout_id, self.attempt_id = tracer, rollout_id, attempt_id
         self.spans: list[Span] = []
         self.owns_process = True  # no code of another rollout runs beside it, unless that has a trace open
+        self.open_foreign_spans = 0  # those of other libraries that have begun and not ended
+        self.proxy_error: str | None = None  # why its last request to our proxy got no answer
         self._store = store
         self._older_threads: set[threading.Thread] = set()
         self._always_alone = False
         self._opener = threading.current_thread()
+
+    def count_foreign_span(self, change: int) -> None:
+        with _lock:
+            self.open_foreign_spans += change
 
     def record(self, finished: Any, *, store: bool = True) -> None:
         """Takes a span of the OpenTelemetry SDK. Waiting for the store keeps it in its place among the calls."""
@@ -78,6 +84,11 @@ def current_trace() -> Trace | None:
     except LookupError:  # a thread that the agent starts does not inherit the context
         with _lock:
             return next((trace for trace in _open if trace.must_own(threading.current_thread())), None)
+
+
+def own_trace() -> Trace | None:
+    """The trace, only if the running code has inherited its context."""
+    return _current.get(None)
 
 
 def is_lost() -> bool:

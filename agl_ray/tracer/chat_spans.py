@@ -11,6 +11,7 @@ from agl_ray.types.attributes import as_attributes, filter_and_unflatten_attribu
 CLIENT_CALL = "openai.chat.completion"
 PROXY_CALL = "litellm_request"  # the name of a call that only the proxy saw
 FROM_PROXY = "agl.proxy"
+AS_POLICY = "agl.policy"  # of a call to a hosted model that is scored in place of the policy
 RECORDED = "agl_recorded"  # in a reply: the proxy has stored the call
 SPAN_HEADER = "x-agl-span"  # the tracer's span of a request, for the proxy to stand in for
 _IDENTITY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{16})?")

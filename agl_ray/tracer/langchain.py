@@ -23,10 +23,13 @@ class ChainSpans(BaseCallbackHandler):
         parent = self._open.get(details.get("parent_run_id") or run_id)
         context = otel.set_span_in_context(parent) if parent else None
         self._open[run_id] = start_span(f"chain.{name}", {"langchain.chain.type": name}, context=context)
+        if trace := current_trace() or self._trace:
+            trace.count_foreign_span(1)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
         if (span := self._open.pop(run_id, None)) and (trace := current_trace() or self._trace):
             span.end()
+            trace.count_foreign_span(-1)
             trace.record(span)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, Tra
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from agl_ray.tracer.active import Trace, current_trace
+from agl_ray.tracer.origin import inside
 from agl_ray.types import Attributes
 
 logger = logging.getLogger(__name__)
@@ -47,11 +48,11 @@ def record_instant(trace: Trace, name: str, attributes: Attributes, now: int) ->
 
 
 @contextmanager
-def enclosing_span(trace: Trace | None, name: str, attributes: Attributes) -> Iterator[Any]:
+def enclosing_span(trace: Trace | None, name: str, attributes: Attributes, is_judge: bool) -> Iterator[Any]:
     """A span that is the parent of those begun inside it."""
     span = start_span(name, attributes)
     try:
-        with otel.use_span(span, end_on_exit=True):
+        with otel.use_span(span, end_on_exit=True), inside(span, is_judge):
             yield span
             span.set_status(otel.StatusCode.OK)
     finally:
@@ -67,9 +68,11 @@ class _UserSpans(SpanProcessor):
         trace = (span.parent and self._traces.get(span.parent.span_id)) or current_trace()
         if trace and trace.tracer.keeps_user_spans:
             self._traces[span.context.span_id] = trace
+            trace.count_foreign_span(1)
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context and (trace := self._traces.pop(span.context.span_id, None)):
+            trace.count_foreign_span(-1)
             trace.record(span)
 
 

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from agl_ray.tracer.active import Trace, current_trace
+from agl_ray.tracer.origin import instrument_http
 from agl_ray.types import Span
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Tracer:
 
     def init_worker(self, worker_id: int | str, store: "LightningStore | None" = None) -> None:
         self.worker_id, self._store = worker_id, store
+        instrument_http()
 
     def teardown_worker(self, worker_id: int | str) -> None:
         self.worker_id = self._store = None

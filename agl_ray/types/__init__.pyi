@@ -1,5 +1,5 @@
 from .attributes import Attributes as Attributes
-from .errors import InputError as InputError, RunError as RunError
+from .errors import InputError as InputError, RunError as RunError, ToolUnavailableError as ToolUnavailableError
 from .hooks import ExecutionEvent as ExecutionEvent, Hook as Hook
 from .resources import (
     LLM as LLM,

@@ -26,7 +26,7 @@ class Pool:
     learning: bool  # a batch has been taken, and its weights are not out yet
     full: str | None  # why a batch is ready: "complete", "overflow" or "quiet"
     open: int
-    waiting: int  # training episodes that ended with a reward, after a call
+    waiting: int  # training episodes that finished or failed, after a call
     groups: int  # whole ones, among those
     unusable: int  # training episodes that ended without a reward or without a call
     evaluated: int

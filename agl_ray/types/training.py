@@ -1,12 +1,13 @@
 """The records that pass between sampler, proxy, store, loop and learner."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agl_ray.types.statuses import RolloutStatus
+from agl_ray.types.statuses import Ending, Role, RolloutStatus
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Tool:
 class Weights:
     version: int  # the steps trained so far
     path: str | None  # a Hugging Face folder; None is the model that the run began with
+
+
+FROZEN = Weights(-1, None)  # asks a replica for the model that the run began with, however far the run has come
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,33 @@ class Transcript:
     messages: int
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Who made a call, as far as its request says. For what is None, the attempt's spans decide."""
+
+    role: Role = "policy"
+    in_judge: bool | None = None
+    agent: str | None = None  # empty outside all named agents
+
+    @property
+    def is_side_call(self) -> bool:
+        """Whether it is no part of the agent's own work, as a judge's or a simulated user's is not."""
+        return self.role != "policy" or bool(self.in_judge)
+
+    def is_of_other_agent(self, agent_match: str | None) -> bool:
+        if agent_match is None or self.agent is None:
+            return False
+        return not (self.agent and re.search(agent_match, self.agent))
+
+
+@dataclass(frozen=True)
+class CallTry:
+    """One sending of a request. An SDK that got no reply sends the same again, with a higher `retry`."""
+
+    digest: str
+    retry: int
+
+
 @dataclass(frozen=True, eq=False)
 class CallRecord:
     """A call together with what the agent sent and read."""
@@ -115,6 +146,7 @@ class CallRecord:
     reply: Message | None = None  # what the agent got, if `text` was read as reasoning or tool calls
     tools: list[Tool] = field(default_factory=list)
     train_prompt_ids: Ids | None = None  # of the request's `train_messages`
+    origin: Origin = Origin()
 
     @property
     def answer(self) -> Message:
@@ -133,6 +165,9 @@ class CallTicket:
     weights: Weights
     earlier: dict[int, Transcript]  # by sequence id
     keeps_temperature: bool = False  # the agent's own, in a swarm's evaluation
+    agent_match: str | None = None
+    policy_name: str | None = None  # the first undeclared name that the attempt called
+    time_limit: float | None = None  # of the whole attempt, in seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,10 +202,11 @@ class Outcome:
 
     rollout_id: str
     status: RolloutStatus
-    reward: float | None  # None unless it succeeded and earned one
-    error: str | None  # why `reward` is None
+    ending: Ending
+    reward: float | None  # None unless it finished. For training, a failed episode is given one
+    error: str | None  # why it did not finish
     attempts: int
-    second_chance: bool  # an earlier attempt failed, by the agent's own doing, after a reply from the model
+    replies: int  # that it got from the model being scored, whether they are trained on or not
     rewards_emitted: int
     summed_reward: float  # over its calls, of the last reward that followed each
     calls: int  # to train on, as are the counts of tokens
@@ -186,6 +222,8 @@ class Outcome:
     unplaced_rewards: int = 0  # they belong to no call that is trained on
     tips: Tips | None = field(default=None, hash=False)
     too_long: bool = False  # a prompt of its last attempt did not fit the context
+    parts: dict[str, float] = field(default_factory=dict, hash=False)  # of its rewards, each summed over its calls
+    temperature: float | None = None  # of its last call to train on
 
 
 @dataclass(frozen=True)

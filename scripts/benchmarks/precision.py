@@ -59,7 +59,9 @@ def train(name: str, precision: str, seed: str) -> None:
 def run(name: str, precision: str, seed: int) -> list[dict]:
     """Only the steps are kept. They let an interrupted benchmark go on."""
     if not (kept := FOLDER / f"{name}-{precision}-{seed}.json").exists():
-        subprocess.run([sys.executable, __file__, name, precision, str(seed)], check=True, env=os.environ | KEEP_THE_HEAP)
+        subprocess.run(
+            [sys.executable, __file__, name, precision, str(seed)], check=True, env=os.environ | KEEP_THE_HEAP
+        )
     return json.loads(kept.read_text())
 
 

@@ -9,6 +9,7 @@ from agl_ray.loop.batches import Batches
 from agl_ray.loop.explorations import Explorations
 from agl_ray.loop.launch import launch
 from agl_ray.loop.loop import train
+from agl_ray.loop.project import Project
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.terminal import Terminal
 from agl_ray.store import SqliteLightningStore
@@ -18,7 +19,8 @@ from tests.support.runs import read_lines
 
 async def train_here(config, folder, agent, tasks, val=None, generate=None, stopping=None):
     run, terminal = RunFolder(folder), Terminal(config.train.steps)
-    with launch(run, config), closing(SqliteLightningStore(run.store)) as store:
+    project = Project.of(config, agent, tasks, val)
+    with launch(run, config, project), closing(SqliteLightningStore(run.store)) as store:
         async with local_backend(config, run, store, agent, generate) as backend:
             kind = Explorations if config.algorithm.name == "empo2" else Batches
             batches = kind(config, run, backend, terminal, tasks, val, None, stopping)

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import uvicorn
 
-from agl_ray.engines import EngineSettings, Replica, start_engine
+from agl_ray.engines import EngineSettings, start_replica
 from agl_ray.learner.learner import Learner
 from agl_ray.learner.sharding import Rank
 from agl_ray.litagent.imports import resolve_agent
@@ -30,8 +30,8 @@ async def serving(app):
         await task
 
 
-def local_replica(folder, precision="fp32"):
-    return Replica(start_engine(EngineSettings("torch", str(folder), precision, 8192, 0.3, False)), str(folder))
+def local_replica(folder, precision="fp32", frozen=False):
+    return start_replica(EngineSettings("torch", str(folder), precision, 8192, 0.3, False, 1, frozen and str(folder)))
 
 
 def generate_with(replica):
@@ -53,7 +53,7 @@ class LocalBackend:
     def __init__(self, config, run, store, agent):
         self.store = store
         self.memory = LocalMemory(config, run.checkpoints.newest()) if config.algorithm.name == "empo2" else None
-        self.replica = local_replica(config.model.name, config.model.precision)
+        self.replica = local_replica(config.model.name, config.model.precision, config.has_frozen_model)
         self.learner = Learner(config, Rank(), run.checkpoints.newest())
         self._scratch, self._run_id = run.scratch, run.id
         self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)
@@ -95,7 +95,7 @@ class LocalBackend:
 async def local_backend(config, run, store, agent, generate=None):
     backend = LocalBackend(config, run, store, agent)
     parts = generate or generate_with(backend.replica), backend.memory and backend.memory.recall
-    async with serving(policy_app(config, ProxySettings(), store, run.id, *parts)) as url:
+    async with serving(policy_app(config, ProxySettings().with_models_of(config), store, run.id, *parts)) as url:
         await store.update_resources(run.id, {"main_llm": policy_resource(config, url)})
         await backend.publish(run.checkpoints.newest_step())
         try:

@@ -49,5 +49,7 @@ if __name__ == "__main__":
     learner = Learner(learner_config(model, "model.lora_rank=4", "train.lr=1e-2"), rank)
     step(learner, trajectories, credits)
     learner.export(output / "lora")
+    learner = Learner(learner_config(model, "model.precision=bf16", "train.lr=0", "train.weight_decay=0"), rank)
+    learner.save(output / "dithered")
     if index == 0:
         torch.save(gradients, output / "gradients.pt")

@@ -9,6 +9,7 @@ from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
 from agl_ray.loop.episodes import Episodes
 from agl_ray.loop.launch import launch
 from agl_ray.loop.loop import train
+from agl_ray.loop.project import Project
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.terminal import Terminal
 from agl_ray.serving import HttpServer
@@ -45,7 +46,8 @@ def local_swarm(folder, model, *overrides, generate=None, port=0):
         if leaving.is_set():
             raise _Ended
         order.config = config = settings.fitted(order.job, order.fresh, gpus=0)
-        with launch(run := RunFolder(folder), config), closing(SqliteLightningStore(run.store)) as store:
+        run, project = RunFolder(folder), Project.of(config, None, None, None)
+        with launch(run, config, project), closing(SqliteLightningStore(run.store)) as store:
             asyncio.run(learn(config, run, store, order.desk))
         return run.checkpoints.newest_step() >= config.train.steps
 

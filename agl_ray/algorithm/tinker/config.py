@@ -14,8 +14,8 @@ from agl_ray.types import InputError
 
 T = TypeVar("T")
 _NEVER = 1e9  # a clip or a norm that nothing reaches
-# Renderers that write other prompts than their model's chat template does by default.
-_OWN_FORMAT = re.compile(r"role_colon|.*_thinking|.*_no_sysprompt|.*_(low|high)_reasoning")
+# Renderers that ask for another mode than a chat template has by default.
+_OWN_FORMAT = re.compile(r".*_thinking|.*_no_sysprompt|.*_(low|high)_reasoning")
 
 
 @chz.chz

@@ -34,8 +34,11 @@ function curves({ names, runs, others }, query) {
     }));
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
   if (!keys.length) return note("No step has ended yet. ", h("a", { href: link("rollouts") }, "See the rollouts"));
-  const paired = (title, key) =>
-    chart(title, ["train", "val", "test"].flatMap((mode) => lines(`${mode}/${key}`, mode, mode !== "train")), open);
+  const modes = ["train", "val", "test"];
+  const keyOf = (mode, key) => `${mode === "train" && key === "missing" ? "rollouts" : mode}/${key}`;
+  const paired = (title, key) => chart(title, modes.flatMap((mode) => lines(keyOf(mode, key), mode, mode !== "train")), open);
+  const isEver = (key, holds) =>
+    runs.some((run) => modes.some((mode) => run.curves[keyOf(mode, key)]?.some(([, value]) => holds(value))));
   const parts = new Set(keys.flatMap((key) => key.match(/^(?:train|val|test)\/parts\/(.*)/s)?.[1] ?? []));
   const compare = (name) => (event) => {
     const rest = names.slice(1).filter((each) => each !== name);
@@ -57,8 +60,12 @@ function curves({ names, runs, others }, query) {
     h(
       "div",
       { class: "charts" },
-      paired("Reward", "reward"),
-      [...parts].map((part) => paired(`Reward part: ${part}`, `parts/${part}`)),
+      paired(isEver("reward_is_upper_bound", Boolean) ? "Reward (an upper bound where episodes failed)" : "Reward", "reward"),
+      isEver("missing", Boolean) ? paired("Rollouts missing from the reward", "missing") : [],
+      [...parts].map((part) => [
+        paired(`Reward part: ${part}`, `parts/${part}`),
+        isEver(`part_shares/${part}`, (share) => share < 1) ? paired(`Share that reports ${part}`, `part_shares/${part}`) : [],
+      ]),
       [...new Set([chosen ?? [], USUAL_KEYS].flat())].map((key) => chart(key, lines(key, ""), open)),
     ),
   );

@@ -12,13 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.errors import error_response
-from agl_ray.llm_proxy.routes import MAX_BODY_BYTES
+from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, RETRY_HEADER
 from agl_ray.loop.episodes import Opening
 from agl_ray.serving import Refusal, access, read_body, wait_for_disconnect
 from agl_ray.swarm.server.engine import Engine
 from agl_ray.types.episodes import OpenEpisode
 
 _BAD_KEY = "The API key is of no open episode: it has ended, has expired or never was. Begin another episode."
+_PASSED_HEADERS = ("anthropic-version", RETRY_HEADER)
 _RETURNED_HEADERS = (b"content-type", b"cache-control", b"retry-after")
 
 
@@ -80,18 +81,31 @@ class Relay:
     async def _forward(self, opening: Opening, episode: OpenEpisode, request: Request, body: bytes, send: Send) -> None:
         attempt = f"/rollout/{episode.rollout_id}/attempt/{episode.attempt_id}"
         url = f"{opening.proxy_url}{attempt}{quote(request.scope['path'])}"
-        headers = access.bearer(self._token) | (
-            {"anthropic-version": "1"} if "anthropic-version" in request.headers else {}
-        )
+        passed = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
         try:
-            response = await self._session.request(request.method, url, data=body, headers=headers)
+            response = await self._session.request(
+                request.method, url, data=body, headers=access.bearer(self._token) | passed
+            )
         except aiohttp.ClientError:
+            await self._note_no_reply(opening, episode)
             raise ChatError(503, "proxy_error", "The proxy does not answer. It may be restarting.") from None
         async with response:
             if response.status == 410:
                 raise Refusal(401, _BAD_KEY)
+            if response.status == 429:
+                await self._note_no_reply(opening, episode)
             returned = [(name, value) for name, value in response.raw_headers if name.lower() in _RETURNED_HEADERS]
             await send({"type": "http.response.start", "status": response.status, "headers": returned})
-            async for data in response.content.iter_any():
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+            try:
+                async for data in response.content.iter_any():
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            except aiohttp.ClientError:
+                await self._note_no_reply(opening, episode)
+                raise
             await send({"type": "http.response.body"})
+
+    async def _note_no_reply(self, opening: Opening, episode: OpenEpisode) -> None:
+        """So that the episode is not blamed if it now fails."""
+        ids = episode.rollout_id, episode.attempt_id
+        notice = {"proxy_error": "A call got no reply. The proxy was restarting, or had too many calls."}
+        await opening.store.add_notices(*ids, await opening.store.get_next_span_sequence_id(*ids), notice)

@@ -26,6 +26,7 @@ from agl_ray.swarm.records import LONGEST_WAIT_S, WorkflowOutput
 from agl_ray.swarm.server.engine import Engine
 from agl_ray.swarm.server.relay import Relay, key_digest
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.statuses import Fault
 from agl_ray.types.tasks import MAX_TASK_BYTES, encode_task
 
 logger = logging.getLogger(__name__)
@@ -71,6 +72,13 @@ class _End(_OfEpisode):
     workflow_output: WorkflowOutput
 
 
+class _Fail(_OfEpisode):
+    request_id: _Name = Field(default_factory=secrets.token_hex)
+    task: Any
+    error: Annotated[str, Field(min_length=1, max_length=2000)]
+    fault: Fault | None = None
+
+
 class _NotNow(Refusal):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(status, message)
@@ -92,6 +100,7 @@ class SwarmRoutes:
             self.get_rollout_stat: _Empty,
             self.claim_episode: _Claim,
             self.end_episode: _End,
+            self.fail_episode: _Fail,
             self.abort_episode: _Abort,
             self.can_continue_episode: _OfEpisode,
         }
@@ -208,28 +217,47 @@ class SwarmRoutes:
         raise _NotNow(429, "busy", "A step is being learned, or swarm.max_episodes are open. Ask again.")
 
     async def end_episode(self, body: _End, request: Request) -> Json:
-        store, output, ids = self._opening().store, body.workflow_output, (body.episode_uuid, body.client_uuid)
+        output = body.workflow_output
         metrics = {
             name: float(value)
             for name, value in ({"success": output.is_success} | output.log_metrics).items()
             if isinstance(value, int | float) and abs(value) <= MAX_REWARD
         }
         kept = output.model_dump(exclude={"reward"})
-        for name, value in (("task", body.task), ("workflow_output", kept)):
-            try:
-                encode_task(value)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}.") from None
-        task_id = _task_id(body.task)
-        calls = await store.end_episode(*ids, body.request_id, body.task, task_id, output.reward, kept, metrics)
-        if calls is None:
-            raise Refusal(410, f"The episode {body.episode_uuid} {await store.why_episode_is_over(*ids)}.")
+        calls = await self._end(body, output.reward, kept, metrics)
         notices = {
-            "An episode made no call with its key, so it is not trained on.": not calls,
+            "An episode made no call with its key, so it is neither trained on nor scored.": not calls,
             "An episode ended without a reward, so it counts as failed.": output.reward is None,
             "Only the numbers in log_metrics are averaged.": output.log_metrics.keys() - metrics.keys(),
         }
         return {"calls": calls, "notices": [notice for notice, holds in notices.items() if holds]}
+
+    async def fail_episode(self, body: _Fail, request: Request) -> Json:
+        calls = await self._end(body, None, {}, {}, body.error, body.fault)
+        episode = await self._opening().store.get_episode(body.episode_uuid)
+        return {"calls": calls, "counted": episode["ending"] != "lost"}
+
+    async def _end(
+        self,
+        body: _End | _Fail,
+        reward: float | None,
+        kept: Json,
+        metrics: dict[str, float],
+        error: str | None = None,
+        fault: Fault | None = None,
+    ) -> int:
+        """Returns the number of its calls."""
+        store, ids = self._opening().store, (body.episode_uuid, body.client_uuid)
+        for name, value in (("task", body.task), ("workflow_output", kept)):
+            try:
+                encode_task(value)
+            except ValueError as problem:
+                raise ValueError(f"{name}: {problem}.") from None
+        task = body.task, _task_id(body.task)
+        calls = await store.end_episode(*ids, body.request_id, *task, reward, kept, metrics, error, fault)
+        if calls is None:
+            raise Refusal(410, f"The episode {body.episode_uuid} {await store.why_episode_is_over(*ids)}.")
+        return calls
 
     async def abort_episode(self, body: _Abort, request: Request) -> Json:
         await self._opening().store.abort_episode(body.episode_uuid, body.client_uuid, body.reason)

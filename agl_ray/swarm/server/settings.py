@@ -12,7 +12,7 @@ from agl_ray.cluster.jobs import lasting_folder
 from agl_ray.config import Config
 from agl_ray.config.load import check_tree, read_tree, search_folders
 from agl_ray.config.schema import UNTIL_STOPPED
-from agl_ray.swarm.job import JobValues
+from agl_ray.swarm.job import AgentJetJob, JobValues
 from agl_ray.types import InputError
 
 _KEYS = {
@@ -31,7 +31,6 @@ _KEYS = {
     "swarm_mode_sample_collection_method": "swarm.batch_until",
 }
 _JOB_DEFAULTS = {"train.batch_size": 32, "model.lora_alpha": 16.0}  # as an AgentJetJob's attributes read
-_GPU_REPLY_TOKENS = 4096
 
 
 class Settings:
@@ -66,11 +65,10 @@ class Settings:
                 chosen |= counts
             elif all(_get(self._tree, key) is None for key in counts):
                 unset |= counts
-            if job.max_model_len is None and job.max_prompt_length and job.max_response_length:
+            if job.max_model_len is None and job.max_prompt_length:
                 limit = read_model(config.model.name, None).max_context
-                chosen["sampler.max_context"] = min(limit, job.max_prompt_length + job.max_response_length)
-            if gpus and "sampler.max_tokens" not in _translate(job):
-                unset["sampler.max_tokens"] = _GPU_REPLY_TOKENS
+                replies = job.max_response_length or AgentJetJob().max_response_length
+                chosen["sampler.max_context"] = min(limit, job.max_prompt_length + replies)
         chosen |= {key: value for key, value in unset.items() if _get(self._tree, key) is None}
         return check_tree(_with(config.model_dump(), chosen), self.folders)
 

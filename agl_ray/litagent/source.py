@@ -1,0 +1,179 @@
+"""Which agent this is, and a digest of its code, so that a resumed run can tell that it has been edited.
+
+The code is that of the agent's own file and of the user's modules that it imports, however indirectly. Installed
+packages, comments and layout do not count.
+"""
+
+import ast
+import functools
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agl_ray.litagent.command import CommandAgent
+from agl_ray.litagent.imports import AgentName, resolve_in_driver
+
+_LIBRARIES = (Path(__file__).resolve().parents[1], Path(ast.__file__).resolve().parent)  # ours, and Python's own
+_ATTRIBUTE_DEPTH = 3  # an EnvAgent has a pool, which has the environment's class
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    file: str | None  # None for an agent from a notebook or an installed package
+    digest: str
+
+
+def source_of(agent: Any) -> Source:
+    """`agent` is an agent, or its `AgentName`."""
+    if isinstance(agent, CommandAgent):
+        return _of_command(agent)
+    files: list[Path] = []
+    texts, folders = [], [Path(folder) for folder in sys.path]
+    if isinstance(agent, AgentName):
+        module, _, name = agent.name.rpartition(":")
+        folders = [*agent.folders, *folders]
+        files += filter(_is_users, [Path(module)] if module.endswith(".py") else _module_files(module, folders)[-1:])
+    if resolved := resolve_in_driver(agent):
+        own = inspect.unwrap(resolved) if hasattr(resolved, "__wrapped__") else type(resolved)  # type: ignore[arg-type]
+        name = own.__name__
+        for definition in dict.fromkeys([own, *_definitions_in(resolved, _ATTRIBUTE_DEPTH)]):
+            file = _file_of(definition)
+            if definition.__module__ == "__main__":
+                texts.append(_used_in_script(file, definition) if file else _used_in_notebook(definition))
+            if file and _is_users(file):
+                files.append(file)
+    script = _file_of(sys.modules["__main__"])
+    texts += [_code_in(file) for file in _with_imports(files, folders) if file != script or not texts]
+    return Source(name, str(files[0]) if files else None, _digest(texts))
+
+
+def _of_command(agent: CommandAgent) -> Source:
+    named = (Path(part) for part in (*agent.command, *agent.verifier) if part.startswith("/"))
+    scripts = [file for file in named if file.is_file() and _is_users(file)]
+    given = [file for file in Path(agent.files).rglob("*") if file.is_file()] if agent.files else []
+    files = _with_imports([*scripts, *(file for file in given if "__pycache__" not in file.parts)], [])
+    return Source("a command", str(scripts[0]) if scripts else None, _digest(map(_code_in, files)))
+
+
+def _definitions_in(value: Any, depth: int) -> Iterator[Any]:
+    """The functions and classes that an object is made of."""
+    if isinstance(value, functools.partial):
+        value = value.func
+    if inspect.isfunction(value) or inspect.isclass(value):
+        yield value
+    elif depth and hasattr(value, "__dict__") and not inspect.ismodule(value):
+        yield type(value)
+        for attribute in list(vars(value).values()):
+            yield from _definitions_in(attribute, depth - 1)
+
+
+def _file_of(definition: Any) -> Path | None:
+    with suppress(TypeError, OSError):
+        if (file := Path(inspect.getfile(definition))).is_file():
+            return file.resolve()
+    return None
+
+
+def _is_users(file: Path) -> bool:
+    file = file.resolve()
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return file.is_file() and not is_installed and not any(map(file.is_relative_to, _LIBRARIES))
+
+
+def _with_imports(files: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
+    found: set[Path] = set()
+    waiting = list(files)
+    while waiting:
+        if (file := waiting.pop().resolve()) not in found:
+            found.add(file)
+            waiting += filter(_is_users, _imported_by(file, folders))
+    return found
+
+
+def _imported_by(file: Path, folders: Sequence[Path]) -> Iterator[Path]:
+    for node in ast.walk(_parse(file) or ast.Pass()):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _module_files(alias.name, [file.parent, *folders])
+        elif isinstance(node, ast.ImportFrom):
+            places = list(file.parents[node.level - 1 : node.level]) if node.level else [file.parent, *folders]
+            for alias in node.names:  # it may name a module, or something in one
+                yield from _module_files(f"{node.module or ''}.{alias.name}".lstrip("."), places)
+
+
+def _module_files(name: str, folders: Sequence[Path]) -> list[Path]:
+    """Those of a dotted name and of the packages above it, in the first folder that has any."""
+    parts = name.split(".")
+    for folder in folders:
+        stems = (folder.joinpath(*parts[:count]) for count in range(1, len(parts) + 1))
+        candidates = (file for stem in stems for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")))
+        if files := [file for file in candidates if file.is_file()]:
+            return files
+    return []
+
+
+def _parse(file: Path) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError):
+        return ast.parse(file.read_bytes()) if file.suffix == ".py" else None
+    return None
+
+
+def _code_in(file: Path) -> str:
+    if tree := _parse(file):
+        return ast.unparse(tree)
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _used_in_script(file: Path, definition: Any) -> str:
+    """A script also holds the config and the call to `fit`, and an edit to those is none to the agent."""
+    tree = _parse(file)
+    statements = tree.body if tree else []
+    wanted, used = {definition.__qualname__.partition(".")[0]}, []
+    while more := [each for each in statements if each not in used and wanted & _names_set_by(each)]:
+        used += more
+        wanted |= {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
+    return "\n".join(map(ast.unparse, used))
+
+
+def _names_set_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+        return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    return set()
+
+
+def _used_in_notebook(definition: Any) -> str:
+    """Its own cell's code, and the functions, classes and constants of other cells that it names."""
+    texts, seen, waiting = [], [], [definition]
+    while waiting:
+        if (each := waiting.pop()) in seen:
+            continue
+        seen.append(each)
+        if inspect.isclass(each):
+            waiting += filter(inspect.isfunction, vars(each).values())
+            continue
+        with suppress(OSError):
+            texts.append(inspect.getsource(each))
+        for value in (each.__globals__.get(name) for name in _names_in(each.__code__)):
+            if isinstance(value, str | int | float):
+                texts.append(repr(value))
+            elif (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == "__main__":
+                waiting.append(value)
+    return "\n".join(texts)
+
+
+def _names_in(code: Any) -> list[str]:
+    return [*code.co_names, *(name for inner in filter(inspect.iscode, code.co_consts) for name in _names_in(inner))]
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(sorted(set(texts))).encode(errors="replace")).hexdigest()[:16]

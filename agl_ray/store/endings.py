@@ -1,0 +1,59 @@
+"""Whose doing it is when an attempt does not finish. This is the only place that decides it.
+
+An episode's own failure is part of what the model did, so it is trained on and scored. Ours says nothing about the
+model, so the rollout is tried again.
+"""
+
+from agl_ray.store.database import Database
+from agl_ray.tracer.chat_spans import AS_POLICY, FROM_PROXY
+from agl_ray.types import Attempt, AttemptStatus
+from agl_ray.types.statuses import Ending
+
+# The codes of the notices that the proxy leaves when it cannot answer a call.
+OUR_ERRORS = ("sampler_error", "sampler_slow", "proxy_error", "upstream_error")
+_UNDECLARED_MODEL = "undeclared_model"  # a fault in the config, which a careful agent may do without
+_OF_ATTEMPT = "WHERE rollout_id = ?1 AND attempt_id = ?2"
+
+
+def ending_of_failure(db: Database, attempt: Attempt, status: AttemptStatus) -> Ending:
+    ids, fault = (attempt.rollout_id, attempt.attempt_id), (attempt.metadata or {}).get("fault")
+    store_restarted = db.opened_at > attempt.start_time
+    if status == "unresponsive" or fault == "infrastructure" or store_restarted:
+        return "lost"
+    if unanswered_call(db, *ids, (*OUR_ERRORS, _UNDECLARED_MODEL)):
+        return "lost"
+    if fault == "reward":
+        return "no_reward"
+    return "failed" if count_replies(db, *ids) else "lost"
+
+
+def is_worth_retrying(db: Database, attempt: Attempt, ending: Ending) -> bool:
+    """A first prompt that does not fit the context would not fit the next time either."""
+    return ending == "lost" and not overflowed(db, attempt.rollout_id, attempt.attempt_id)
+
+
+def overflowed(db: Database, rollout_id: str, attempt_id: str) -> bool:
+    sql = f"SELECT 1 FROM notices {_OF_ATTEMPT} AND code = 'context_length_exceeded'"
+    return bool(db.one(sql, rollout_id, attempt_id))
+
+
+def count_replies(db: Database, rollout_id: str, attempt_id: str) -> int:
+    """Of the policy, or of a hosted model that is scored in its place."""
+    own = f"SELECT count(*) FROM calls {_OF_ATTEMPT} AND received AND role != 'frozen'"
+    hosted = f"SELECT count(*) FROM spans {_OF_ATTEMPT} AND {_has(AS_POLICY)}"
+    return db.value(own, rollout_id, attempt_id) or db.value(hosted, rollout_id, attempt_id)
+
+
+def unanswered_call(db: Database, rollout_id: str, attempt_id: str, codes: tuple[str, ...] = OUR_ERRORS) -> str | None:
+    """The error of a call that we failed, unless it or a later call got its reply after all."""
+    notices = db.all(f"SELECT * FROM notices {_OF_ATTEMPT} ORDER BY sequence_id DESC", rollout_id, attempt_id)
+    error = next((notice for notice in notices if notice["code"] in codes), None)
+    if error is None:
+        return None
+    later = f"{_OF_ATTEMPT} AND sequence_id >= ?3"
+    replies = f"SELECT 1 FROM calls {later} AND received UNION SELECT 1 FROM spans {later} AND {_has(FROM_PROXY)}"
+    return None if db.one(replies, rollout_id, attempt_id, error["sequence_id"]) else error["message"]
+
+
+def _has(attribute: str) -> str:
+    return f"json_extract(span, '$.attributes.\"{attribute}\"')"

@@ -1,0 +1,104 @@
+"""Tells the proxy, with each request, where in the agent it was made: inside a judge, or inside a named agent.
+
+The spans would say it too, but only once they have ended, and by their times: too late to choose the temperature, and
+wrong for calls that run side by side.
+"""
+
+import functools
+import importlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from agl_ray.tracer.active import Trace, own_trace
+
+ORIGIN_HEADER = "x-agl-origin"
+HTTP_LIBRARIES = "httpx", "httpx2"  # under the OpenAI and Anthropic clients
+# Where frameworks put an agent's name.
+_NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
+_OUR_STATUSES = (429, 500, 503)
+
+_enclosing: ContextVar[tuple[Any, ...]] = ContextVar("agl_enclosing", default=())
+_in_judge: ContextVar[bool] = ContextVar("agl_in_judge", default=False)
+
+
+def agent_name(attributes: Mapping[str, Any]) -> str | None:
+    keys: tuple[str, ...] = _NAME_KEYS
+    if attributes.get("agentops.span.kind") == "agent":
+        keys += ("operation.name",)
+    if attributes.get("type") == "agent":
+        keys += ("agentlightning.operation.input.name",)
+    return next((str(attributes[key]) for key in keys if key in attributes), None)
+
+
+@contextmanager
+def inside(span: Any, is_judge: bool) -> Iterator[None]:
+    """Marks the code that runs within one of our own spans."""
+    before = _enclosing.get(), _in_judge.get()
+    _enclosing.set((*before[0], span))
+    _in_judge.set(before[1] or is_judge)
+    try:
+        yield
+    finally:
+        _enclosing.set(before[0])
+        _in_judge.set(before[1])
+
+
+def read_origin(header: str | None) -> tuple[bool | None, str | None]:
+    """Whether the call is a judge's, and its agent's name, which is empty outside all agents. None is unknown."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(header or "null"):
+            case [bool(in_judge), str() | None as agent]:
+                return in_judge, agent
+    return None, None
+
+
+@functools.cache
+def instrument_http() -> None:
+    for name in HTTP_LIBRARIES:
+        with suppress(ImportError):
+            _instrument(importlib.import_module(name))
+
+
+def _instrument(library: Any) -> None:
+    plain, plain_async = library.Client.send, library.AsyncClient.send
+
+    @contextmanager
+    def watching(request: Any) -> Iterator[list[Any]]:
+        """Also notes whether our proxy answered, for an agent that catches its errors."""
+        responses: list[Any] = []
+        trace = own_trace()
+        if trace is None or f"/attempt/{trace.attempt_id}/" not in request.url.path:
+            yield responses
+            return
+        request.headers[ORIGIN_HEADER] = _origin(trace)
+        try:
+            yield responses
+        except (library.NetworkError, library.ProtocolError, library.ConnectTimeout) as error:
+            trace.proxy_error = repr(error)
+            raise
+        status = responses[0].status_code
+        trace.proxy_error = f"status {status}" if status in _OUR_STATUSES else None
+
+    @functools.wraps(plain)
+    def send(client: Any, request: Any, **options: Any) -> Any:
+        with watching(request) as responses:
+            responses.append(plain(client, request, **options))
+        return responses[0]
+
+    @functools.wraps(plain_async)
+    async def send_async(client: Any, request: Any, **options: Any) -> Any:
+        with watching(request) as responses:
+            responses.append(await plain_async(client, request, **options))
+        return responses[0]
+
+    library.Client.send, library.AsyncClient.send = send, send_async
+
+
+def _origin(trace: Trace) -> str:
+    names = (agent_name(span.attributes or {}) for span in reversed(_enclosing.get()))
+    # Another library's span may name a nearer agent.
+    agent = None if trace.open_foreign_spans else next(filter(None, names), "")
+    return json.dumps([_in_judge.get(), agent])
