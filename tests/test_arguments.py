@@ -207,7 +207,7 @@ def test_tinker_removes_groups_of_equal_rewards_if_told_to(remove, expected):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"renderer_name": "role_colon"},
+        {"renderer_name": "llama3_no_sysprompt"},
         {"renderer_name": "qwen3_disable_thinking"},
         {"train_temperature": 0.7, "base_url": "http://tinker.invalid"},
         {"adapter_agent_match": "critic"},

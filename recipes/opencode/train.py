@@ -53,7 +53,10 @@ async def play(task: TaskFolder, episode: Episode, options: argparse.Namespace) 
             ):
                 episode.reward = reward
                 return
-        raise RuntimeError(f"{task.path.name}: its verifier wrote no number to reward.txt: {verdict.stderr[-1000:]!a}")
+        problem = f"{task.path.name}: its verifier wrote no number to reward.txt: {verdict.stderr[-1000:]!a}"
+        if verdict.returncode:
+            raise RuntimeError(problem)
+        print(problem)  # the episode then ends without a reward, and is not trained on
 
 
 def train(options: argparse.Namespace) -> None:
