@@ -15,6 +15,7 @@ from agl_ray.cli.inputs import agent_of
 from agl_ray.config import load_config
 from agl_ray.config.tasks import check_tasks
 from agl_ray.litagent.imports import AgentName, resolve_agent
+from agl_ray.types.errors import RewardError
 from tests.support import runs
 from tests.support.episodes import saying
 from tests.support.runs import ROOT, is_running, read_lines, succeeds, wait_until
@@ -59,11 +60,11 @@ async def test_a_command_gets_a_fresh_folder_the_endpoint_and_the_task_as_text(t
     [
         (python("raise SystemExit('no luck')"), ["echo", "1"], "no luck\nThe agent's command exited with 1"),
         (["true"], python("1 / 0"), "ZeroDivisionError.*\nThe verifier exited with 1"),
-        (["true"], ["echo", "nan"], "its last line is no number"),
+        (["true"], ["echo", "nan"], "last line is no number"),
     ],
 )
 async def test_a_failure_is_an_error_and_never_a_zero(command, verifier, error):
-    with pytest.raises(RuntimeError, match=error):
+    with pytest.raises((RuntimeError, RewardError), match=error):
         await agl.CommandAgent(command, verifier).rollout_async("task", LLM, None)
 
 

@@ -134,6 +134,32 @@ async def test_our_error_after_a_reply_is_retried_even_if_the_agent_catches_it(f
     assert sorted(each["attempts"] for each in exported()) == [1, 2]
 
 
+async def test_a_client_that_stops_waiting_does_not_blame_the_model(fit):
+    def agent(task, llm):
+        client = OpenAI(base_url=llm.endpoint, api_key="any", max_retries=0, timeout=3)
+        for text in ("a", "b " * 40):
+            client.chat.completions.create(model=llm.model, messages=[{"role": "user", "content": text}])
+        return 1.0
+
+    (step,) = await fit(agent, "algorithm.group_size=2", tasks=["a"], generate=failing_once(lambda: asyncio.sleep(60)))
+    assert (step["train/reward"], step["rollouts/retried"]) == (1, 1)
+
+
+async def test_a_judges_reply_does_not_hide_our_error(fit):
+    def agent(task, llm):
+        client, reward = OpenAI(base_url=llm.endpoint, api_key="any", max_retries=0), 1.0
+        for model, text in ((llm.model, "a"), (llm.model, "b " * 40), ("judge", "c")):
+            try:
+                client.chat.completions.create(model=model, messages=[{"role": "user", "content": text}])
+            except Exception:
+                reward = 0.0
+        return reward
+
+    settings = ["algorithm.group_size=2", "models.judge=untrained"]
+    (step,) = await fit(agent, *settings, tasks=["a"], generate=failing_once(breaks))
+    assert (step["train/reward"], step["rollouts/retried"]) == (1, 1)
+
+
 async def test_a_proxy_that_is_down_or_has_restarted_is_noticed(episode):
     def resources(url):
         return {"main_llm": agl.ProxyLLM(endpoint=f"{url}/v1", model="any")}

@@ -120,7 +120,7 @@ async def test_environments_are_reused_and_only_training_is_scaled_and_no_score_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["hangs", "crashes"])
-async def test_a_broken_environment_costs_one_attempt(fit, fault):
+async def test_a_broken_environment_fails_one_episode_and_is_replaced(fit, fault):
     class Flaky(Corridor):
         def step(self, action):
             if self is MADE[0]:
@@ -128,15 +128,12 @@ async def test_a_broken_environment_costs_one_attempt(fit, fault):
             return super().step(action)
 
     (step,) = await fit(EnvAgent({"max_steps": 2, "step_timeout_s": 1}, Flaky), "rollout.concurrency=1")
-    assert (step["rollouts/succeeded"], step["rollouts/retried"], len(MADE), MADE[0].closed) == (8, 1, 2, True)
+    assert (step["rollouts/succeeded"], step["rollouts/failed"], len(MADE), MADE[0].closed) == (7, 1, 2, True)
 
 
 @pytest.mark.slow
-async def test_an_episode_that_outgrows_the_context_keeps_what_it_earned(fit, exported):
-    (step,) = await fit(EnvAgent({"max_steps": 99}, Corridor), "sampler.max_context=200")
-    assert (step["rollouts/succeeded"], step["notices/context_length_exceeded"]) == (8, 8)
-    assert step["train/parts/out_of_context"] == 1
-    assert all(line["reward"] == sum(call["reward"] for call in line["calls"]) for line in exported())
-    assert step["train/reward"] > 0
+async def test_a_run_whose_episodes_all_outgrow_the_context_says_so(fit):
+    with pytest.raises(agl.RunError, match="maximum context length"):
+        await fit(EnvAgent({"max_steps": 99}, Corridor), "sampler.max_context=200")
     with pytest.raises(agl.RunError, match="maximum context length"):
         await fit(EnvAgent({}, Corridor), "sampler.max_context=20", name="never fits")

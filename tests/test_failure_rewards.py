@@ -96,7 +96,12 @@ def test_a_failed_episode_is_never_imitated(described):
 
 def validation(number, described, earlier=(), failure_reward=None):
     groups = [group_of(described)]
-    return {"step": number} | scores.val_metrics(groups, Floor.of(failure_reward, earlier, groups))
+    return {"step": number} | scores.val_metrics(groups, Floor.of(failure_reward, "val", earlier, groups))
+
+
+def test_scaled_training_rewards_have_a_floor_of_their_own():
+    steps = [{"train/reward_min": -1.0, "val/reward_min": -100.0}]
+    assert (Floor.of(None, "train", steps).reward, Floor.of(None, "val", steps).reward) == (-1, -100)
 
 
 @settings(max_examples=300)
@@ -112,7 +117,7 @@ def test_failing_never_raises_a_score_nor_makes_a_checkpoint_the_best(described,
     later = [first := validation(1, described), validation(2, worse, [first])]
     sooner = [first := validation(1, worse), validation(2, described, [first])]  # before its rewards have been seen
     for steps, (good, bad) in ((later, later), (sooner, sooner[::-1])):
-        floor = Floor.of(None, steps)
+        floor = Floor.of(None, "val", steps)
         assert score_of(bad, "val", floor).mean <= score_of(good, "val", floor).mean + 1e-9
         assert score_of(bad, "val", floor).is_upper_bound == (floor.reward < 0)
         assert best_step(steps, floor) == good["step"]
@@ -127,7 +132,7 @@ def test_a_lost_rollout_is_said_to_be_missing_and_cannot_make_a_checkpoint_the_b
         validation(2, [("lost", each) for _, each in described[:lost]] + described[lost:]),
     ]
     assert f"({lost} missing)" in str(score_of(steps[1], "val"))
-    assert best_step(steps, Floor.of(None, steps)) == 1
+    assert best_step(steps, Floor.of(None, "val", steps)) == 1
 
 
 @pytest.mark.parametrize(

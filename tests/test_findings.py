@@ -90,8 +90,8 @@ BROKEN = [
     (
         "vanishing_updates",
         agents.letters,
-        ["model.precision=bf16", "train.lr=1e-6", "train.steps=8"],
-        "model.precision=fp32",
+        ["train.lr=1e-12", "train.steps=8"],
+        "Raise train.lr (now 1e-12)",
     ),
     ("nonfinite_gradients", agents.letters, [f"algorithm.loss={__name__}:not_a_number"], "step 1"),
 ]

@@ -22,6 +22,7 @@ def launch(folder, name, *steps):
     )
     run = RunFolder(folder)
     with run.claim(), loggers.logging_to_services(run, config, Terminal(3)):
+        run.config.write_text(config.model_dump_json())
         run.restore_steps(run.logged_steps())
         for step in steps:
             run.log_step(step)

@@ -1,5 +1,6 @@
 """The training loop over real parts in one process: failures, scores, checkpoints and resuming."""
 
+import itertools
 import json
 import math
 import time
@@ -60,26 +61,26 @@ def raises(task, llm):
 
 
 @pytest.mark.parametrize(
-    ("ending", "shown"),
+    ("ending", "shown", "step"),
     [
-        (raises, r"(?s)in raises.*KeyError: 'misspelt'"),
-        (lambda task, llm: exit(3), "SystemExit: 3"),
-        (lambda task, llm: None, "The agent gave no reward"),
-        (lambda task, llm: math.nan, "finite number"),
-        (lambda task, llm: agl.emit_reward(math.inf), "finite number"),
-        (lambda task, llm: "1.0", "must be a number, not str"),
-        (lambda task, llm: {"score": 1}, "It is a dict"),
-        (lambda task, llm: agents.ask(llm, "hello " * 600), "maximum context length is 512"),
+        (raises, r"(?s)in raises.*KeyError: 'misspelt'", 3),
+        (lambda task, llm: exit(3), "SystemExit: 3", 3),
+        (lambda task, llm: None, "The agent gave no reward", 1),
+        (lambda task, llm: math.nan, "finite number", 1),
+        (lambda task, llm: agl.emit_reward(math.inf), "finite number", 1),
+        (lambda task, llm: "1.0", "must be a number, not str", 1),
+        (lambda task, llm: {"score": 1}, "It is a dict", 1),
+        (lambda task, llm: agents.ask(llm, "hello " * 600), "maximum context length is 512", 3),
     ],
 )
-async def test_a_run_in_which_nothing_works_stops_at_once_with_the_agents_error(fit, tmp_path, ending, shown):
+async def test_a_run_in_which_nothing_works_stops_with_the_agents_error(fit, tmp_path, ending, shown, step):
     def agent(task, llm):
         agents.ask(llm, task)
         return ending(task, llm)
 
     with pytest.raises(agl.RunError, match=shown) as raised:
         await fit(agent, "train.steps=50", "algorithm.group_size=2", "rollout.max_attempts=2")
-    assert "rollouts of step 1" in str(raised.value)
+    assert f"rollouts of step {step}" in str(raised.value)
     assert FolderView(tmp_path / "run").status()["state"] == "failed"
 
 
@@ -105,14 +106,14 @@ def fails_when_hard(task, llm):
     return raises(task, llm) if task == "hard" else 1.0
 
 
-async def test_failures_are_counted_lower_the_score_and_are_not_trained_on(fit, exported, capsys):
+async def test_failures_are_counted_and_lower_the_score(fit, exported, capsys):
     start, step = await fit(fails_when_hard, tasks=["easy", "hard"], val=["easy", "hard"])
     assert (start["val/reward"], start["val/reward_succeeded"], start["val/failed"]) == (0.5, 1, 1)
-    assert [step[f"rollouts/{count}"] for count in ("succeeded", "failed", "retried")] == [4, 4, 4]
+    assert [step[f"rollouts/{count}"] for count in ("succeeded", "failed", "retried")] == [4, 4, 0]
     assert step["train/reward"] == 0.5
     for rollout in exported():
         if rollout["task"] == "hard":
-            assert [rollout[key] for key in ("status", "reward", "step", "attempts")] == ["failed", None, None, 3]
+            assert [rollout[key] for key in ("status", "reward", "step", "attempts")] == ["failed", None, 1, 1]
             assert "KeyError" in rollout["error"]
     assert capsys.readouterr().out.count("KeyError: 'misspelt'") == 1
 
@@ -125,29 +126,29 @@ async def test_a_failed_validation_counts_as_the_lowest_reward_even_of_its_own_s
     assert (start["val/reward"], step["val/reward"]) == ((1 + 0) / 2, (1 - 3) / 2)
 
 
-@pytest.mark.parametrize(("penalty", "updated"), [("null", 0), ("-1", 1)])
-async def test_a_failure_is_penalised_only_on_request(fit, penalty, updated):
+@pytest.mark.parametrize(("penalty", "worth"), [("null", 0), ("-1", -1)])
+async def test_a_failure_is_worth_0_or_what_the_config_says(fit, penalty, worth):
     def agent(task, llm):
         if agents.letters(task, llm) < 0.5:
-            raise ConnectionError("the tool is down")
+            raise ValueError("too few letters")
         return 1.0
 
     (step,) = await fit(agent, f"rollout.failure_reward={penalty}", "rollout.max_attempts=1", "algorithm.group_size=8")
     assert 0 < step["rollouts/failed"] < 16
-    assert step["train/updated"] == updated
-    assert step["train/reward"] == (step["rollouts/succeeded"] - updated * step["rollouts/failed"]) / 16
+    assert step["train/updated"] == 1
+    assert step["train/reward"] == (step["rollouts/succeeded"] + worth * step["rollouts/failed"]) / 16
 
 
-@pytest.mark.parametrize(("error", "score"), [(ValueError, 0), (ConnectionError, 1)])
-async def test_a_retry_cannot_flatter_validation(fit, exported, error, score):
+@pytest.mark.parametrize(("error", "score", "retried"), [(ValueError, 0, 0), (agl.ToolUnavailableError, 1, 1)])
+async def test_a_retry_cannot_flatter_validation(fit, exported, error, score, retried):
     def agent(task, llm, rollout):
         agents.ask(llm, f"attempt {rollout.attempt.sequence_id}")
-        if rollout.attempt.sequence_id == 1:
+        if rollout.mode == "val" and rollout.attempt.sequence_id == 1:
             raise error("no luck")
         return 1.0
 
     start, _ = await fit(agent, val=["v"])
-    assert (start["val/reward"], start["val/retried"]) == (score, 1)
+    assert (start["val/reward"], start["val/retried"]) == (score, retried)
     assert [len(rollout["calls"]) for rollout in exported()] == [1] * 10
 
 
@@ -251,11 +252,16 @@ async def cut_off_at(step, fit, monkeypatch, *overrides, agent=agents.letters, *
 
 
 async def test_unsaved_steps_are_done_afresh_if_the_update_has_changed(fit, exported, monkeypatch):
-    await cut_off_at(3, fit, monkeypatch, "train.steps=3", "train.lr=1e-2", "train.val_every=1", val=["v"])
-    steps = await fit(agents.letters, "train.steps=2", "train.lr=0", val=["v"])
-    assert steps[2]["policy/logprob_gap"] < 1e-4
-    assert "val/reward" not in steps[1]  # it was of weights that no longer exist
-    assert sum(each["step"] is not None for each in exported()) == 2 * 8
+    falling = itertools.count(0, -1)  # so that only step 1 is saved, as the best
+
+    def agent(task, llm, rollout):
+        return agents.letters(task, llm) + (2 * next(falling) if rollout.mode == "val" else 0)
+
+    await cut_off_at(4, fit, monkeypatch, "train.steps=4", "train.lr=1e-2", "train.val_every=1", agent=agent, val=["v"])
+    steps = await fit(agent, "train.steps=3", "train.lr=0", val=["v"])
+    assert steps[3]["policy/logprob_gap"] < 1e-4
+    assert "val/reward" not in steps[2]  # it was of weights that no longer exist
+    assert sum(each["step"] is not None for each in exported()) == 3 * 8
 
 
 async def test_a_run_that_is_ended_at_a_checkpoint_still_validates_it(fit, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """In bf16, one model is trained, sampled and exported, and small updates reach it."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -85,6 +86,20 @@ def test_the_sampler_gets_all_of_a_small_update(published, tmp_path, rank):
 
     assert share_kept(flat(tmp_path)) == pytest.approx(1, abs=0.1)
     assert share_kept((start + wanted).bfloat16()) < 0.4  # rounded to nearest
+
+
+@pytest.mark.slow
+def test_a_small_change_in_an_fp32_starting_model_is_kept(published, tmp_path):
+    model = plain_model(published).float()
+    with torch.no_grad():
+        for weights in model.parameters():
+            weights *= 1 + 2**-10  # less than half a step of bf16
+    model.save_pretrained(changed := shutil.copytree(published, tmp_path / "changed"))
+    Learner(learner_config(changed, "model.precision=bf16"), Rank()).export(tmp_path / "sampled")
+    start = flat(published)
+    wanted, matrices = flat(changed) - start, start.abs() < 0.5  # the few norms would outweigh the rest
+    kept = (flat(tmp_path / "sampled") - start)[matrices] @ wanted[matrices] / wanted[matrices].square().sum()
+    assert kept == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.slow

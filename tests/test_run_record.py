@@ -3,6 +3,8 @@
 import json
 import shutil
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -68,6 +70,53 @@ def test_in_a_script_only_what_the_agent_uses_is_its_code(tmp_path):
 
     solve.__qualname__ = "solve"
     assert code(1, 4) == code(1, 8) != code(2, 4)
+
+
+NESTED = {
+    "solve": "if __name__ == '__main__':\n  def solve(): return {0}\n  fit(solve, steps={1})",
+    "main.<locals>.solve": "def main():\n  scale = {0}\n  def solve(): return scale\n  fit(solve, steps={1})",
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_so_it_is_for_an_agent_inside_a_block_or_a_function(tmp_path, name):
+    def code(scale, steps):
+        (tmp_path / "train.py").write_text(NESTED[name].format(scale, steps))
+        return _used_in_script(tmp_path / "train.py", SimpleNamespace(__qualname__=name))
+
+    assert code(1, 4) == code(1, 8) != code(2, 4)
+
+
+class Penalised(agl.LitAgent):
+    def __init__(self, penalty):
+        self.penalty, self.played = penalty, 0
+
+    def rollout(self, task, resources, rollout):
+        return -self.penalty
+
+
+class Callable:
+    def __call__(self, task, llm):
+        return 0
+
+
+def penalised(penalty, task, llm):
+    return -penalty
+
+
+def enclosing(penalty):
+    return agl.rollout(lambda task, llm: -penalty)
+
+
+@pytest.mark.parametrize("make", [Penalised, enclosing, lambda penalty: agl.rollout(partial(penalised, penalty))])
+def test_what_an_agent_is_built_from_counts_and_its_state_does_not(make):
+    used = make(1)
+    used.played = 7
+    assert source_of(used) == source_of(make(1)) != source_of(make(2))
+
+
+def test_a_callable_object_has_a_source_too():
+    assert source_of(agl.rollout(Callable())).name == "Callable"
 
 
 @pytest.mark.slow

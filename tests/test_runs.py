@@ -133,13 +133,23 @@ def assert_keeps_to_this_machine(processes, but):
 
 
 @pytest.mark.full
-def test_a_worker_that_dies_and_an_agent_that_hangs_cost_only_a_retry(tmp_path, tiny):
+def test_an_agent_that_raises_on_what_it_cannot_parse_learns(tmp_path, smol):
+    settings = ["agent=tests.support.agents:strict_parser", f"run.dir={tmp_path}", "train.steps=4"]
+    print(succeeds(agl("train", ROOT / "configs/hello.yaml", *settings)))
+    steps = read_lines(tmp_path / "metrics.jsonl")
+    assert steps[1]["rollouts/failed"] > 16 and steps[-1]["rollouts/failed"] < 8
+    assert steps[0]["val/reward"] < 0.5 and steps[-1]["val/reward"] > 0.8
+
+
+@pytest.mark.full
+def test_a_worker_that_dies_costs_a_retry_and_an_agent_that_hangs_has_failed(tmp_path, tiny):
     config = write_project(tmp_path, tiny(), "with_mishaps", tasks=["die", "hang", "fine"], val=["hang"])
     web_proxy = os.environ | {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}  # closed
     succeeds(agl("train", config, "train.steps=1", "rollout.timeout_s=8", "algorithm.group_size=2", env=web_proxy))
     start, step = read_lines(tmp_path / "run/metrics.jsonl")
-    assert (start["val/succeeded"], start["val/retried"]) == (1, 1)
-    assert (step["rollouts/succeeded"], step["train/updated"]) == (6, 1)
+    assert (start["val/failed"], start["val/missing"], start["val/retried"]) == (1, 0, 0)
+    assert (step["rollouts/missing"], step["train/updated"]) == (0, 1)
+    assert step["rollouts/succeeded"] >= 4  # one that hangs gets a second try only if its neighbour kills their worker
     assert step["rollouts/retried"] >= 2
 
 

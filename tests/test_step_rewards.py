@@ -85,7 +85,8 @@ async def test_each_reward_is_on_its_own_call(fit, exported, tmp_path, capsys):
     assert [turn.observation for turn in outcomes[0].turns] == ["a door", "hello there", "hello there"]
     assert [call["reward"] for call in lines[0]["calls"]] == [1, 2, 3]
     assert lines[0]["calls"][0]["reward_parts"] == {"progress": 1, "style": 5}
-    assert (step["train/parts/style"], step["rewards/unplaced"], step["train/updated"]) == (5 / 8, 2, 1)
+    assert (step["train/parts/style"], step["train/part_shares/style"]) == (5, 1 / 8)
+    assert (step["rewards/unplaced"], step["train/updated"]) == (2, 1)
     assert "belongs to no call" in capsys.readouterr().out
 
 

@@ -86,7 +86,7 @@ async def test_episodes_of_forgotten_weights_do_not_return_to_the_pool(swarm):
         await swarm.step(number)
     still_open = await swarm.begin()
     await swarm.store.forget_steps_after("run", 1)
-    assert await swarm.store.why_episode_is_over(still_open, "") == "was aborted"
+    assert await swarm.store.why_episode_is_over(still_open, "") == "has failed or was aborted"
     assert (await swarm.pool()).waiting == 4  # those of step 2, which came from the weights of step 1
 
 

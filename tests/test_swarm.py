@@ -160,7 +160,7 @@ def test_episodes_that_cannot_be_trained_on_are_counted(swarm, steps, exported, 
         for task in "aabb":
             play(client, task)
         step = steps(1)[1]
-    assert (step["episodes/abandoned"], step["rollouts/without_calls"], step["calls/total"]) == (3, 1, 4)
+    assert (step["episodes/abandoned"], step["rollouts/without_calls"], step["calls/total"]) == (2, 1, 4)
     lines = exported()
     assert [lines[name]["step"] for name in (silent.episode_uuid, crashed.episode_uuid, idle)] == [None] * 3
     assert lines[crashed.episode_uuid]["error"] == "The agent raised KeyError('<key>')"
@@ -214,7 +214,7 @@ def test_evaluation_keeps_its_temperature_and_is_never_trained_on(swarm, steps, 
             play(client, task)
         done = steps(1)
     assert (done[0]["val/reward"], done[1]["rollouts/succeeded"], done[1]["notices/temperature"]) == (0.5, 4, 1)
-    assert (done[0]["val/abandoned"], done[0]["val/failed"]) == (1, 0)
+    assert (done[0]["val/abandoned"], done[0]["val/missing"]) == (1, 1)
     lines = [exported()[name] for name in (*names, trained.episode_uuid)]
     assert [(line["step"], line["calls"][0]["temperature"]) for line in lines] == [(None, 0), (None, 0), (1, 1)]
 

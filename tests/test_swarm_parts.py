@@ -36,12 +36,12 @@ def test_arguments_override_the_yaml_and_only_training_values_are_sent(tmp_path,
 @pytest.mark.parametrize(
     ("overrides", "job", "gpus", "expected"),
     [
-        ([], {}, 0, (1, 1, 512, None)),
-        ([], {}, 4, (4, 4, 4096, None)),
+        ([], {}, 0, (1, 1, None, None)),
+        ([], {}, 4, (4, 4, None, None)),
         ([], {"n_gpu": 2, "max_response_length": 64}, 4, (2, 2, 64, None)),
         (["learner.ranks=2", "sampler.max_tokens=9"], {}, 4, (2, 1, 9, None)),
-        (["sampler.tensor_parallel=2"], {}, 8, (4, 2, 4096, None)),
-        (["sampler.weight_transfer=nccl"], {"n_gpu": 3}, 4, (2, 1, 4096, None)),
+        (["sampler.tensor_parallel=2"], {}, 8, (4, 2, None, None)),
+        (["sampler.weight_transfer=nccl"], {"n_gpu": 3}, 4, (2, 1, None, None)),
         ([], {"max_prompt_length": 3000, "max_response_length": 100}, 0, (1, 1, 100, 512)),
     ],
 )

@@ -26,7 +26,8 @@ class GiGPO(GRPO):
         }
         # Discounting, or a step that nothing else saw, could lift a failed episode's call above a finished one's.
         finished = [each for each in group if each.ending == "finished"]
-        if finished and self.config.rollout.failure_reward is None:
+        failure_reward = self.config.rollout.failure_reward
+        if finished and (failure_reward is None or all(failure_reward <= (each.reward or 0) for each in finished)):
             cap = min(min(advantages[each]) for each in finished)
             for failed in (each for each in group if each.ending == "failed"):
                 advantages[failed] = tuple(min(advantage, cap) for advantage in advantages[failed])

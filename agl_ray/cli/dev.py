@@ -68,7 +68,7 @@ async def _report(algorithm: WeightTraining, store: LightningStore, groups: list
                 errors.add(error)
             terminal.say(describe_episode(episode, advantage, start if place else ()))
         terminal.say("")
-    outcomes, floor = scores.outcomes_of(groups), scores.Floor.of(config.rollout.failure_reward, [], groups)
+    outcomes, floor = scores.outcomes_of(groups), scores.Floor.of(config.rollout.failure_reward, "train", [], groups)
     metrics = {"step": 1} | scores.train_metrics(groups, trained, floor)
     terminal.say(f"Mean reward {scores.score_of(metrics, 'train')} in {len(outcomes)} rollouts.")
     terminal.say(await _what_is_trained(store, update, config.algorithm.computes_every_rollout))

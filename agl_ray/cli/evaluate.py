@@ -54,7 +54,10 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
         raise InputError("--step: it chooses a checkpoint, so give a run folder, and no --hosted.")
     if exam.api_base and not exam.hosted:
         raise InputError("--api-base: it goes with --hosted, such as --hosted hosted_vllm/my-model.")
-    config = load_config(run.read_config(), overrides) if run else read_algorithm(source, overrides).config
+    if run:  # a variant has no part in a score, and an old run's may be one that would now be refused
+        config = load_config(run.read_config(), ["algorithm.variant=null", *overrides])
+    else:
+        config = read_algorithm(source, overrides).config
     if run and exam.step != 0 and config.model.name != run.read_config().model.name:
         raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
     tasks = _tasks(config, exam)
@@ -74,7 +77,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
         groups = run_coroutine(trial.play(agent, tasks, exam.samples, "val"))
         if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
             terminal.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
-    floor = scores.Floor.of(config.rollout.failure_reward, run.logged_steps() if run else [], groups)
+    floor = scores.Floor.of(config.rollout.failure_reward, "val", run.logged_steps() if run else [], groups)
     return {"model": label} | _figures(groups, floor, exam)
 
 

@@ -27,8 +27,8 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
         return json.dumps({"findings": listed, "state": status["state"], "step": status["step"], "error": error})
     lines = [f"{view.name}: {status['state']}, at step {status['step']}."]
     steps = await view.steps()
-    floor = view.run.floor(steps)
     for mode in ("train", "val"):
+        floor = view.run.floor(steps, mode)
         if rewards := [score for step in steps if (score := score_of(step, mode, floor))]:
             lines.append(f"{mode}/reward: {rewards[0]} at first, {rewards[-1]} now.")
     lines += [f"From step {change.step} on: {change}." for change in view.run.read_history().changes]

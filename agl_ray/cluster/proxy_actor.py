@@ -28,8 +28,8 @@ class ProxyActor:
         with collector_paused():
             from agl_ray.cluster.sampler import Sampler
 
-            generate = Sampler(site, config.sampler.replicas).generate
-            app = policy_app(config, settings, store, site.run_id, generate, memory.recall if memory else None)
+            sampler, recall = Sampler(site, config.sampler.replicas), memory.recall if memory else None
+            app = policy_app(config, settings, store, site.run_id, sampler.generate, recall, sampler.last_outage)
         self._url = serve_http(pulse, "proxy", app, settings.host, settings.port, "/health")
 
     def ready(self) -> str:

@@ -32,6 +32,11 @@ class Sampler:
     def __init__(self, site: Site, replicas: int) -> None:
         self._site, self._replicas = site, replicas
         self.name = f"{site.tag}-{site.launch}"
+        self._last_outage = 0.0
+
+    def last_outage(self) -> float:
+        """The moment of `time.monotonic` at which a call last had to wait for a replica to be replaced."""
+        return self._last_outage
 
     @functools.cached_property
     def _handle(self) -> Any:
@@ -48,6 +53,7 @@ class Sampler:
             try:
                 return await self._lanes.generate((prompt, sampling, at_least), group)
             except (RayActorError, DeploymentUnavailableError):  # the replica died; Serve starts another
+                self._last_outage = time.monotonic()
                 await asyncio.sleep(1)
         return await self._lanes.generate((prompt, sampling, at_least), group)
 

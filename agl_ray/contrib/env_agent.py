@@ -15,7 +15,7 @@ from agl_ray.contrib.scienceworld import ScienceWorld
 from agl_ray.emitter import emit_reward, emit_tips, operation
 from agl_ray.emitter.operations import REWARD
 from agl_ray.litagent import LitAgent
-from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
+from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources, ToolUnavailableError
 from agl_ray.types.training import INTRINSIC, Message
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class EnvAgent(LitAgent[Any]):
                     overflow = error  # raised below, once the environment is back in its pool
                     break
                 well_formed = self._choose(now, response.choices[0].message, sight)
-                sight = await pool.call(environments.step, env, now.action)
+                sight = await _step(pool, env, now.action)
                 earned = float(sight.info.get("success", 0)) if settings.use_success_rate else sight.reward
                 parts = {_EXTRINSIC: scale * earned, INTRINSIC: 0.0 if well_formed else -settings.format_penalty}
                 reward = functools.partial(
@@ -143,6 +143,15 @@ class EnvAgent(LitAgent[Any]):
 def _identity(task: Any) -> str:
     own = {key: each for key, each in task.items() if key not in _ADDED_BY_THE_RUN} if isinstance(task, dict) else task
     return json.dumps(own, sort_keys=True)
+
+
+async def _step(pool: Pool, env: Any, action: str) -> Sight:
+    try:
+        return await pool.call(environments.step, env, action)
+    except TimeoutError as error:
+        if getattr(env, "every_action_is_quick", False):
+            raise ToolUnavailableError(str(error)) from None
+        raise
 
 
 async def _ask(client: "AsyncOpenAI", llm: LLM, messages: Any, train_messages: Any = None) -> Any:

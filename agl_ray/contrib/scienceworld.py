@@ -26,6 +26,8 @@ _SUCCESS_ABOVE = 70
 class ScienceWorld:
     """One JVM, which ends with this process however that ends. A task has `sub_task_name` and `variation_idx`."""
 
+    every_action_is_quick = True  # so a step that times out means a frozen JVM, and is not the model's doing
+
     def __init__(self, lists_actions: bool = True) -> None:
         try:
             from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway

@@ -61,8 +61,6 @@ class Network:
                 add_remainder(weights, remainders[name])
             return
         for name, weights in trained.items():
-            if not checkpoint:  # the sampler starts from the rounded model too
-                weights.copy_(weights.bfloat16())
             add_dither(name, weights)
 
     def _remainders(self) -> dict[str, Tensor]:

@@ -1,9 +1,11 @@
 """The base class of agents."""
 
+import hashlib
+import json
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from agl_ray.types import AttemptedRollout, NamedResources, RolloutMode, RolloutRawResult
 
@@ -28,11 +30,26 @@ class _Owner:
         return owner
 
 
+def digest_of_arguments(arguments: Any) -> str:
+    """A digest of the numbers and texts among them. Other objects count by their type alone."""
+    try:
+        text = json.dumps(arguments, skipkeys=True, default=lambda value: type(value).__name__)
+    except (ValueError, RecursionError):  # they contain themselves
+        text = ""
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 class LitAgent(Generic[T]):
     """Override `rollout` or `rollout_async`. Two rollouts never use one agent at once, so state may live on `self`."""
 
     trained_agents: str | None = None
     _trainer = _runner = _Owner()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        agent = super().__new__(cls)
+        # So that a resumed run can tell MyAgent(penalty=2) from MyAgent(penalty=1).
+        object.__setattr__(agent, "_built_from", digest_of_arguments([args, kwargs]))
+        return agent
 
     def __init__(self, *, trained_agents: str | None = None) -> None:
         if trained_agents is not None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agl_ray.litagent.agent import digest_of_arguments
 from agl_ray.litagent.command import CommandAgent
 from agl_ray.litagent.imports import AgentName, resolve_in_driver
 
@@ -40,7 +41,8 @@ def source_of(agent: Any) -> Source:
         folders = [*agent.folders, *folders]
         files += filter(_is_users, [Path(module)] if module.endswith(".py") else _module_files(module, folders)[-1:])
     if resolved := resolve_in_driver(agent):
-        own = inspect.unwrap(resolved) if hasattr(resolved, "__wrapped__") else type(resolved)  # type: ignore[arg-type]
+        body = inspect.unwrap(resolved)  # type: ignore[arg-type]
+        own = next(_definitions_in(body, 1), type(body))
         name = own.__name__
         for definition in dict.fromkeys([own, *_definitions_in(resolved, _ATTRIBUTE_DEPTH)]):
             file = _file_of(definition)
@@ -50,7 +52,20 @@ def source_of(agent: Any) -> Source:
                 files.append(file)
     script = _file_of(sys.modules["__main__"])
     texts += [_code_in(file) for file in _with_imports(files, folders) if file != script or not texts]
+    if not isinstance(agent, AgentName):  # a named one gets its arguments from the config, or from its file
+        texts.append(_arguments_of(agent))
     return Source(name, str(files[0]) if files else None, _digest(texts))
+
+
+def _arguments_of(agent: Any) -> str:
+    """The plain values that it was built from. Its attributes would not do, since they change as it runs."""
+    body = inspect.unwrap(agent)
+    if isinstance(body, functools.partial):
+        return digest_of_arguments([body.args, body.keywords])
+    if inspect.isfunction(body):
+        enclosed = inspect.getclosurevars(body).nonlocals.values()
+        return digest_of_arguments([value for value in enclosed if isinstance(value, str | int | float)])
+    return getattr(body, "_built_from", "")
 
 
 def _of_command(agent: CommandAgent) -> Source:
@@ -134,12 +149,22 @@ def _code_in(file: Path) -> str:
 def _used_in_script(file: Path, definition: Any) -> str:
     """A script also holds the config and the call to `fit`, and an edit to those is none to the agent."""
     tree = _parse(file)
-    statements = tree.body if tree else []
-    wanted, used = {definition.__qualname__.partition(".")[0]}, []
+    *functions, name = (part.partition(".")[0] for part in definition.__qualname__.split(".<locals>."))
+    statements = list(_statements_in(tree or ast.Pass(), functions))
+    wanted, used = {name}, []
     while more := [each for each in statements if each not in used and wanted & _names_set_by(each)]:
         used += more
         wanted |= {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
-    return "\n".join(map(ast.unparse, used))
+    return "\n".join(map(ast.unparse, used)) or _code_in(file)  # a lambda has no name to look for
+
+
+def _statements_in(block: ast.AST, functions: Sequence[str]) -> Iterator[ast.stmt]:
+    """Those that set names, also under `if`, `with` and the like, and inside the named functions."""
+    for node in ast.iter_child_nodes(block):
+        if isinstance(node, ast.stmt) and (names := _names_set_by(node)) and names.isdisjoint(functions):
+            yield node
+        else:
+            yield from _statements_in(node, functions)
 
 
 def _names_set_by(statement: ast.stmt) -> set[str]:

@@ -101,7 +101,8 @@ class HostedModels:
             response = await self._ask(_overridden(body, overrides or {}), caller)
         except ChatError as error:
             if attempt:
-                await self._store.add_notices(*attempt, sequence_id, {error.code: f"A call got no reply. {error}"})
+                notice = {error.code: f"A call got no reply. {error}"}
+                await self._store.add_notices(*attempt, sequence_id, notice, of_side_call=overrides is None)
             raise
         if attempt:
             attributes |= {} if overrides is None else {chat_spans.AS_POLICY: True}
@@ -131,10 +132,12 @@ class HostedModels:
         if caller.hung_up.done():
             raise hung_up_error()
         if error := work.exception():
-            too_long = isinstance(error, import_litellm().ContextWindowExceededError)
             status = getattr(error, "status_code", None)
             status = status if isinstance(status, int) and status >= 400 else 502
-            raise ChatError(status, "context_length_exceeded" if too_long else "upstream_error", str(error))
+            if isinstance(error, import_litellm().ContextWindowExceededError):
+                raise ChatError(status, "context_length_exceeded", str(error))
+            # What a model refuses to read may be what the policy wrote, so it is no outage.
+            raise ChatError(status, "upstream_refusal" if status in (400, 422) else "upstream_error", str(error))
         return work.result().model_dump(warnings=False)
 
 

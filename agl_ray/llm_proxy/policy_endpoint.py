@@ -1,6 +1,7 @@
 """The proxy of a training run: the policy, beside any hosted models."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -61,13 +62,14 @@ def policy_app(
     run_id: str,
     generate: "Generate",
     recall: "Recall | None" = None,
+    last_outage: Callable[[], float] = lambda: 0.0,
 ) -> Any:
     from agl_ray.llm_proxy.endpoint import Endpoint
     from agl_ray.llm_proxy.routes import proxy_app
 
     hosted = HostedModels(store, settings.hosted) if settings.hosted.model_list else None
     endpoint = Endpoint(policy_recorder(config, store, run_id, generate), hosted, recall)
-    return proxy_app(endpoint, config.sampler.max_calls)
+    return proxy_app(endpoint, config.sampler.max_calls, last_outage)
 
 
 def policy_resource(config: Config, url: str) -> ProxyLLM:

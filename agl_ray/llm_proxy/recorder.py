@@ -98,7 +98,8 @@ class Recorder:
         finally:
             for exchange in exchanges:
                 if attempt and exchange.notices:
-                    await self._store.add_notices(*attempt, exchange.ticket.sequence_id, exchange.notices)
+                    sequence_id = exchange.ticket.sequence_id
+                    await self._store.add_notices(*attempt, sequence_id, exchange.notices, origin.is_side_call)
 
     async def count_tokens(self, request: ChatRequest) -> int:
         return len(await asyncio.to_thread(self.codec.encode, prompt_text(self.codec, request, {})))

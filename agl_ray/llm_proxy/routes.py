@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ from agl_ray.types.training import CallTry
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 1.0
+_REFUSALS_REMEMBERED = 10_000
 RETRY_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's SDKs send it, in every language
 # Anthropic's client adds a /v1 of its own to the base URL.
 _PATH = re.compile(
@@ -46,14 +48,16 @@ _ROUTES: dict[str, tuple[Any, _Replay | None]] = {
 }
 
 
-def proxy_app(endpoint: Endpoint, max_calls: int = 4096) -> Starlette:
-    return Starlette(routes=[Route("/{path:path}", _Routes(endpoint, max_calls))])
+def proxy_app(endpoint: Endpoint, max_calls: int = 4096, last_outage: Callable[[], float] = lambda: 0.0) -> Starlette:
+    """`last_outage` is the sampler's, as a moment of `time.monotonic`."""
+    return Starlette(routes=[Route("/{path:path}", _Routes(endpoint, max_calls, last_outage))])
 
 
 class _Routes:
-    def __init__(self, endpoint: Endpoint, max_calls: int) -> None:
+    def __init__(self, endpoint: Endpoint, max_calls: int, last_outage: Callable[[], float]) -> None:
         self._endpoint, self._max_calls, self._calls = endpoint, max_calls, 0
-        self._token = access.token()
+        self._token, self._last_outage = access.token(), last_outage
+        self._refused: deque[tuple[object, str]] = deque(maxlen=_REFUSALS_REMEMBERED)
         self._steady_since = time.monotonic()  # it has turned no call away since, without a trace in the store
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,7 +75,7 @@ class _Routes:
         assert path, "the pattern matches any path"
         route, attempt = path["route"], (path["rollout"], path["attempt"]) if path["rollout"] else None
         if route == "health":
-            return _json({"status": "ok", "steady_s": time.monotonic() - self._steady_since})
+            return _json({"status": "ok", "steady_s": time.monotonic() - max(self._steady_since, self._last_outage())})
         access.check(request.headers, self._token, attempt=attempt, key_in_url=path["key"])
         if request.method == "GET" and route.partition("/")[0] == "models":
             return _json(self._endpoint.models(route.partition("/")[2]))
@@ -80,14 +84,19 @@ class _Routes:
             raise ChatError(404, "unknown_route", f"There is no {request.method} {route:.200}. There are {served}.")
         content = await read_body(request, MAX_BODY_BYTES)
         body = _parse_json(content)
+        traced_as = span if span_identity(span := request.headers.get(SPAN_HEADER)) else None
+        sent = _call_try(request.headers.get(RETRY_HEADER, ""), content, traced_as)
+        if sent and sent.retry and (attempt, sent.digest) in self._refused:
+            self._refused.remove((attempt, sent.digest))
+            sent = CallTry(sent.digest, 0)  # its last try got no reply, so there is none to withdraw
         if self._calls >= self._max_calls:
+            if sent:
+                self._refused.append((attempt, sent.digest))
             self._steady_since = time.monotonic()
             message = f"{self._calls} calls are in flight, which is sampler.max_calls. Try again shortly."
             raise ChatError(429, "rate_limit_exceeded", message)
-        traced_as = span if span_identity(span := request.headers.get(SPAN_HEADER)) else None
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
-        sent = _call_try(request.headers.get(RETRY_HEADER, ""), content, traced_as)
         caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent)
         method, replay = _ROUTES[route]
         self._calls += 1

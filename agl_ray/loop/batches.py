@@ -92,7 +92,7 @@ class Batches:
                 await self._judge(step, "val", groups)
         except _Stopped:
             return False
-        step.metrics |= scores.val_metrics(groups, self._floor(step, groups))
+        step.metrics |= scores.val_metrics(groups, self._floor(step, "val", groups))
         return True
 
     def report_findings(self) -> None:
@@ -103,7 +103,7 @@ class Batches:
     def _scored(self, step: Step, groups: list[Group]) -> list[Group]:
         """Adds their metrics to the step, and returns them as they are trained on."""
         trained = self._with_failure_rewards(step, groups)
-        step.metrics |= scores.train_metrics(groups, trained, self._floor(step, groups))
+        step.metrics |= scores.train_metrics(groups, trained, self._floor(step, "train", groups))
         self._recent += groups
         return trained
 
@@ -166,8 +166,8 @@ class Batches:
             )
         return (informative or groups)[:size]
 
-    def _floor(self, step: Step, groups: list[Group]) -> scores.Floor:
-        return scores.Floor.of(self._config.rollout.failure_reward, [*self._folder.steps, step.metrics], groups)
+    def _floor(self, step: Step, mode: RolloutMode, groups: list[Group]) -> scores.Floor:
+        return scores.Floor.of(self._config.rollout.failure_reward, mode, [*self._folder.steps, step.metrics], groups)
 
     async def _run(
         self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0

@@ -129,7 +129,7 @@ class Episodes(Batches):
         for number in await self._store.take_evaluations(self._run_id):
             step = Step(number, self._store, self._folder, self._terminal)
             groups = await self._store.get_groups(self._run_id, number, self._eval_mode)
-            metrics = scores.val_metrics(groups, self._floor(step, groups), self._eval_mode)
+            metrics = scores.val_metrics(groups, self._floor(step, self._eval_mode, groups), self._eval_mode)
             metrics[f"{self._eval_mode}/abandoned"] = metrics[f"{self._eval_mode}/lost"]
             await self._count_notices(step, self._eval_mode)
             step.metrics = metrics | await self._logged(number, self._eval_mode)

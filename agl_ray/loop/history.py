@@ -17,7 +17,7 @@ _PLACES = ("data.train", "data.val", "run.dir")  # the project knows what is in 
 # After a change to one of these, a score no longer means what the earlier ones did.
 _SCORE_KEYS = (
     AGENT_CODE, VAL_TASKS, "agent", "agent_config", "command", "models", "sampler.val_temperature",
-    "sampler.max_tokens", "sampler.max_context",
+    "sampler.max_tokens", "sampler.max_context", "rollout.timeout_s",
 )  # fmt: skip
 
 
@@ -35,6 +35,10 @@ class Change:
 
     def is_under(self, keys: Collection[str]) -> bool:
         return self.key in keys or self.key.partition(".")[0] in keys
+
+    @property
+    def alters_scores(self) -> bool:
+        return self.is_under(_SCORE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class History:
     @property
     def comparable_since(self) -> int:
         """The first step whose score was measured as the newest is."""
-        return max((change.step for change in self.changes if change.is_under(_SCORE_KEYS)), default=0)
+        return max((change.step for change in self.changes if change.alters_scores), default=0)
 
 
 def settings_of(config: Config) -> dict[str, Any]:

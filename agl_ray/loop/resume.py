@@ -20,7 +20,7 @@ _FIXED_KEYS = (
 _REPLAYED_KEYS = (
     AGENT_CODE, "agent", "agent_config", "command", "model", "models", "algorithm", "critic", "tips", "train.lr",
     "train.adam_beta2", "train.weight_decay", "train.max_grad_norm", "train.mini_batches", "train.epochs",
-    "rollout.failure_reward", "sampler.max_tokens", "sampler.max_context", "sampler.temperature",
+    "rollout.failure_reward", "rollout.timeout_s", "sampler.max_tokens", "sampler.max_context", "sampler.temperature",
 )  # fmt: skip
 
 
@@ -56,7 +56,8 @@ def plan_resume(run: RunFolder, config: Config, project: Project, done: list[Met
     notes = [f"From step {kept + 1} on: {', '.join(map(str, changes))}."] if changes else []
     if kept < last:
         notes.append(f"The steps after {saved} have no checkpoint, and are sampled afresh, since {cause}.")
-    return Resume(history.continued(project, fresh.settings, kept + 1), kept, not cause, notes)
+    keeps_rollouts = not cause and not any(change.alters_scores for change in changes)
+    return Resume(history.continued(project, fresh.settings, kept + 1), kept, keeps_rollouts, notes)
 
 
 def _why_not_the_same_run(history: History, project: Project, changes: list[Change]) -> str | None:

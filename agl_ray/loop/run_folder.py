@@ -106,9 +106,9 @@ class RunFolder:
             return History.read(self.history)
         return History(Project(), settings_of(self.read_config()))
 
-    def floor(self, steps: Sequence[Metrics]) -> scores.Floor:
+    def floor(self, steps: Sequence[Metrics], mode: str = "val") -> scores.Floor:
         """What a failure counts as when these steps' scores are compared."""
-        return scores.Floor.of(self.read_history().settings.get("rollout.failure_reward"), steps)
+        return scores.Floor.of(self.read_history().settings.get("rollout.failure_reward"), mode, steps)
 
     def best_step(self, steps: Sequence[Metrics], among: Collection[int], since: int | None = None) -> int | None:
         """The best validated one. By default, a score whose meaning has changed since counts only if all have."""

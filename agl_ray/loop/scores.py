@@ -40,17 +40,24 @@ class Floor:
     is_known: bool  # or it is only the lowest reward so far
 
     @classmethod
-    def of(cls, failure_reward: float | None, steps: Sequence[Metrics], groups: Sequence[Group] = ()) -> "Floor":
-        """Unless the config says, it is 0, or the lowest reward that the run has seen if that is negative."""
+    def of(
+        cls, failure_reward: float | None, mode: str, steps: Sequence[Metrics], groups: Sequence[Group] = ()
+    ) -> "Floor":
+        """Unless the config says, it is 0, or the lowest reward of that mode so far if that is negative.
+
+        Each mode has its own, since an agent may scale its rewards for training.
+        """
         if failure_reward is not None:
             return cls(failure_reward, is_known=True)
-        earlier = (step.get(f"{mode}/reward_min", 0.0) for step in steps for mode in _MODES)
-        guessed = (
-            step.get(f"{mode}/failure_reward", 0.0) for step in steps for mode in _MODES if _is_bound(step, mode)
-        )
-        now = (step_total(each) if each.reward is None else each.reward for each in outcomes_of(groups))
-        lowest = min([0.0, *earlier, *guessed, *now])
-        return cls(lowest, is_known=lowest == 0)
+        now = [step_total(each) if each.reward is None else each.reward for each in outcomes_of(groups)]
+        lowest = min([_lowest(steps, mode), *now])
+        return cls(lowest, is_known=lowest == 0 and not any(_lowest(steps, other) for other in _MODES))
+
+
+def _lowest(steps: Sequence[Metrics], mode: str) -> float:
+    earned = (step.get(f"{mode}/reward_min", 0.0) for step in steps)
+    guessed = (step.get(f"{mode}/failure_reward", 0.0) for step in steps if _is_bound(step, mode))
+    return min([0.0, *earned, *guessed])
 
 
 def is_measured(outcome: Outcome) -> bool:

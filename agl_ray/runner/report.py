@@ -12,7 +12,7 @@ from agl_ray.types.errors import RewardError, StoreUnavailableError, ToolUnavail
 from agl_ray.types.statuses import Fault
 
 _MAX_ERROR_CHARACTERS = 8000
-_BROKEN_CONNECTIONS = {"NetworkError", "ProtocolError", "ConnectTimeout"}  # by name: there are two httpx libraries
+_BROKEN_CONNECTIONS = {"NetworkError", "ProtocolError", "TimeoutException"}  # by name: there are two httpx libraries
 
 
 @dataclass(frozen=True)

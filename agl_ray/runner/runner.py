@@ -247,8 +247,8 @@ class LitAgentRunner(Runner[T]):
 
 async def _with_proxy_trouble(report: Report, resources: NamedResources, began: float) -> Report:
     """An agent may catch our error, or be a command whose errors we cannot read."""
-    if error := active_trace().proxy_error:
-        text = report.error_text or f"The agent's last call got no answer from the proxy ({error})."
+    if error := next(iter(active_trace().proxy_errors.values()), None):
+        text = report.error_text or f"A call of the agent's got no answer from the proxy ({error})."
         return replace(report, error_text=text, fault="infrastructure")
     if report.status != "succeeded" and not report.fault and await had_trouble(resources, began):
         return replace(report, fault="infrastructure")

@@ -11,6 +11,7 @@ from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
 from agl_ray.types.spans import AnySpan
 
 _REPORT_S = 1  # for a live runner to report a timeout first, since only it can say where the agent was
+_RUNNER_SILENCE_S = 6  # three missed renewals: a timeout is then the doing of a dead runner, not of the episode
 
 
 def update_attempt(
@@ -123,6 +124,10 @@ def expire_attempts(db: Database) -> None:
         late = timeout is not None and now - row["start_time"] > timeout + grace
         if late or lapsed or (patience is not None and silence > patience):
             attempt = lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"])
+            is_orphan = row["lease_until"] and now - (row["lease_until"] - lifecycle.LEASE_S) > _RUNNER_SILENCE_S
+            if late and is_orphan:
+                attempt.metadata = (attempt.metadata or {}) | {"fault": "infrastructure"}
+                lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
             lifecycle.move_attempt(db, attempt, "timeout" if late else "unresponsive")
 
 

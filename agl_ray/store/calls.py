@@ -156,11 +156,20 @@ def withdraw_call(db: Database, rollout_id: str, attempt_id: str, sequence_id: i
     db.update("calls", {"received": 0}, rollout_id=rollout_id, attempt_id=attempt_id, sequence_id=sequence_id)
 
 
-def add_notices(db: Database, rollout_id: str, attempt_id: str, sequence_id: int, notices: Mapping[str, str]) -> None:
+def add_notices(
+    db: Database,
+    rollout_id: str,
+    attempt_id: str,
+    sequence_id: int,
+    notices: Mapping[str, str],
+    of_side_call: bool | None = None,
+) -> None:
     """Notes, by code, what was overridden or refused in one call."""
     call = {"rollout_id": rollout_id, "attempt_id": attempt_id, "sequence_id": sequence_id}
     for code, message in notices.items():
-        db.insert("notices", call | {"code": code, "message": message}, skip_duplicate=True)
+        db.insert(
+            "notices", call | {"code": code, "message": message, "of_side_call": of_side_call}, skip_duplicate=True
+        )
 
 
 def get_call_ids(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> Ids:

@@ -27,9 +27,11 @@ def ending_of_failure(db: Database, attempt: Attempt, status: AttemptStatus) -> 
     return "failed" if count_replies(db, *ids) else "lost"
 
 
-def is_worth_retrying(db: Database, attempt: Attempt, ending: Ending) -> bool:
+def is_worth_retrying(db: Database, attempt: Attempt, status: AttemptStatus, ending: Ending) -> bool:
     """A first prompt that does not fit the context would not fit the next time either."""
-    return ending == "lost" and not overflowed(db, attempt.rollout_id, attempt.attempt_id)
+    ids = attempt.rollout_id, attempt.attempt_id
+    is_hopeless = status != "unresponsive" and overflowed(db, *ids) and not count_replies(db, *ids)
+    return ending == "lost" and not is_hopeless
 
 
 def overflowed(db: Database, rollout_id: str, attempt_id: str) -> bool:
@@ -39,20 +41,31 @@ def overflowed(db: Database, rollout_id: str, attempt_id: str) -> bool:
 
 def count_replies(db: Database, rollout_id: str, attempt_id: str) -> int:
     """Of the policy, or of a hosted model that is scored in its place."""
-    own = f"SELECT count(*) FROM calls {_OF_ATTEMPT} AND received AND role != 'frozen'"
-    hosted = f"SELECT count(*) FROM spans {_OF_ATTEMPT} AND {_has(AS_POLICY)}"
-    return db.value(own, rollout_id, attempt_id) or db.value(hosted, rollout_id, attempt_id)
+    return sum(not is_side_call for _, is_side_call in _replies(db, rollout_id, attempt_id))
 
 
 def unanswered_call(db: Database, rollout_id: str, attempt_id: str, codes: tuple[str, ...] = OUR_ERRORS) -> str | None:
-    """The error of a call that we failed, unless it or a later call got its reply after all."""
+    """The error of a call that we failed, unless it or a later call of its kind got a reply after all.
+
+    There are two kinds, since a judge's reply does not make up for one that the policy never gave.
+    """
     notices = db.all(f"SELECT * FROM notices {_OF_ATTEMPT} ORDER BY sequence_id DESC", rollout_id, attempt_id)
-    error = next((notice for notice in notices if notice["code"] in codes), None)
-    if error is None:
-        return None
-    later = f"{_OF_ATTEMPT} AND sequence_id >= ?3"
-    replies = f"SELECT 1 FROM calls {later} AND received UNION SELECT 1 FROM spans {later} AND {_has(FROM_PROXY)}"
-    return None if db.one(replies, rollout_id, attempt_id, error["sequence_id"]) else error["message"]
+    errors = [notice for notice in notices if notice["code"] in codes]
+    replies = _replies(db, rollout_id, attempt_id) if errors else []
+    for error in errors:
+        later = {is_side_call for sequence_id, is_side_call in replies if sequence_id >= error["sequence_id"]}
+        if not (later if error["of_side_call"] is None else error["of_side_call"] in later):
+            return error["message"]
+    return None
+
+
+def _replies(db: Database, rollout_id: str, attempt_id: str) -> list[tuple[int, bool]]:
+    """The sequence id of each, and whether it was to a side call."""
+    own = f"SELECT sequence_id, role != 'policy' OR in_judge IS 1 AS side FROM calls {_OF_ATTEMPT} AND received"
+    hosted = f"SELECT sequence_id, {_has(AS_POLICY)} IS NULL FROM spans {_OF_ATTEMPT} AND {_has(FROM_PROXY)}"
+    return [
+        (row["sequence_id"], bool(row["side"])) for row in db.all(f"{own} UNION ALL {hosted}", rollout_id, attempt_id)
+    ]
 
 
 def _has(attribute: str) -> str:

@@ -109,7 +109,7 @@ def move_attempt(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
     config = rollout_config(db, attempt.rollout_id)
     retry = status in config.retry_condition and attempt.sequence_id < config.max_attempts
     if retry and ending and is_of_a_run(db, attempt.rollout_id):
-        retry = endings.is_worth_retrying(db, attempt, ending)
+        retry = endings.is_worth_retrying(db, attempt, status, ending)
     move_rollout(db, attempt.rollout_id, "requeuing" if retry else "failed")
 
 

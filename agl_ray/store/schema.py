@@ -209,6 +209,7 @@ ALTER TABLE attempts ADD COLUMN policy_name TEXT;
 ALTER TABLE calls ADD COLUMN role TEXT NOT NULL DEFAULT 'policy';
 ALTER TABLE calls ADD COLUMN in_judge INTEGER;  -- NULL if its request did not say
 ALTER TABLE calls ADD COLUMN agent TEXT;  -- likewise
+ALTER TABLE notices ADD COLUMN of_side_call INTEGER;  -- likewise
 
 -- The requests of open attempts whose client counts its retries. One that is sent again is superseded.
 CREATE TABLE tries (

@@ -25,7 +25,7 @@ class Trace:
         self.spans: list[Span] = []
         self.owns_process = True  # no code of another rollout runs beside it, unless that has a trace open
         self.open_foreign_spans = 0  # those of other libraries that have begun and not ended
-        self.proxy_error: str | None = None  # why its last request to our proxy got no answer
+        self.proxy_errors: dict[tuple[bool, str], str] = {}  # why the last request of a kind got no answer from us
         self._store = store
         self._older_threads: set[threading.Thread] = set()
         self._always_alone = False

@@ -76,11 +76,13 @@ def _instrument(library: Any) -> None:
         request.headers[ORIGIN_HEADER] = _origin(trace)
         try:
             yield responses
-        except (library.NetworkError, library.ProtocolError, library.ConnectTimeout) as error:
-            trace.proxy_error = repr(error)
+        except (library.NetworkError, library.ProtocolError, library.TimeoutException) as error:
+            trace.proxy_errors[_kind_of_call(request)] = repr(error)
             raise
-        status = responses[0].status_code
-        trace.proxy_error = f"status {status}" if status in _OUR_STATUSES else None
+        if (status := responses[0].status_code) in _OUR_STATUSES:
+            trace.proxy_errors[_kind_of_call(request)] = f"status {status}"
+        elif trace.proxy_errors:
+            trace.proxy_errors.pop(_kind_of_call(request), None)
 
     @functools.wraps(plain)
     def send(client: Any, request: Any, **options: Any) -> Any:
@@ -95,6 +97,13 @@ def _instrument(library: Any) -> None:
         return responses[0]
 
     library.Client.send, library.AsyncClient.send = send, send_async
+
+
+def _kind_of_call(request: Any) -> tuple[bool, str]:
+    """A judge's reply does not make up for one that the policy never gave."""
+    with suppress(ValueError, LookupError, TypeError, RuntimeError):  # a body that is no chat request, or a stream
+        return _in_judge.get(), str(json.loads(request.content)["model"])
+    return _in_judge.get(), ""
 
 
 def _origin(trace: Trace) -> str:

@@ -47,16 +47,18 @@ async def play(task: TaskFolder, episode: Episode, options: argparse.Namespace) 
             verdict = await sandbox.verify(logs)
         finally:
             await sandbox.close()
+        if verdict.returncode:
+            raise RuntimeError(
+                f"{task.path.name}: its verifier exited with {verdict.returncode}: {verdict.stderr[-1000:]!a}"
+            )
         with suppress(OSError, ValueError):
             if not (logs / "reward.txt").is_symlink() and math.isfinite(
                 reward := float((logs / "reward.txt").read_text())
             ):
                 episode.reward = reward
                 return
-        problem = f"{task.path.name}: its verifier wrote no number to reward.txt: {verdict.stderr[-1000:]!a}"
-        if verdict.returncode:
-            raise RuntimeError(problem)
-        print(problem)  # the episode then ends without a reward, and is not trained on
+        # The episode then ends without a reward, and is not trained on.
+        print(f"{task.path.name}: its verifier wrote no number to reward.txt: {verdict.stderr[-1000:]!a}")
 
 
 def train(options: argparse.Namespace) -> None:

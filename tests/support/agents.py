@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -81,3 +82,11 @@ def witness(task, llm, rollout):
             file.write(json.dumps([rollout.rollout_id, rollout.attempt.attempt_id, replies[-1]]) + "\n")
         time.sleep(random.Random(f"{task['number']}/{turn}").random() ** 4)
     return share_of_letters("".join(replies))
+
+
+@agl.rollout
+def strict_parser(task, llm):
+    """Has no code for a wrong reply: whatever it cannot parse raises."""
+    reply = ask(llm, f"Let's play a game. Say you are {task}.").lower()
+    name = re.search(r"i(?: am|'m) (.+)", reply)[1]
+    return float(name.startswith(task))

@@ -21,7 +21,12 @@ from agl_ray.swarm.server.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/data/public-api.txt"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")), *(ROOT / "recipes").glob("*/README.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+    *(ROOT / "recipes").glob("*/README.md"),
+]
 MODULES = ["", ".swarm", ".contrib", ".algorithm.tinker", ".reward", ".utils.otel"]
 
 
