@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+import yaml
 
 import agl_ray as agl
 from agl_ray.config import load_config
@@ -22,7 +23,7 @@ def launch(folder, name, *steps):
     )
     run = RunFolder(folder)
     with run.claim(), loggers.logging_to_services(run, config, Terminal(3)):
-        run.config.write_text(config.model_dump_json())
+        run.config.write_text(yaml.safe_dump(config.model_dump()))
         run.restore_steps(run.logged_steps())
         for step in steps:
             run.log_step(step)

@@ -113,7 +113,8 @@ async def test_failures_are_counted_and_lower_the_score(fit, exported, capsys):
     assert step["train/reward"] == 0.5
     for rollout in exported():
         if rollout["task"] == "hard":
-            assert [rollout[key] for key in ("status", "reward", "step", "attempts")] == ["failed", None, 1, 1]
+            assert [rollout[key] for key in ("status", "reward", "attempts")] == ["failed", None, 1]
+            assert rollout["step"] == (1 if rollout["mode"] == "train" else None)
             assert "KeyError" in rollout["error"]
     assert capsys.readouterr().out.count("KeyError: 'misspelt'") == 1
 

@@ -188,6 +188,20 @@ def test_two_steps_through_serve_with_vllm(tmp_path, tiny):
     assert_trained_on_fresh_weights(tmp_path / "run", 2)
 
 
+@pytest.mark.parametrize(
+    "engine", [pytest.param("torch", marks=pytest.mark.full), pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+def test_a_frozen_model_stays_the_starting_one_on_ray(tmp_path, tiny, engine):
+    pytest.importorskip(engine)
+    config, exported = write_project(tmp_path, tiny(), "with_a_customer"), tmp_path / "rollouts.jsonl"
+    succeeds(agl("train", config, f"sampler.engine={engine}", "models.customer=frozen", "train.lr=1e-2"))
+    succeeds(agl("export", tmp_path / "run", "--rollouts", exported))
+    policy, customer = read_lines(exported)[-1]["calls"]
+    for call, is_the_starting_model in ((policy, False), (customer, True)):
+        expected = plain_logprobs(plain_model(tiny()), call["prompt_ids"], call["output_ids"], call["temperature"])
+        assert np.allclose(call["logprobs"], expected, atol=0.02) == is_the_starting_model
+
+
 @pytest.mark.vllm
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs two GPUs, or none: gloo then stands in for NCCL")

@@ -45,19 +45,17 @@ class Floor:
     ) -> "Floor":
         """Unless the config says, it is 0, or the lowest reward of that mode so far if that is negative.
 
-        Each mode has its own, since an agent may scale its rewards for training.
+        An agent may scale its rewards for training, so a mode goes by the others only until it has a negative one.
         """
         if failure_reward is not None:
             return cls(failure_reward, is_known=True)
         now = [step_total(each) if each.reward is None else each.reward for each in outcomes_of(groups)]
-        lowest = min([_lowest(steps, mode), *now])
-        return cls(lowest, is_known=lowest == 0 and not any(_lowest(steps, other) for other in _MODES))
+        lowest = min([_lowest(steps, mode), *now]) or min(_lowest(steps, other) for other in _MODES)
+        return cls(lowest, is_known=lowest == 0)
 
 
 def _lowest(steps: Sequence[Metrics], mode: str) -> float:
-    earned = (step.get(f"{mode}/reward_min", 0.0) for step in steps)
-    guessed = (step.get(f"{mode}/failure_reward", 0.0) for step in steps if _is_bound(step, mode))
-    return min([0.0, *earned, *guessed])
+    return min([0.0, *(step.get(f"{mode}/{key}", 0.0) for step in steps for key in ("reward_min", "failed_at_min"))])
 
 
 def is_measured(outcome: Outcome) -> bool:
@@ -148,6 +146,7 @@ def _rewards(mode: str, outcomes: Sequence[Outcome], floor: Floor) -> Metrics:
         metrics |= {f"{mode}/reward_min": min(earned), f"{mode}/reward_max": max(earned)}
     if len(earned) < len(measured):
         metrics[f"{mode}/failure_reward"] = floor.reward
+        metrics[f"{mode}/failed_at_min"] = min(step_total(each) for each in measured if each.reward is None)
         metrics[f"{mode}/reward_is_upper_bound"] = int(not floor.is_known)
     return metrics
 

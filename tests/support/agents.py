@@ -85,6 +85,13 @@ def witness(task, llm, rollout):
 
 
 @agl.rollout
+def with_a_customer(task, llm):
+    reward = letters(task, llm)
+    ask(llm.model_copy(update={"model": "customer"}), task)
+    return reward
+
+
+@agl.rollout
 def strict_parser(task, llm):
     """Has no code for a wrong reply: whatever it cannot parse raises."""
     reply = ask(llm, f"Let's play a game. Say you are {task}.").lower()
