@@ -70,7 +70,7 @@ async def test_exported_chats_can_be_imitated_and_a_model_has_a_card(fit, tmp_pa
 
     steps = await fit(agents.TwoTurns, "command.env={KEY: secret}", val=["v"])
     export_run(tmp_path / "run", tmp_path / "model", None, chats=tmp_path / "chats.jsonl")
-    chats = load_tasks("data.train", str(tmp_path / "chats.jsonl"))
+    chats = list(load_tasks("data.train", str(tmp_path / "chats.jsonl")))
     assert [len(as_calls(ChatCodec(fit.model), chat)) for chat in chats[:2]] == [2, 2]
     card = ModelCard.load(tmp_path / "model/README.md")
     assert card.data.tags == ["agl-ray", "grpo"] and f"| 1 | {steps[1]['val/reward']:.3f} | 1 | 0 |" in card.text

@@ -1,17 +1,13 @@
-"""Configs and task files, as people really write them, and what `agl` says when they are wrong."""
+"""Configs, as people really write them, and what `agl` says when they are wrong."""
 
-import json
 import shutil
 import sys
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 import yaml
 from omegaconf import OmegaConf
 from typer.testing import CliRunner
 
-from agl_ray import InputError
 from agl_ray.cli import app
 from agl_ray.cli.inputs import agent_of
 from agl_ray.config import load_config
@@ -20,10 +16,6 @@ from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.imports import resolve_agent
 from tests.support.runs import ROOT, write_project
-
-ROWS = [{"id": "007", "text": 'a, "b"\nç'}, {"id": "2024-01-02", "text": "=1+1"}]
-CSV = 'id,text\n007,"a, ""b""\nç"\n2024-01-02,=1+1\n'
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def read(path):
@@ -67,69 +59,6 @@ def test_a_path_is_looked_for_beside_the_config_and_then_in_the_working_folder(t
     (tmp_path / "configs/c.yaml").write_text("model: {name: a/b}\ndata: {train: both.jsonl, val: here.jsonl}")
     data = load_config("configs/c.yaml").data
     assert (data.train, data.val) == (str(tmp_path / "configs/both.jsonl"), str(tmp_path / "here.jsonl"))
-
-
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.jsonl", LINES.encode()),
-        ("a.JSONL", ("\ufeff\n" + LINES.replace("\n", "\r\n\r\n").rstrip()).encode()),
-        ("a.json", json.dumps(ROWS, indent=2).encode("utf-16")),
-        ("a.csv", CSV.encode("utf-8-sig")),
-        ("a.csv", CSV.replace("id,", "id, ").replace("7,", "7, ").replace("2,", "2, ").encode()),
-        ("a.csv", ("sep=;\n" + CSV.replace("id,", "id;").replace("7,", "7;").replace("2,", "2;")).encode()),
-        ("a.csv", (" id ;text;\n" + CSV[8:].replace("7,", "7;").replace("2,", "2;") + ";;\n").encode()),
-        ("a.tsv", CSV.replace("id,", "id\t").replace("7,", "7\t").replace("2,", "2\t").encode("utf-16")),
-    ],
-)
-def test_a_task_file_reads_the_same_however_it_was_saved(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    assert read(tmp_path / name) == ROWS
-
-
-def test_a_task_is_any_json_value_and_arrives_unchanged(tmp_path):
-    tasks = ["007", 2**63, None, [1, "a"], {"a": 1}, {"b": 1.0}, "line\u2028separator"]
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(task, ensure_ascii=False) for task in tasks))
-    assert repr(read(tmp_path / "a.jsonl")) == repr(tasks)
-
-
-def test_parquet_and_a_data_sets_folder_load_through_datasets(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "train.parquet")
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[:1]), tmp_path / "test.parquet")
-    assert read(tmp_path / "train.parquet") == read(tmp_path) == ROWS
-    assert list(load_tasks("data.val", str(tmp_path))) == ROWS[:1]
-
-
-def test_a_hub_name_may_choose_a_subset_and_a_split(monkeypatch):
-    monkeypatch.setattr("datasets.load_dataset", lambda name, subset, split: [name, subset, split])
-    assert load_tasks("data.val", "openai/gsm8k:main@test[:200]") == ["openai/gsm8k", "main", "test[:200]"]
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "message"),
-    [
-        ("a.jsonl", b"\n\n", "no tasks in it"),
-        ("a.csv", b"id,text\n", "no tasks in it"),
-        ("a.jsonl", b'"fine"\n{oops}\n', "line 2: not JSON"),
-        ("a.jsonl", b'1\n{"a": NaN}', "task 2 cannot be used"),
-        ("a.jsonl", b"[" * 70 + b"]" * 70, "nested more than 64 deep"),
-        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
-        ("a.jsonl", '"fine"\n"café"'.encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.json", b"1\n2\n", "name it .jsonl"),
-        ("a.csv", b"a,b\n1,2\n1,2,3\n", "line 3: its cells do not match"),
-        ("a.csv", b"My tasks\n\nid;text\n1;one\n2;two\n", "line 3: .* no title above it"),
-        ("a.csv", b"My tasks;\nid;text\n1;one\n", "line 2: .* no title above it"),
-        ("a.csv", b"a,a\n1,2\n", "two columns are called 'a'"),
-        ("a.csv", b'a,b\n1,"never closed\n', "line 2"),
-        ("a.parquet", b"not parquet", "cannot be read as parquet"),
-        ("a.xlsx", b"", "must end in .jsonl"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_task_file_is_refused_with_its_place(tmp_path, name, data, message):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(InputError, match=f"data.train: .*{message}"):
-        read(tmp_path / name)
 
 
 @pytest.fixture

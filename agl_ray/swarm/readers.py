@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agl_ray.config.tasks import read_json_lines
+from agl_ray.config.task_files.json_values import read_json_lines
+from agl_ray.config.task_files.kinds import refuse_lfs_pointer
 from agl_ray.swarm.records import Task
 from agl_ray.types import InputError
 from agl_ray.types.tasks import encode_task
@@ -52,8 +53,10 @@ class RouterTaskReader:
 
 
 def _read(path: Path) -> list[Task]:
-    tasks = []
-    for number, row in enumerate(read_json_lines(path.expanduser()), 1):
+    refuse_lfs_pointer(path.expanduser())
+    rows, tasks = read_json_lines(path.expanduser()), []
+    for number in range(1, len(rows) + 1):
+        row = rows[number - 1]
         try:
             encode_task(row)
             tasks.append(_task(row))

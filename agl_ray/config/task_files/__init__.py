@@ -1,0 +1,1 @@
+"""A reader for each kind of task file. `agl_ray.config.tasks` chooses among them."""

@@ -1,0 +1,123 @@
+"""Finds the header and the tasks among the rows of a CSV file or a sheet."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from agl_ray.types import InputError
+
+logger = logging.getLogger(__name__)
+
+MAX_TITLE_ROWS = 4
+TOP_ROWS = MAX_TITLE_ROWS + 20
+"""This many rows show where the header is."""
+
+
+class Row(NamedTuple):
+    """A row that is not blank. `span` is its place in a text file."""
+
+    number: int
+    cells: list[str]
+    span: tuple[int, int] = (0, 0)
+
+
+class Table:
+    """Cells stay text: a table does not say which are numbers, so none is guessed to be.
+
+    `place` and a row's number make up the start of a message. `cure` says how to mend a row with too many cells.
+    """
+
+    def __init__(self, rows: Iterator[Row], place: str, cure: str) -> None:
+        self._place, self._cure = place, cure
+        top = list(islice(rows, TOP_ROWS))
+        titles = count_titles(top)
+        self._header = top[titles] if top else Row(1, [])
+        self._rows = chain(top[titles + 1 :], rows)
+        self.names = [cell.strip() for cell in self._header.cells]
+        if titles:
+            self._check_titles(top[:titles])
+        if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
+            raise self._error(self._header, f"two columns are called {repeated[0]!r}. Name each column once.")
+
+    def body(self) -> Iterator[Row]:
+        """The rows that are tasks."""
+        names, named = self.names, {name for name in self.names if name}
+        width = max((column + 1 for column, name in enumerate(names) if name), default=0)
+        first_named = next((column for column, name in enumerate(names) if name), 0)
+        all_named, headers, has_index = len(named) == len(names), [], False
+        for row in self._rows:
+            cells = row.cells
+            if len(cells) != width or not all_named:
+                has_index |= self._check_unnamed(row, width)
+            if cells[first_named].strip() in named and {cell.strip() for cell in cells} - {""} == named:
+                self._check_second_header(row, width)
+                headers.append(row.number)
+            else:
+                yield row
+        if has_index:
+            logger.warning(f"{self._place} {self._header.number}: the unnamed first column, an index, is left out.")
+        if headers:
+            logger.warning(
+                f"{self._place} {headers[0]}: the header comes again, {len(headers)} time(s), and is left out."
+            )
+
+    def _check_titles(self, titles: Sequence[Row]) -> None:
+        first = titles[0]
+        set_apart = len(first.cells) > 1 or self._header.number > first.number + len(titles)
+        if not set_apart and len(first.cells[0].split()) == 1:
+            raise self._error(
+                first,
+                f"{first.cells[0]!r} may be a title, or the name of the only column. If it is a title, put a blank "
+                f"line under it. If not: {self._cure}",
+            )
+        left_out = [_filled(row)[0] for row in titles]
+        logger.warning(f"{self._place} {self._header.number} is the header. The title above is left out: {left_out}.")
+
+    def _check_unnamed(self, row: Row, width: int) -> bool:
+        """Whether the row has an index, as pandas and R write one. Any other cell without a name is refused."""
+        names, cells = self.names, row.cells
+        unnamed = [
+            column for column, cell in enumerate(cells) if cell.strip() and (column >= width or not names[column])
+        ]
+        if len(cells) < width or any(unnamed):
+            raise self._error(
+                row,
+                f"its cells do not match the columns {names}, of line {self._header.number}. Give each column a "
+                f"name and each row all its cells, and keep a title to one cell. {self._cure}",
+            )
+        if unnamed and not cells[0].strip().isdecimal():
+            raise self._error(row, f"the first column has no name, and {cells[0]!r} is no row number. Name the column.")
+        return bool(unnamed)
+
+    def _check_second_header(self, row: Row, width: int) -> None:
+        if len(_filled(row)) == 1:
+            raise self._error(row, "this may be a task, or the header again. Remove it, or rename the column.")
+        if [cell.strip() for cell in row.cells[:width]] != self.names[:width]:
+            raise self._error(row, "the header comes again, in another order. Give every part the same order.")
+
+    def _error(self, row: Row, problem: str) -> InputError:
+        return InputError(f"{self._place} {row.number}: {problem}")
+
+
+def count_titles(top: Sequence[Row]) -> int:
+    """A title is up to a few rows of one cell each, above a wider row that most of the rows below it match."""
+    count = next((index for index, row in enumerate(top) if len(_filled(row)) > 1), 0)
+    if not 0 < count <= MAX_TITLE_ROWS:
+        return 0
+    first, header, below = top[0], top[count], top[count + 1 :]
+    if not first.cells[0].strip() and header.cells[0].strip():  # one name, after an index column
+        return 0
+    matching = sum(len(row.cells) >= len(_filled(header)) and len(_filled(row)) > 1 for row in below)
+    return count if 2 * matching > len(below) else 0
+
+
+def task_of(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    task = dict(zip(names, cells, strict=False))
+    task.pop("", None)
+    return task
+
+
+def _filled(row: Row) -> list[str]:
+    return [cell for cell in row.cells if cell.strip()]
