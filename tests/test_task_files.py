@@ -80,6 +80,7 @@ def workbook(tmp_path):
         ("a.csv", " id ;text;\n" + delimited(";")[8:] + ";;\n"),
         ("a.CSV.GZ", gzip.compress(CSV.encode("utf-16"))),
         ("a.tsv", delimited("\t").encode("utf-16")),
+        ("a.tsv", delimited(";")),
     ],
     ids=only_names,
 )
@@ -138,6 +139,7 @@ def test_utf_8_is_never_taken_for_another_encoding(write, caplog, text):
         ("a.csv", 'q;"a, EUR"\ntea;1,5\n', [["tea", "1,5"]]),
         ("a.csv", "q\nSELECT 1;\nSELECT 2;\n", [["SELECT 1;"], ["SELECT 2;"]]),
         ("a.csv", 'q\na|b\n"c, d"\ne\n', [["a|b"], ["c, d"], ["e"]]),
+        ("a.csv", "My tasks\nq;a\nx;\ny;\n", [["x", ""], ["y", ""]]),
         ("a.csv", ",q\n0,x\n1,y\n", [["x"], ["y"]]),
         ("a.csv", "q,a\nNA,\n# 1,1.10\n'x',C:\\\n", [["NA", ""], ["# 1", "1.10"], ["'x'", "C:\\"]]),
         ("a.txt", "\ufeff007\r\n\r\n a, b\r\n", [["007"], [" a, b"]]),
@@ -153,6 +155,11 @@ def test_a_task_is_any_json_value_and_arrives_unchanged(write, name):
     tasks = [[1, "a"], "007", 2**70, None, {"a": 1}, {"b": 1.0}, "line\u2028separator", "à😀"]
     lines = [json.dumps(task, ensure_ascii=False) for task in tasks]
     assert repr(read(write(name, "\n".join(lines) if name == "a.jsonl" else f"[{','.join(lines)}]"))) == repr(tasks)
+
+
+def test_a_line_set_apart_above_one_column_is_reported(write, caplog):
+    assert read(write("a.csv", "q\n\nx\ny\n")) == [{"q": "x"}, {"q": "y"}]
+    assert "line 1 is read as the header. If it is a title" in caplog.text
 
 
 def test_nan_is_null_and_a_repeated_key_is_reported(write, caplog):

@@ -32,7 +32,10 @@ def read_as_utf8(path: Path, max_bytes: int, cure: str) -> bytes:
         data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
     )["encoding"]
     if encoding is None:
-        raise InputError(f"{path} is not text: it holds binary data or control characters. Save it as UTF-8 text.")
+        raise InputError(
+            f"{path} is not text: it holds binary data or control characters. "
+            "If it is text, save it as UTF-8 with a byte-order mark."
+        )
     data = _to_utf8(path, data, encoding)
     if b"\0" in data:
         raise InputError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8 text.")

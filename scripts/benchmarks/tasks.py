@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import datasets  # noqa: F401 (imports are not measured)
+import datasets  # noqa: F401 (its import is not measured)
 import pandas
 import psutil
 from figures import report
@@ -19,7 +19,7 @@ from agl_ray.loop.project import _describe
 
 COUNT = 1_000_000
 PEERS = {
-    "jsonl": lambda file: pandas.read_json(file, lines=True, dtype=False, convert_dates=False),
+    "jsonl": lambda file: pandas.read_json(file, lines=True, dtype=False),
     "csv": lambda file: pandas.read_csv(file, dtype=str, keep_default_na=False),
     "parquet": pandas.read_parquet,
 }
@@ -45,6 +45,7 @@ def measure(side: str, file: Path) -> dict[str, object]:
         "load_s": round(loaded - began, 1),
         "check_s": round(checked - loaded, 1),
         "digest_s": round(time.process_time() - checked, 1),
+        "held_mib": (psutil.Process().memory_info().rss - before) >> 20,
         "peak_mib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) >> 20,
         "digest": digest,
     }
@@ -53,6 +54,10 @@ def measure(side: str, file: Path) -> dict[str, object]:
 def in_new_process(folder: str, *arguments: str) -> str:
     environment = os.environ | {"HF_DATASETS_CACHE": f"{folder}/cache", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
     return subprocess.check_output([sys.executable, __file__, *arguments], env=environment, text=True)
+
+
+def seconds(figures: dict[str, float]) -> float:
+    return figures["load_s"] + figures["check_s"] + figures["digest_s"]
 
 
 def main() -> None:
@@ -68,6 +73,7 @@ def main() -> None:
                 "ours": ours,
                 "pandas": peer,
                 "load_ratio": round(peer["load_s"] / ours["load_s"], 2),
+                "total_ratio": round(seconds(peer) / seconds(ours), 2),
                 "memory_ratio": round(peer["peak_mib"] / ours["peak_mib"], 2),
             }
             print(kind, figures[kind], flush=True)

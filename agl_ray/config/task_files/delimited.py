@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile, islice
@@ -31,7 +31,7 @@ class _Dialect:
     quoted: bool = True
     strict: bool = True
 
-    def reader(self, lines: Any) -> Any:
+    def reader(self, lines: Iterable[str]) -> Any:
         quotechar = '"' if self.quoted else None
         return csv.reader(
             lines, delimiter=self.delimiter, quotechar=quotechar, skipinitialspace=self.padded, strict=self.strict
@@ -45,6 +45,9 @@ def read_csv(path: Path) -> PackedTasks:
 
 def read_tsv(path: Path) -> PackedTasks:
     data, delimiter = _read(path)
+    top = _top_lines(data)
+    if top and not any("\t" in line for line in top) and re.search(r"[,;|]\S", top[0]):  # CSV under another name
+        return _tasks(path, data, _Dialect(delimiter or _delimiter(path, data)))
     return _tasks(path, data, _Dialect(delimiter or "\t", quoted=not _quotes_are_text(path, data)))
 
 
@@ -100,7 +103,8 @@ def _tasks(path: Path, data: bytes, dialect: _Dialect) -> PackedTasks:
     header = next((line for line in _top_lines(data) if delimiter in line), "")
     dialect = replace(dialect, padded=0 < header.count(delimiter) == header.count(f"{delimiter} "))
     table = Table(_rows(path, data, dialect), f"{path}, line", f"A cell that holds {delimiter!r} needs quotes.")
-    return PackedTasks(data, (row.span for row in table.body()), partial(_parse, dialect, table.names))
+    settings = dialect.reader([]).dialect  # building these for each task would cost as much as parsing it
+    return PackedTasks(data, (row.span for row in table.body()), partial(_parse, settings, table.names))
 
 
 def _rows(path: Path, data: bytes, dialect: _Dialect) -> Iterator[Row]:
@@ -123,5 +127,5 @@ def _rows(path: Path, data: bytes, dialect: _Dialect) -> Iterator[Row]:
         raise InputError(f"{path}, line {number}: {error}. {cure}") from None
 
 
-def _parse(dialect: _Dialect, names: list[str], text: str) -> dict[str, str]:
-    return task_of(names, next(dialect.reader([text])))
+def _parse(settings: Any, names: list[str], text: str) -> dict[str, str]:
+    return task_of(names, next(csv.reader([text], settings)))

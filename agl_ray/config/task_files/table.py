@@ -27,10 +27,11 @@ class Table:
     """Cells stay text: a table does not say which are numbers, so none is guessed to be.
 
     `place` and a row's number make up the start of a message. `cure` says how to mend a row with too many cells.
+    A `sheet` does not store the empty cells at a row's end.
     """
 
-    def __init__(self, rows: Iterator[Row], place: str, cure: str) -> None:
-        self._place, self._cure = place, cure
+    def __init__(self, rows: Iterator[Row], place: str, cure: str, sheet: bool = False) -> None:
+        self._place, self._cure, self._sheet = place, cure, sheet
         top = list(islice(rows, TOP_ROWS))
         titles = count_titles(top)
         self._header = top[titles] if top else Row(1, [])
@@ -38,6 +39,10 @@ class Table:
         self.names = [cell.strip() for cell in self._header.cells]
         if titles:
             self._check_titles(top[:titles])
+        elif (
+            len(top) > 2 and len(_filled(top[0])) == 1 and top[1].number - top[0].number > top[2].number - top[1].number
+        ):
+            logger.warning(f"{place} {top[0].number} is read as the header. If it is a title, remove it.")
         if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
             raise self._error(self._header, f"two columns are called {repeated[0]!r}. Name each column once.")
 
@@ -49,6 +54,8 @@ class Table:
         all_named, headers, has_index = len(named) == len(names), [], False
         for row in self._rows:
             cells = row.cells
+            if self._sheet:
+                cells.extend([""] * (width - len(cells)))
             if len(cells) != width or not all_named:
                 has_index |= self._check_unnamed(row, width)
             if cells[first_named].strip() in named and {cell.strip() for cell in cells} - {""} == named:
@@ -65,7 +72,7 @@ class Table:
 
     def _check_titles(self, titles: Sequence[Row]) -> None:
         first = titles[0]
-        set_apart = len(first.cells) > 1 or self._header.number > first.number + len(titles)
+        set_apart = self._sheet or len(first.cells) > 1 or self._header.number > first.number + len(titles)
         if not set_apart and len(first.cells[0].split()) == 1:
             raise self._error(
                 first,
@@ -109,8 +116,8 @@ def count_titles(top: Sequence[Row]) -> int:
     first, header, below = top[0], top[count], top[count + 1 :]
     if not first.cells[0].strip() and header.cells[0].strip():  # one name, after an index column
         return 0
-    matching = sum(len(row.cells) >= len(_filled(header)) and len(_filled(row)) > 1 for row in below)
-    return count if 2 * matching > len(below) else 0
+    matching = sum(len(row.cells) >= len(_filled(header)) for row in below)
+    return count if below and 2 * matching >= len(below) else 0
 
 
 def task_of(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:

@@ -35,7 +35,7 @@ def read_workbook(path: Path) -> PackedTasks:
         ):
             name = _sheet_name(path, written)
             rows = _rows(path, written[name], computed[name])
-            table = Table(rows, f"{path}, row", "Keep notes out of the sheet.")
+            table = Table(rows, f"{path}, row", "Keep notes out of the sheet.", sheet=True)
             return PackedTasks.of(_within_limit(path, table))
     except InputError:
         raise
@@ -77,7 +77,7 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _rows(path: Path, written: Any, computed: Any) -> Iterator[Row]:
-    values, width = enumerate(_cells(computed), 1), 0
+    values = enumerate(_cells(computed), 1)
     for number, row in enumerate(_cells(written), 1):
         if formulas := [column for column, cell in enumerate(row) if cell.data_type == "f"]:
             row = next(cells for reached, cells in values if reached == number)
@@ -89,8 +89,7 @@ def _rows(path: Path, written: Any, computed: Any) -> Iterator[Row]:
                 )
         cells = [_text(path, cell) for cell in row]
         if any(map(str.strip, cells)):
-            width = max(width, len(cells))  # a sheet does not store the empty cells at a row's end
-            yield Row(number, cells + [""] * (max(width, 2) - len(cells)))
+            yield Row(number, cells)
 
 
 def _text(path: Path, cell: Any) -> str:
