@@ -59,7 +59,7 @@ def runs(tmp_path_factory, tiny):
 @pytest.fixture(scope="module")
 def url(runs):
     server = HttpServer(
-        dashboard_app([FolderView(runs / "first"), FolderView(runs / "second")]), "127.0.0.1", 0, "test"
+        dashboard_app([FolderView(runs / "first"), FolderView(runs / "second")], None), "127.0.0.1", 0, "test"
     )
     yield server.url
     server.stop()
@@ -240,6 +240,16 @@ def test_an_episode_is_shown_as_text_with_its_tokens_shaded(page, url, scheme):
     assert (likely, unlikely) == ("--shade: 2%;", "--shade: 100%;")
     red = page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
     assert (red < 50) == (scheme == "dark")
+
+
+@pytest.mark.full
+def test_the_printed_link_opens_the_page_and_nothing_else_does(page, runs, tmp_path):
+    with started([*AGL, "dashboard", runs / "first", "--port", 0], log := tmp_path / "log"):
+        link = wait_until(lambda: log.read_text().partition(" at ")[2].strip())
+        assert get(link.partition("/?")[0], "runs").status_code == 401
+        page.goto(link)
+        expect(page.locator("figure").first).to_be_visible()
+        assert "token" not in page.url
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """Whole runs on Ray, started as a user starts them."""
 
+import asyncio
 import importlib.util
 import ipaddress
 import json
@@ -13,11 +14,13 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
 import torch
 
+from agl_ray.store import LightningStoreClient
 from tests.support.chaos import Ordeal
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import (
@@ -94,14 +97,16 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(tmp_path, tiny):
         roles = {process["role"]: process["pid"] for process in status["processes"]}
         assert set(roles) == {"driver", "store", "proxy", "sampler", "worker", "learner"}
         assert {*roles.values(), *map(int, pids.read_text().split())} <= {each.pid for each in [driver, *family]}
-        assert json.loads(read(f"{status['store_url']}/v1/agl/statistics"))["total_rollouts"] == 2 + 4
-        assert {
-            part["role"] for part in json.loads(read(status["dashboard_url"] + "/dashboard/api/health"))["parts"]
-        } == {*roles}
+        assert asyncio.run(LightningStoreClient(status["store_url"]).statistics())["total_rollouts"] == 2 + 4
+        for url in (status["dashboard_url"], status["store_url"]):
+            assert httpx.get(f"{url}/dashboard/api/health", trust_env=False).status_code == 401
+        key = {"Authorization": f"Bearer {status['token']}"}
+        health = httpx.get(f"{status['dashboard_url']}/dashboard/api/health", headers=key, trust_env=False, timeout=60)
+        assert {part["role"] for part in health.json()["parts"]} == {*roles}
         wait_until(
             lambda: re.search(r'^ray_agl_metric{.*key="val/succeeded".*} 2.0$', read(status["metrics_url"]), re.M), 90
         )
-        assert_keeps_to_this_machine([driver, *family], but=roles["sampler"])
+        assert_keeps_to_this_machine([driver, *family])
 
         os.killpg(driver.pid, signal.SIGINT)
         assert driver.wait(60) == 130
@@ -116,18 +121,14 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(tmp_path, tiny):
     assert status_of(run)["state"] == "done"
 
 
-def assert_keeps_to_this_machine(processes, but):
-    """Serve gives each replica a listener on all interfaces, with no way to choose. Hence `but`."""
-
+def assert_keeps_to_this_machine(processes):
     def is_loopback(text):
         address = ipaddress.ip_address(text)
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
     for process in filter(is_running, processes):
         for connection in process.net_connections("tcp"):
-            assert is_loopback((connection.raddr or connection.laddr).ip) or (
-                process.pid == but and not connection.raddr
-            ), (process.cmdline(), connection)
+            assert is_loopback((connection.raddr or connection.laddr).ip), (process.cmdline(), connection)
     (dashboard,) = [each for each in processes if is_running(each) and "dashboard/dashboard.py" in str(each.cmdline())]
     assert Path(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 

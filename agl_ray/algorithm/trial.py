@@ -1,20 +1,23 @@
-"""Rollouts without training. Store, proxy, engine and agent all run in this process, so there is no Ray to wait for."""
+"""Rollouts without training. Store, proxy and engine run in this process and the agent in another, without Ray."""
 
 import asyncio
-import logging
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
-from agl_ray.litagent import LitAgent
+from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_recorder, policy_resource
 from agl_ray.loop.batches import rules_of
 from agl_ray.loop.terminal import Terminal
 from agl_ray.runner import LitAgentRunner
-from agl_ray.serving import LOOPBACK, HttpServer
-from agl_ray.store import LightningStore, lifecycle
+from agl_ray.runner.crew import Crew, Supervisor
+from agl_ray.runner.members import TrialRunner
+from agl_ray.serving import LOOPBACK, HttpServer, access
+from agl_ray.store import LightningStore, LightningStoreClient, lifecycle
+from agl_ray.store.routes import store_app
 from agl_ray.tracer import AgentOpsTracer
 from agl_ray.types import RolloutMode
 from agl_ray.types.training import Group
@@ -38,30 +41,40 @@ class Trial:
         self._config, self._store, self._terminal = config, store, terminal
         self._hosted, self._weights = hosted, weights
 
-    async def play(self, agent: LitAgent[Any], tasks: Sequence[Any], tries: int, mode: RolloutMode) -> list[Group]:
+    async def play(self, agent: Any, tasks: Sequence[Any], tries: int, mode: RolloutMode) -> list[Group]:
+        """`agent` is its `AgentName`, or a `CommandAgent`."""
         config, store, batch = self._config, self._store, (TRIAL, 1, mode)
-        runner = LitAgentRunner[Any](
-            AgentOpsTracer(), concurrency=max(1, config.rollout.workers) * config.rollout.concurrency
-        )
+        concurrency = max(1, config.rollout.workers) * config.rollout.concurrency
+        crew = Crew(agent, LitAgentRunner(AgentOpsTracer(), concurrency=concurrency))
         self._terminal.activity("loading the model")
-        with self._endpoint() as url, runner.run_context(agent=agent, store=store), _quiet_runner():
+        with self._worker(crew) as supervisor, self._endpoint() as url:
             llm = policy_resource(config, url)
             llm.model = self._hosted["model_name"] if self._hosted else llm.model
             await store.update_resources(TRIAL, {"main_llm": llm})
             retries, seed, agent_match = rules_of(config)
-            await store.open_batch(*batch, tasks, tries, retries, seed, agent_match or agent.trained_agents)
-            work = asyncio.create_task(runner.iter())
-            try:
-                while (done := lifecycle.progress(await store.count_batch(*batch)))[0] < done[1]:
-                    self._terminal.activity("{}/{} rollouts".format(*done))
-                    if (await asyncio.wait([work], timeout=0.2))[0]:
-                        work.result()
-            finally:
-                work.cancel()
-                await asyncio.wait([work])
+            await store.open_batch(
+                *batch, tasks, tries, retries, seed, agent_match or resolve_agent(agent).trained_agents
+            )
+            while not supervisor.failed.is_set():
+                finished, total = lifecycle.progress(await store.count_batch(*batch))
+                if finished == total:
+                    break
+                self._terminal.activity(f"{finished}/{total} rollouts")
+                await asyncio.sleep(0.2)
         for notice in await store.get_notices(*batch):
             self._terminal.warn_once(notice.code, f"{notice.message} (In {notice.count} calls.)")
         return await store.get_groups(*batch)
+
+    @contextmanager
+    def _worker(self, crew: Crew) -> Iterator[Supervisor]:
+        token = access.token() or secrets.token_hex(24)
+        server = HttpServer(store_app(self._store, run_token=token), LOOPBACK, 0, "store")
+        try:
+            client = LightningStoreClient(server.url)._showing(token)
+            with Supervisor(lambda _: TrialRunner(crew, client, None), self._store).running(1, 0) as supervisor:
+                yield supervisor
+        finally:
+            server.stop()
 
     @contextmanager
     def _endpoint(self) -> Iterator[str]:
@@ -115,15 +128,3 @@ def _in_place_of_policy(others: HostedSettings, model: ModelConfig, config: Conf
     return HostedSettings(
         [*others.model_list, *entries], {"num_retries": 2}, ask_for_token_ids=False, as_policy=as_policy
     )
-
-
-@contextmanager
-def _quiet_runner() -> Iterator[None]:
-    """It logs each failed attempt, and the caller reports those once."""
-    logger = logging.getLogger(LitAgentRunner.__module__)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -32,7 +32,7 @@ from agl_ray.loop.terminal import Terminal
 from agl_ray.loop.view import FolderView
 from agl_ray.rl.advantages import Advantages
 from agl_ray.rl.updates import Update, plan_updates
-from agl_ray.serving import LOOPBACK, HttpServer
+from agl_ray.serving import LOOPBACK, HttpServer, access
 from agl_ray.store import LightningStoreClient, LightningStoreServer
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group
@@ -207,10 +207,11 @@ class WeightTraining(Algorithm, ABC):
 def _dashboard(run: RunFolder, terminal: Terminal) -> Iterator[None]:
     from agl_ray.dashboard import dashboard_app
 
-    server = HttpServer(dashboard_app([FolderView(run.path)]), LOOPBACK, 0, "dashboard")
+    app = dashboard_app([FolderView(run.path)], access.token() or run.own_token())
+    server = HttpServer(app, LOOPBACK, 0, "dashboard")
     try:
         run.register("dashboard", 0, server.url)
-        terminal.say(f"Dashboard: {server.url}")
+        terminal.say(f"Dashboard: {access.link(server.url, run.own_token())}")
         yield
     finally:
         server.stop()

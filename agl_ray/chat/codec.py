@@ -11,18 +11,22 @@ import json
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from agl_ray.chat.escaping import BREAK, unescaped
 from agl_ray.chat.grammar import Grammars
 from agl_ray.chat.template import ChatTemplate
 from agl_ray.types import InputError
 from agl_ray.types.training import Ids, Message, Reply, Transcript
 
 _JOIN_CHECK_IDS = 4
+_CHUNK = 2**15  # characters
+_USUAL_TOKEN_LENGTH = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +84,32 @@ class ChatCodec:
         return self._tokenizer.bos_token + text.removeprefix(self._tokenizer.bos_token) if adds_one else text
 
     def encode(self, text: str) -> Ids:
-        # The template writes any start token itself.
-        return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+        """Of a text that may be escaped. The template writes any start token itself."""
+        first, *others = text.split(BREAK)
+        ids = self._tokenizer.encode(first, add_special_tokens=False, verbose=False)
+        if others:  # after a token, since SentencePiece would put a space at the start of a text
+            lead = self._tokenizer.eos_token or ""
+            pieces = self._tokenizer([lead + each for each in others], add_special_tokens=False, verbose=False)
+            ids += [token for piece in pieces["input_ids"] for token in piece[bool(lead) :]]
+        return np.array(ids, np.int32)
+
+    def is_far_too_long(self, text: str) -> bool:
+        """For the context. It tokenises little more than the context would hold, however long the text is."""
+        if len(text) <= max(_CHUNK, _USUAL_TOKEN_LENGTH * self.max_context):
+            return False
+        if len(text) // self.longest_token >= self.max_context:
+            return True
+        counts = (
+            len(self.encode(text[start : start + _CHUNK])) - _JOIN_CHECK_IDS for start in range(0, len(text), _CHUNK)
+        )
+        return any(total >= self.max_context for total in accumulate(counts))
 
     def encode_reply(self, prompt: Prompt, message: Message) -> Ids:
         """A given reply, with the end token that the template closes it with."""
         whole = self._tokenizer.apply_chat_template([*prompt.messages, message], tokenize=False)
         after = self.encode(whole.rpartition(message["content"].strip() or prompt.text)[2])
         end = next((token for token in after if token in self.stop_ids), self._tokenizer.eos_token_id)
-        return np.append(self.encode(message["content"]), np.int32(end))
+        return np.append(self.encode(self.template.escaped(message["content"])), np.int32(end))
 
     def decode(self, ids: Sequence[int] | Ids) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -109,7 +130,8 @@ class ChatCodec:
     def extend(self, ids: Ids, tail: str) -> Ids | None:
         """`ids` followed by the tokens of `tail`, or None if the tokenizer would change the text at the join."""
         tail_ids = self.encode(tail)
-        exact = self.decode_after(ids, tail_ids) in (tail, unicodedata.normalize("NFC", tail))
+        plain = unescaped(tail)
+        exact = self.decode_after(ids, tail_ids) in (plain, unicodedata.normalize("NFC", plain))
         return np.concatenate([ids, tail_ids]) if exact else None
 
     def transcript(self, prompt: Prompt, reply: Reply) -> Transcript:

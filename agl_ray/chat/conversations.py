@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from agl_ray.chat.codec import ChatCodec, Prompt
+from agl_ray.chat.escaping import unescaped
 from agl_ray.config.tasks import is_conversation
 from agl_ray.types.training import Call, CallRecord, Reply
 
@@ -26,7 +27,7 @@ def as_calls(codec: ChatCodec, task: Any) -> list[CallRecord]:
         if message["role"] != "assistant" or place == 0:
             continue
         text = codec.template.render(messages[:place])
-        prompt = Prompt(text, codec.encode(text), messages[:place])
+        prompt = Prompt(unescaped(text), codec.encode(text), messages[:place])
         ids = codec.encode_reply(prompt, message)
         if len(prompt.ids) + len(ids) > codec.max_context:
             raise ValueError(f"it has {len(prompt.ids) + len(ids)} tokens, and the context holds {codec.max_context}")

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from agl_ray.chat.dialects import DIALECTS, Dialect, Hermes, Marker, ToolCall
+from agl_ray.chat.escaping import Escaper
 from agl_ray.chat.grammar import json_rule
 from agl_ray.types.training import Message, Tool
 
@@ -33,6 +34,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._apply(_HELLO)
+        self.escaped = Escaper(self._control_tokens()).escaped
         self._source = str(tokenizer.chat_template)
         self.thinks = _END_THINK in self._source
         own = self._own_dialect()
@@ -46,9 +48,10 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
     ) -> str:
-        options = dict(options or {})
-        messages = [_with_parsed_arguments(message) for message in messages]
-        offered = [tool.as_openai() for tool in tools] or None
+        """The result is escaped: it is for `ChatCodec.encode`."""
+        options = self.escaped(dict(options or {}))
+        messages = self.escaped([_with_parsed_arguments(message) for message in messages])
+        offered = self.escaped([tool.as_openai() for tool in tools]) or None
         if not self.knows_tools:
             return self._apply(messages, tools=offered, chat_template=self.source, **options)
         return self._apply(messages if self._dialect.several else _one_call_each(messages), tools=offered, **options)
@@ -93,6 +96,15 @@ class ChatTemplate:
             )
         except (TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"The model's chat template refuses these messages: {error}.") from None
+
+    def _control_tokens(self) -> set[str]:
+        """The special ones, and others that mark turns. Replies spell out their reasoning, so its tags are left."""
+        turns = self._apply(_HELLO)
+        with suppress(ValueError):
+            turns += self._apply([*_HELLO, {"role": "assistant", "content": "Hello"}, *_HELLO])
+        added = self._tokenizer.added_tokens_decoder.values()
+        marking = {token.content for token in added if token.special or token.content in turns}
+        return {token for token in marking if token.strip()} - {_THINK, _END_THINK}
 
     def _own_dialect(self) -> Dialect | None:
         """None unless the template shows the tools and their results, and writes calls in a way that we can read."""

@@ -1,13 +1,17 @@
 """`agl dashboard`."""
 
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
 from agl_ray.dashboard import dashboard_app
 from agl_ray.loop.view import FolderView
-from agl_ray.serving import HttpServer
+from agl_ray.serving import HttpServer, access
 
 
 def serve_dashboard(paths: Sequence[Path], host: str, port: int) -> None:
-    server = HttpServer(dashboard_app(list(map(FolderView, paths))), host, port, "dashboard")
-    server.run_until_stopped(f"The dashboard is at {server.url}")
+    own_token = None if access.token() else secrets.token_hex(24)
+    server = HttpServer(
+        dashboard_app(list(map(FolderView, paths)), access.token() or own_token), host, port, "dashboard"
+    )
+    server.run_until_stopped(f"The dashboard is at {access.link(server.url, own_token)}")

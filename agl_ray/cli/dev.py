@@ -13,6 +13,7 @@ from agl_ray.cli.show import describe_advantage, describe_episode, describe_find
 from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_for_agent, check_tasks
 from agl_ray.findings import Evidence, diagnose
+from agl_ray.litagent.imports import resolve_agent
 from agl_ray.loop import scores
 from agl_ray.loop.blocking import run_coroutine
 from agl_ray.loop.order import tasks_of_step
@@ -36,7 +37,7 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     with Terminal(1) as terminal:
         if algorithm.needs_rollouts(every, None):
             agent, trial = required_agent(config, search_folders(file)), Trial(config, store, terminal)
-            check_for_agent(agent, {"data.train": every})
+            check_for_agent(resolve_agent(agent), {"data.train": every})
             groups = run_coroutine(trial.play(agent, tasks, config.algorithm.group_size, "train"))
         else:
             groups = run_coroutine(_given(algorithm, store, tasks))

@@ -18,6 +18,7 @@ from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
 from agl_ray.findings import Evidence, diagnose
 from agl_ray.findings.rollouts import most_typical
+from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.hosted import ModelConfig
 from agl_ray.loop import scores
 from agl_ray.loop.blocking import run_coroutine
@@ -55,7 +56,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
     if exam.api_base and not exam.hosted:
         raise InputError("--api-base: it goes with --hosted, such as --hosted hosted_vllm/my-model.")
     if run:  # a variant has no part in a score, and an old run's may be one that would now be refused
-        config = load_config(run.read_config(), ["algorithm.variant=null", *overrides])
+        config = load_config(run.read_config_with_secrets(), ["algorithm.variant=null", *overrides])
     else:
         config = read_algorithm(source, overrides).config
     if run and exam.step != 0 and config.model.name != run.read_config().model.name:
@@ -64,7 +65,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data and config.data.train else source)
     agent, label = required_agent(config, folders), exam.hosted or config.model.name
-    check_for_agent(agent, {exam.tasks_key: tasks})
+    check_for_agent(resolve_agent(agent), {exam.tasks_key: tasks})
     with tempfile.TemporaryDirectory() as scratch, Terminal(1, sys.stderr) as terminal:
         weights = None
         if run and exam.step != 0 and not exam.hosted:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from agl_ray.cli.model_card import model_card
 from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.checkpoints import remote_weights
+from agl_ray.loop.checkpoints import damage_of, remote_weights
 from agl_ray.loop.project import Project
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.loop.view import FolderView
@@ -90,6 +90,10 @@ def find_checkpoint(run: RunFolder, choice: StepChoice) -> tuple[int, Path]:
             f"--step: choose a step that has a checkpoint: {', '.join(map(str, kept))}. "
             "train.save_every and train.keep_checkpoints decide which a run has."
         )
+    if damage := damage_of(kept[step], ("model/", "adapter/")):
+        others = ", ".join(str(other) for other in kept if other != step)
+        ways = f"Choose another with --step: {others}. Or resume" if others else "Resume"
+        raise InputError(f"The checkpoint of step {step} is damaged: {damage}. {ways} the run, which does it again.")
     if remote := remote_weights(kept[step]):
         raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
     return step, kept[step]

@@ -11,9 +11,8 @@ from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config import Config
 from agl_ray.config.load import check_tree, read_tree, search_folders
 from agl_ray.config.tasks import load_tasks
-from agl_ray.litagent import LitAgent
 from agl_ray.litagent.command import CommandAgent
-from agl_ray.litagent.imports import AgentName, resolve_agent
+from agl_ray.litagent.imports import AgentName
 from agl_ray.types import Dataset, InputError
 
 
@@ -30,17 +29,17 @@ def training_tasks(algorithm: WeightTraining) -> Dataset[Any]:
     return load_tasks("data.train", data.train)
 
 
-def required_agent(config: Config, folders: Sequence[Path]) -> LitAgent[Any]:
-    """To run in this process, and so without `rollout.runtime_env`."""
+def required_agent(config: Config, folders: Sequence[Path]) -> Any:
+    """Whatever `resolve_agent` takes."""
     if not (agent := agent_of(config, folders)):
         raise InputError("agent: missing. Name the agent, as in agent=my_agent.py:solve.")
-    return resolve_agent(agent)
+    return agent
 
 
 def agent_of(config: Config, folders: Sequence[Path]) -> Any:
     command = config.command
     if not isinstance(config.agent, list):
-        if command.verifier or command.files or command.env:
+        if command.verifier or command.files or command.env or command.fields:
             raise InputError(
                 "command: its keys apply only if `agent` is a list of arguments. Write it as one, or leave them out."
             )
@@ -51,4 +50,4 @@ def agent_of(config: Config, folders: Sequence[Path]) -> Any:
         raise InputError(
             "command.verifier: missing. Name the command that prints the reward, such as [python, check.py]."
         )
-    return CommandAgent(config.agent, command.verifier, files=command.files, env=command.env)
+    return CommandAgent(config.agent, command.verifier, files=command.files, env=command.env, fields=command.fields)

@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,5 +55,11 @@ def _train(settings: Settings, crew: Crew | None, val_tasks: object, order: Orde
     from agl_ray.cluster.session import count_gpus
 
     order.config = config = settings.fitted(order.job, order.fresh, count_gpus() if order.job else 0)
-    run = algorithm_of(config).train_weights(Hosting(crew=crew, desk=order.desk), None, val_tasks)
+    hosting = Hosting(crew=crew, desk=order.desk)
+    try:
+        run = algorithm_of(config).train_weights(hosting, None, val_tasks)
+    except Exception as error:
+        if hosting.finish.is_set():  # SIGTERM was meant for the server, not only for its run
+            sys.exit(f"The run failed as it was being stopped: {error}")
+        raise
     return run.checkpoints.newest_step() >= config.train.steps

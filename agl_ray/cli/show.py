@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agl_ray.findings import Finding
+from agl_ray.serving import access
 from agl_ray.types.training import Message
 
 _ENDINGS = {"failed": "by its own doing", "lost": "not by the model's doing"}
@@ -63,5 +64,7 @@ def describe_findings(findings: Sequence[Finding], how_to_look: str = "") -> str
 
 
 def describe_status(status: dict[str, Any]) -> str:
+    if status["dashboard_url"]:
+        status = status | {"dashboard_url": access.link(status["dashboard_url"], status.get("token"))}
     lines = [f"{key:<14} {value}" for key, value in status.items() if key != "processes" and value is not None]
     return "\n".join(lines + ["{role:<14} pid {pid} on {node}".format(**process) for process in status["processes"]])

@@ -17,7 +17,7 @@ from agl_ray.cluster.packing import PackedCrew
 from agl_ray.cluster.placement import HOME_BUNDLE, LIGHT_CPU, MODEL_CPU, Groups, Layout
 from agl_ray.cluster.proxies import Proxies
 from agl_ray.cluster.proxy_actor import ProxyActor
-from agl_ray.cluster.runtime_env import uploaded
+from agl_ray.cluster.runtime_env import uploaded, without_secrets
 from agl_ray.cluster.site import Site
 from agl_ray.cluster.store_actor import ActorStore, StoreActor
 from agl_ray.cluster.watchdog import Deaths
@@ -39,7 +39,7 @@ class Parts:
         """`alone` if the cluster is the run's own, and so will never have another node."""
         self.groups, self._plan, self._site, self._layout = groups, plan, site, layout
         config, self._token = plan.config, access.token()
-        self.environment = uploaded(config.rollout.runtime_env)
+        self.environment, self._secrets = without_secrets(uploaded(config.rollout.runtime_env))
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
         self._named: dict[str, Any] = {}
         if not alone:
@@ -110,7 +110,7 @@ class Parts:
         assert self.groups.workers
         place = self._bundle(HOME_BUNDLE) if at_home else PlacementGroupSchedulingStrategy(self.groups.workers, index)
         shell = _placed(WorkerActor, place, num_cpus=0 if at_home else LIGHT_CPU, runtime_env=self.environment)
-        return shell.remote(self._site, index, worker_id, self._crew, self._actors_store, self._token)
+        return shell.remote(self._site, index, worker_id, self._crew, self._actors_store, self._token, self._secrets)
 
     def _bundle(self, index: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self.groups.main, index)

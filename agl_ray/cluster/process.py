@@ -11,7 +11,7 @@ import psutil
 import ray
 
 from agl_ray.cluster.pulse import Pulse
-from agl_ray.serving import HttpServer
+from agl_ray.serving import HttpServer, access
 
 
 def take_cores(sharers: int) -> None:
@@ -32,14 +32,14 @@ def return_free_memory() -> None:
         trim(0)
 
 
-def serve_http(pulse: Pulse, role: str, app: Any, host: str, port: int, health: str) -> str:
+def serve_http(pulse: Pulse, role: str, app: Any, host: str, port: int, health: str, token: str | None = None) -> str:
     """Serves `app` from a thread, and beats only while it answers. After a restart it takes the port that it had."""
     server = HttpServer(app, host, urlsplit(pulse.url or "").port or port, role)
 
     def probe() -> None:
         own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         with closing(http.client.HTTPConnection(own, server.port)) as connection:
-            connection.request("GET", health)
+            connection.request("GET", health, headers=access.bearer(token))
             connection.getresponse().read()
 
     pulse.announce(server.url)

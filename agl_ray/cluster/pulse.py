@@ -9,11 +9,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import ray
 
-from agl_ray.cluster.site import Site
+from agl_ray.cluster.site import Site, keep_bounded
 
 BEAT_S = 1.0
 
@@ -63,6 +64,8 @@ class Pulse:
                 self._beat()
 
     def _beat(self) -> None:
+        if not self._site.shares_disk and keep_bounded(Path(self._log.name)):
+            self._sent = 0
         progress = self.progress()
         with self._lock:
             entry = self._identity | {"url": self.url, "beat": next(self._beats), "progress": progress}

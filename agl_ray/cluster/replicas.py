@@ -17,6 +17,7 @@ from agl_ray.cluster.process import return_free_memory, take_cores
 from agl_ray.cluster.pulse import Pulse
 from agl_ray.cluster.site import Site
 from agl_ray.engines import EngineSettings, start_replica
+from agl_ray.serving import LOOPBACK
 from agl_ray.types.training import Channel, Ids, Metrics, Reply, Sampling, Weights
 from agl_ray.utils.collector import collector_paused
 
@@ -34,6 +35,7 @@ class EngineHost(LaneEnd):
         super().__init__()
         if index is None:
             _leave_with(group)
+            _listen_where_ray_does()
             index = serve.get_replica_context().rank.rank
         pulse = Pulse(site, "sampler", index)
         pulse.progress = time.monotonic_ns  # the learner's turn may be long
@@ -79,6 +81,7 @@ class BundleGuest(LaneEnd):
     def __init__(self, site: Site, settings: EngineSettings, sharers: int, group: PlacementGroup) -> None:
         super().__init__()
         _leave_with(group)
+        _listen_where_ray_does()
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
         index = serve.get_replica_context().rank.rank
         bundle = PlacementGroupSchedulingStrategy(group, HOME_BUNDLE + 1 + index)
@@ -109,6 +112,15 @@ class BundleGuest(LaneEnd):
 
     async def check_health(self) -> None:
         await self._host.check_health.remote()
+
+
+def _listen_where_ray_does() -> None:
+    """Once our constructor returns, Serve opens a gRPC port on every interface, even if Ray keeps to loopback."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", LOOPBACK))
 
 
 def _leave_with(group: PlacementGroup) -> None:

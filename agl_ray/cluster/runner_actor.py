@@ -10,11 +10,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agl_ray.cluster.packing import PackedCrew
 from agl_ray.runner.crew import DIED, DONE
+from agl_ray.runner.reaper import reap_after_this_process
 from agl_ray.store import LightningStore
 
 
 class _Host:
     def __init__(self) -> None:
+        reap_after_this_process()
         self._stop = threading.Event()
 
     def work(self, crew: PackedCrew, store: LightningStore, worker_id: int) -> None:

@@ -10,9 +10,11 @@ from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
 from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 from ray.runtime_env import RuntimeEnv
 
+from agl_ray.config.secrets import concealed, is_secret_name
 from agl_ray.types import InputError
 
 _PIN_S = 600
+_READ_AT_THE_START = ("PATH", "PYTHON", "LD_", "PIP_", "UV_", "CONDA_", "RAY_")
 
 
 def check_runtime_env(given: dict[str, Any]) -> None:
@@ -23,6 +25,18 @@ def check_runtime_env(given: dict[str, Any]) -> None:
         RuntimeEnv(**given)
     except (TypeError, ValueError) as error:
         raise InputError(f"rollout.runtime_env: {error}") from None
+
+
+def without_secrets(environment: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """And those variables, for the worker to set itself: Ray puts a runtime env on the worker's command line."""
+    variables = environment.get("env_vars") or {}
+    secret = {
+        name: value
+        for name, value in variables.items()
+        if (is_secret_name(name) or concealed(value) != value) and not name.startswith(_READ_AT_THE_START)
+    }
+    others = {name: value for name, value in variables.items() if name not in secret}
+    return environment | {"env_vars": others} if secret else environment, secret
 
 
 def uploaded(given: dict[str, Any] | None) -> dict[str, Any]:

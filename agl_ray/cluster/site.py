@@ -18,6 +18,7 @@ from agl_ray.loop.run_folder import RunFolder, write_whole
 from agl_ray.model import files as model_files
 
 _CHUNK_BYTES = 64 * 2**20
+MAX_LOG_BYTES, _LOG_BYTES_KEPT = 16 * 2**20, 2**20
 _COPIES_KEPT = 2  # of weights, and of checkpoints
 
 
@@ -152,6 +153,19 @@ class Depot:
             if output:
                 with (run.logs / f"{role}-{index}.log").open("ab") as log:
                     log.write(output)
+            keep_bounded(run.logs / f"{role}-{index}.log")
+
+
+def keep_bounded(log: Path) -> bool:
+    """True if it had to drop the log's older part. In place, since the writer holds the file open."""
+    if not log.exists() or (size := log.stat().st_size) <= MAX_LOG_BYTES:
+        return False
+    with log.open("a+b") as file:
+        file.seek(size - _LOG_BYTES_KEPT)
+        end = file.read(_LOG_BYTES_KEPT)
+        file.truncate(0)
+        file.write(b"[The log grew past %d MiB, so all before this is left out.]\n" % (MAX_LOG_BYTES >> 20) + end)
+    return True
 
 
 @functools.lru_cache(maxsize=16)

@@ -13,7 +13,7 @@ from agl_ray.cluster.futures import settle
 from agl_ray.cluster.process import serve_http
 from agl_ray.cluster.pulse import Pulse
 from agl_ray.cluster.site import Site, actor_named
-from agl_ray.serving import access
+from agl_ray.serving import access, run_token
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.store.wire import PREFIX
 from agl_ray.types.training import Metrics
@@ -32,7 +32,11 @@ class StoreActor:
             pulse.progress = lambda: None
         else:
             self._store = SqliteLightningStore(site.run.store)
-            serve_http(pulse, "store", store_app(self._store), *address, f"{PREFIX}/resources/latest")
+            own_token = None if address[1] else site.run.own_token()  # a port that the user chose is for others
+            app = store_app(self._store, run_token=own_token)
+            url = serve_http(pulse, "store", app, *address, f"{PREFIX}/resources/latest", token or own_token)
+            if own_token:
+                run_token.leave_for_clients(url, site.run.token_file)
 
     async def perform_many(self, requests: list[bytes]) -> list[bytes]:
         began = time.perf_counter()

@@ -1,6 +1,7 @@
 """A rollout worker as an actor."""
 
 import asyncio
+import os
 
 import ray
 
@@ -12,6 +13,7 @@ from agl_ray.litagent.imports import resolve_agent
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.certificates import share_default_certificates
 from agl_ray.runner.network import bypass_web_proxies
+from agl_ray.runner.reaper import reap_after_this_process
 from agl_ray.serving import access
 from agl_ray.store import LightningStore
 from agl_ray.types import AttemptedRollout
@@ -24,9 +26,18 @@ Report = tuple[bool, int, int, list[str]]
 
 class WorkerActor:
     def __init__(
-        self, site: Site, index: int, worker_id: str, packed: PackedCrew, store: LightningStore, token: str | None
+        self,
+        site: Site,
+        index: int,
+        worker_id: str,
+        packed: PackedCrew,
+        store: LightningStore,
+        token: str | None,
+        secrets: dict[str, str],
     ) -> None:
         self._pulse = Pulse(site, "worker", index)
+        reap_after_this_process()
+        os.environ.update(secrets)
         access.adopt(token)
         bypass_web_proxies()  # before the agent's module can make a client
         share_default_certificates()

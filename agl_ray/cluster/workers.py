@@ -95,7 +95,7 @@ class WorkerPool:
                         self._warn_of_return(error)
             self._busy.discard(index)
             ray.kill(actor)
-            await self._store.release_worker(worker_name(worker_id))
+            await self._store.release_worker(worker_name(worker_id), died=True)
 
     async def _keep_busy(self, index: int, actor: Any, proxies: dict[str, str]) -> None:
         """Returns when it is idle but for agents that are stuck."""

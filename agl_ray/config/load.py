@@ -4,26 +4,30 @@ import difflib
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from agl_ray.config.schema import DEFAULTS_OF, AlgorithmConfig, Config, Section
+from agl_ray.config.secrets import note_references
 from agl_ray.config.text import read_text
+from agl_ray.config.yaml_text import as_meant, refuse_runaway_references
 from agl_ray.types import InputError
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any] | DictConfig
 MAX_CONFIG_BYTES = 2**20
 # These may hold secrets.
-PRIVATE_KEYS = ("agent_config", "models", "command.env", "rollout.runtime_env", "store.url", "run.checkpoint_url")
-_CODE = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+)")
+PRIVATE_KEYS = (
+    "agent", "agent_config", "models", "command.verifier", "command.env", "rollout.runtime_env", "store.url",
+    "run.checkpoint_url",
+)  # fmt: skip
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
 
@@ -39,8 +43,16 @@ def read_tree(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[Any, 
     try:
         tree = _read(Path(source)) if isinstance(source, str | os.PathLike) else _plain(source)
         changes = OmegaConf.merge({}, *map(_override, overrides))
-        merged = OmegaConf.merge(_without_outdated_defaults(tree, changes), changes)
+        merged = OmegaConf.merge(_without_outdated_defaults(_with_sections(OmegaConf.create(tree)), changes), changes)
+        refuse_runaway_references(unresolved := OmegaConf.to_container(merged))
+        note_references(unresolved)
         values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except (InterpolationKeyError, GrammarParseError) as error:
+        problem = str(error).splitlines()[0]
+        raise InputError(
+            f"{error.full_key or 'config'}: `${{...}}` refers to another key, and this one cannot be followed "
+            f"({problem}). If it is only text, write `\\${{` in place of `${{`."
+        ) from None
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -60,6 +72,16 @@ def check_tree(values: Mapping[Any, Any], folders: list[Path], *, strict: bool =
         raise InputError(_explain(error)) from None
     _check_variant(config.algorithm)
     return _locate_inputs(config, folders)
+
+
+def with_private_values(config: Config, change: Callable[[Any], Any]) -> dict[str, Any]:
+    """Its tree, with `change` applied to the keys that are free text. The store's URL has no place for a secret."""
+    tree = config.model_dump()
+    for key in set(PRIVATE_KEYS) - {"store.url"}:
+        section, _, name = key.rpartition(".")
+        place = tree[section] if section else tree
+        place[name] = change(place[name])
+    return tree
 
 
 def search_folders(source: ConfigSource) -> list[Path]:
@@ -83,7 +105,6 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
 
 def _without_outdated_defaults(tree: Any, changes: Any) -> Any:
     """A run's own config.yaml spells out every default, which would hide those of another algorithm or variant."""
-    tree = OmegaConf.create(tree)
     written, changed = (OmegaConf.to_container(each).get("algorithm") for each in (tree, changes))  # type: ignore[union-attr]
     if not (isinstance(written, dict) and isinstance(changed, dict) and changed.keys() & {"name", "variant"}):
         return tree
@@ -115,17 +136,25 @@ def _read(path: Path) -> DictConfig:
     try:
         if not isinstance(yaml.compose(text, Loader=yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
-        return typing.cast(DictConfig, OmegaConf.create(_with_codes_quoted(text)))
+        return typing.cast(DictConfig, OmegaConf.create(as_meant(text)))
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
 
 
-def _with_codes_quoted(text: str) -> str:
-    """YAML would read 007 as 7, 010 as 8 and 1:30 as 90. They stay text, which a key that wants a number refuses."""
-    for token in reversed(list(yaml.scan(text))):
-        if isinstance(token, yaml.ScalarToken) and token.plain and _CODE.fullmatch(token.value):
-            text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'
-    return text
+def _with_sections(tree: DictConfig) -> DictConfig:
+    """`train.steps: 3` at the top means what it does on the command line."""
+    values: Any = OmegaConf.to_container(tree)
+    for dotted in [key for key in values if isinstance(key, str) and "." in key]:
+        *sections, name = dotted.split(".")
+        place = values
+        for section in sections:
+            if isinstance(place, dict):
+                place[section] = {} if place.get(section) is None else place[section]
+                place = place[section]
+        if not isinstance(place, dict) or name in place:
+            raise InputError(f"{dotted}: the config also sets it under `{sections[0]}`. Keep one of the two.")
+        place[name] = values.pop(dotted)
+    return OmegaConf.create(values)
 
 
 def _escaped(value: Any) -> Any:
@@ -139,6 +168,7 @@ def _escaped(value: Any) -> Any:
 
 def _plain(source: Any) -> Any:
     if isinstance(source, DictConfig):
+        note_references(OmegaConf.to_container(source))
         return OmegaConf.to_container(source, resolve=True)
     if not isinstance(source, Mapping):
         raise InputError(f"A config is a path, a dict or an OmegaConf tree, not {type(source).__name__}.")
@@ -150,7 +180,9 @@ def _override(text: str) -> DictConfig:
     if not (key and equals):
         raise InputError(f"{text!r} is not an override. Write key=value, such as train.steps=20.")
     try:
-        return OmegaConf.from_dotlist([f"{key.lstrip('+')}={_with_codes_quoted(value)}"])  # Hydra marks a new key so
+        return OmegaConf.from_dotlist(
+            [f"{key.lstrip('+')}={as_meant(value, key.lstrip('+'))}"]
+        )  # Hydra marks a new key so
     except yaml.YAMLError:
         raise InputError(f"{key}: the value in {text!r} is not valid YAML. Put it in quotes.") from None
 

@@ -68,6 +68,11 @@ Argument = Annotated[str, BeforeValidator(_as_typed)]
 Arguments = Annotated[list[Argument], Field(min_length=1)]
 
 
+def _http_url_or_its_variable(text: str) -> str:
+    """A run's config.yaml names the variable that a URL came from, since the URL may hold a key."""
+    return text if "${oc.env:" in text else _http_url(text)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -89,7 +94,7 @@ class HostedModelConfig(Section):
     """A model that someone else serves."""
 
     hosted: Text  # its name in LiteLLM
-    api_base: Annotated[Text, AfterValidator(_http_url)] | None = None
+    api_base: Annotated[Text, AfterValidator(_http_url_or_its_variable)] | None = None
     api_key_env: Text | None = None  # the name of a variable, since the config is written to the run folder
 
 
@@ -334,6 +339,8 @@ class CommandConfig(Section):
     """A folder whose contents each rollout of a command agent starts with."""
     env: dict[str, Argument] | None = None
     """More environment variables for the agent and its verifier."""
+    fields: list[Text] | None = None
+    """Fields of the task that the agent may read from `AGL_TASK_FILE`, besides those in its arguments."""
 
 
 class SwarmConfig(Section):

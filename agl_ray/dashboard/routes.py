@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from agl_ray.dashboard.views import View
 from agl_ray.serving import Refusal, access
+from agl_ray.serving.bodies import strict_json
 from agl_ray.types import InputError, RolloutMode, RolloutStatus
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.training import Metrics
@@ -47,15 +48,15 @@ class _Query(BaseModel):
     before: int | None = Field(None, ge=0, lt=2**62)
 
 
-def dashboard_app(views: Sequence[View]) -> Starlette:
+def dashboard_app(views: Sequence[View], token: str | None) -> Starlette:
     async def fixed() -> Sequence[View]:
         return views
 
-    return Starlette(routes=dashboard_routes(fixed))
+    return Starlette(routes=dashboard_routes(fixed, token))
 
 
-def dashboard_routes(list_views: Callable[[], Awaitable[Sequence[View]]]) -> list[Route]:
-    token, files = access.token(), {file.name: file for file in _STATIC.iterdir()}
+def dashboard_routes(list_views: Callable[[], Awaitable[Sequence[View]]], token: str | None) -> list[Route]:
+    files = {file.name: file for file in _STATIC.iterdir()}
 
     async def static(request: Request) -> Response:
         if not (file := files.get(request.path_params.get("name", "index.html"))):
@@ -144,8 +145,4 @@ async def _with_token_texts(episode: dict[str, Any], view: View) -> dict[str, An
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    try:
-        text = json.dumps(value, allow_nan=False)
-    except ValueError:  # a browser's JSON has no NaN, so it goes as text
-        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
-    return Response(text, status, _HEADERS, "application/json")
+    return Response(strict_json(json.dumps(value)), status, _HEADERS, "application/json")

@@ -7,24 +7,24 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
 
+from agl_ray.config.secrets import secret_in
 from agl_ray.litagent.agent import LitAgent
+from agl_ray.litagent.arguments import INTERPRETER, SCRIPT, filled, parts_of, refuse_task_as_code, task_paths
 from agl_ray.litagent.processes import run_command
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
 from agl_ray.types.errors import RewardError, ToolUnavailableError
 
-_PLACEHOLDER = re.compile(r"\{(task(?:\.[\w-]+)*|base_url|model)\}")
-_INTERPRETER = re.compile(r"(ba|da|z|k|a|c|tc|fi)?sh|(python|perl|ruby|node|bun|php)[\d.]*|pwsh")
-_TAKES_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|-[WXI]|--(require|import|rcfile|init-file)")
-_SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|m?js|ts|rb|pl)")
-_MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's
-_READ_THE_FILE = "read the task from the file that AGL_TASK_FILE names"
+_HARMLESS = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|no_proxy|NO_PROXY|SSL_CERT_(FILE|DIR)|"
+    r"PYTHONPATH|LD_LIBRARY_PATH|JAVA_HOME"
+)
+_NO_FIELDS = " It was given no field of the task: name those that it needs in command.fields."
 
 
 class CommandAgent(LitAgent[Any]):
@@ -37,14 +37,16 @@ class CommandAgent(LitAgent[Any]):
         *,
         files: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        fields: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.command, self.verifier = _checked("agent", command), _checked("command.verifier", verifier)
         self.files, self.env = files and Path(files).absolute(), dict(env or {})
+        self._shown = [*task_paths(self.command), *(f"task.{field}" for field in fields or ())]
         if self.files and not Path(self.files).is_dir():
             raise InputError(f"command.files: {files} is not a folder. Name the one to copy for each rollout.")
         program, script, *_ = [*self.command, ""]
-        runs_script = _INTERPRETER.fullmatch(Path(program).name) and _SCRIPT.fullmatch(script)
+        runs_script = INTERPRETER.fullmatch(Path(program).name) and SCRIPT.fullmatch(script)
         if runs_script and not (
             (self.files or Path(script).is_absolute()) and Path(self.files or "", script).is_file()
         ):
@@ -55,26 +57,36 @@ class CommandAgent(LitAgent[Any]):
 
     def _check_task(self, task: Any) -> None:
         """Raises ValueError if it cannot be put into the arguments."""
+        parts_of(task, self._shown)
         for command in (self.command, self.verifier):
-            _filled(command, {"task": task, "base_url": "", "model": ""})
+            filled(command, {"task": task, "base_url": "", "model": ""})
 
     async def rollout_async(self, task: Any, resources: NamedResources, rollout: AttemptedRollout) -> float:
         llm = next(resource for resource in resources.values() if isinstance(resource, LLM))
         values = {"task": task, "base_url": llm.endpoint, "model": llm.model}
         with tempfile.TemporaryDirectory(prefix="agl-rollout-", ignore_cleanup_errors=True) as name:
-            folder, task_file, output_file = (Path(name, part) for part in ("work", "task.json", "output.txt"))
+            folder, task_file = Path(name, "work"), Path(name, "task.json")
             folder.mkdir()
             if self.files:
                 shutil.copytree(self.files, folder, symlinks=True, dirs_exist_ok=True)
-            env = _inherited() | self.env | {"AGL_TASK_FILE": str(task_file), "PWD": str(folder)}
-            task_file.write_text(json.dumps(task))
-            ran = await run_command(_filled(self.command, values), cwd=folder, env=_pointed_at(llm, env))
-            _check_exit(ran, "The agent's command")
-            for file, text in ((task_file, json.dumps(task)), (output_file, ran.stdout)):
-                file.unlink(missing_ok=True)  # the agent could have changed it
-                file.write_text(text, encoding="utf-8")
-            env["AGL_OUTPUT_FILE"] = str(output_file)
-            return _reward(await run_command(_filled(self.verifier, values), cwd=folder, env=env))
+            task_file.write_text(json.dumps(parts_of(task, self._shown)))
+            own = self.env | {"AGL_TASK_FILE": str(task_file), "PWD": str(folder)}
+            harmless = {name: value for name, value in _inherited().items() if _HARMLESS.fullmatch(name)}
+            ran = await run_command(filled(self.command, values), cwd=folder, env=harmless | own | _pointing_at(llm))
+            _check_exit(ran, "The agent's command", "" if parts_of(task, self._shown) else _NO_FIELDS)
+            with _unlisted_file(json.dumps(task)) as whole_task, _unlisted_file(ran.stdout) as output:
+                env = _inherited() | own | {"AGL_TASK_FILE": whole_task, "AGL_OUTPUT_FILE": output}
+                return _reward(await run_command(filled(self.verifier, values), cwd=folder, env=env))
+
+
+@contextmanager
+def _unlisted_file(text: str) -> Iterator[str]:
+    """Its path. On Linux it is in no folder, so another rollout's agent cannot come upon it."""
+    temporary: Any = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
+    with temporary("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if sys.platform == "linux" else file.name
 
 
 def _inherited() -> dict[str, str]:
@@ -83,12 +95,11 @@ def _inherited() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "AGL_TOKEN"} | {"PATH": path}
 
 
-def _pointed_at(llm: LLM, env: dict[str, str]) -> dict[str, str]:
+def _pointing_at(llm: LLM) -> dict[str, str]:
     key = llm.api_key or "unused"
     ours = {"OPENAI_BASE_URL": llm.endpoint, "OPENAI_API_BASE": llm.endpoint, "OPENAI_API_KEY": key}
     ours |= {"ANTHROPIC_BASE_URL": llm.endpoint.removesuffix("/v1"), "ANTHROPIC_API_KEY": key}
-    ours |= {"OPENAI_MODEL": llm.model, "ANTHROPIC_MODEL": llm.model}
-    return {name: value for name, value in env.items() if name != "ANTHROPIC_AUTH_TOKEN"} | ours
+    return ours | {"OPENAI_MODEL": llm.model, "ANTHROPIC_MODEL": llm.model}
 
 
 def _checked(key: str, command: Sequence[str]) -> list[str]:
@@ -97,45 +108,19 @@ def _checked(key: str, command: Sequence[str]) -> list[str]:
     if not shutil.which(command[0], path=_inherited()["PATH"]):
         cure = "Give each argument as an item of its own." if " " in command[0] else "Install it, or give its path."
         raise InputError(f"{key}: there is no program {command[0]!r} that can be run. {cure}")
-    interpreted = False  # up to an interpreter's first operand, which is its code or its script
-    joins_code = any(re.fullmatch(r"(perl|ruby)[\d.]*", Path(part).name) for part in command)  # of every -e
-    for previous, part in pairwise(["", *command]):
-        is_code = interpreted or (joins_code and re.fullmatch(r"-\w*[eE]", previous))
-        if is_code and "{task" in "".join(match[0] for match in _PLACEHOLDER.finditer(part)):
-            raise InputError(
-                f"{key}: the task would be run as code in {part!r}. Pass it after the script, or {_READ_THE_FILE}."
-            )
-        is_option = part.startswith(("-", "+")) or bool(_TAKES_VALUE.fullmatch(previous))
-        names_one = _INTERPRETER.fullmatch(Path(part).name) and not re.match(r"--\w", previous)  # not `--lang python`
-        interpreted = (interpreted and is_option) or bool(names_one)
+    refuse_task_as_code(key, command)
+    if secret := secret_in("\0".join(command)):
+        raise InputError(
+            f"{key}: it holds the value of {secret}, and every user of the machine can read a command line. "
+            f"Pass it in command.env, as `{secret}: ${{oc.env:{secret}}}`."
+        )
     return list(command)
 
 
-def _filled(command: list[str], values: dict[str, Any]) -> list[str]:
-    def text_of(placeholder: re.Match[str]) -> str:
-        value: Any = values
-        for name in placeholder[1].split("."):
-            if not (isinstance(value, dict) and name in value):
-                fields = f"; there is {', '.join(value):.200}" if isinstance(value, dict) else ""
-                raise ValueError(f"it has nothing to put in place of {placeholder[0]}{fields}")
-            value = value[name]
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-    filled = [_PLACEHOLDER.sub(text_of, part) for part in command]
-    for place, (part, text) in enumerate(zip(command, filled, strict=True)):
-        if "\0" in text or len(text.encode()) > _MAX_ARGUMENT_BYTES:
-            raise ValueError(f"{part} would be over 128 KiB or hold a NUL, as no argument can; {_READ_THE_FILE}")
-        if re.match(r"-[^\d.]", text) and not part.startswith("-") and "--" not in command[:place]:
-            raise ValueError(
-                f"{part} would begin with a dash and be taken for an option; put `--` before it, or {_READ_THE_FILE}"
-            )
-    return filled
-
-
-def _check_exit(ran: CompletedProcess[str], name: str) -> None:
+def _check_exit(ran: CompletedProcess[str], name: str, hint: str = "") -> None:
     if ran.returncode:
         kind = ToolUnavailableError if ran.returncode == os.EX_TEMPFAIL else RuntimeError
-        raise kind(f"{_tail(ran)}\n{name} exited with {ran.returncode}.")
+        raise kind(f"{_tail(ran)}\n{name} exited with {ran.returncode}.{hint}")
 
 
 def _reward(verdict: CompletedProcess[str]) -> float:

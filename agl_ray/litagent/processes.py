@@ -9,7 +9,6 @@ from pathlib import Path
 from subprocess import CompletedProcess
 from typing import IO
 
-MAX_OUTPUT_BYTES = 2**20
 _KEEPER = Path(__file__).with_name("keeper.py")
 
 
@@ -42,10 +41,9 @@ async def run_command(
             assert keeper.stdin
             keeper.stdin.close()
             await keeper.wait()
-        return CompletedProcess(arguments, code, _tail(stdout), _tail(stderr))
+        return CompletedProcess(arguments, code, _text_of(stdout), _text_of(stderr))
 
 
-def _tail(file: IO[bytes]) -> str:
-    left_out = max(file.seek(0, os.SEEK_END) - MAX_OUTPUT_BYTES, 0)
-    file.seek(left_out)
-    return f"[{left_out} bytes left out]\n" * bool(left_out) + file.read().decode(errors="replace")
+def _text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")

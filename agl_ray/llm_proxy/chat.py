@@ -1,10 +1,13 @@
 """A call to the model, apart from any wire format."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from agl_ray.types.training import CallTry, Message, Reply, Tool
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,11 @@ class Caller:
     in_judge: bool | None = None  # these two as in `Origin`
     agent: str | None = None
     sent: CallTry | None = None
+    is_large: bool = False
+
+    async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Work on a large request would hold up all other calls. For a small one, a thread costs more than it saves."""
+        return await asyncio.to_thread(work, *arguments) if self.is_large else work(*arguments)
 
 
 @dataclass(frozen=True)

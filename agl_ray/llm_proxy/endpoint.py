@@ -1,6 +1,7 @@
 """What each route does. A call goes to a hosted model if it names one, and otherwise to the policy."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.llm_proxy.chat import Caller, ChatError
@@ -37,11 +38,12 @@ class Endpoint:
         return await self._sample(openai_completions, "completions", body, caller)
 
     async def messages(self, body: Json, caller: Caller) -> Json:
-        return anthropic_messages.from_chat(body, await self.chat_completions(anthropic_messages.to_chat(body), caller))
+        chat = await caller.compute(anthropic_messages.to_chat, body)
+        return anthropic_messages.from_chat(body, await self.chat_completions(chat, caller))
 
     async def count_tokens(self, body: Json, caller: Caller) -> Json:
         policy = self._policy_for("count_tokens", body)
-        request = openai_chat.parse(anthropic_messages.to_chat(body))[1][0]
+        _, (request, *_) = await caller.compute(lambda: openai_chat.parse(anthropic_messages.to_chat(body)))
         return {"input_tokens": await policy.count_tokens(request)}
 
     async def responses(self, body: Json, caller: Caller) -> Json:
@@ -54,7 +56,8 @@ class Endpoint:
             except UnknownIdError:
                 raise openai_responses.unknown_response_error() from None
             history = history[instructed:]
-        completion = await self.chat_completions(openai_responses.to_chat(body, history), caller)
+        chat = await caller.compute(openai_responses.to_chat, body, history)
+        completion = await self.chat_completions(chat, replace(caller, is_large=caller.is_large or bool(history)))
         return openai_responses.from_chat(body, completion)
 
     async def tips(self, body: Json, caller: Caller) -> Json:
@@ -80,7 +83,7 @@ class Endpoint:
 
     async def _sample(self, wire_format: Any, route: str, body: Json, caller: Caller) -> Json:
         policy = self._policy_for(route, body)
-        checked, requests = wire_format.parse(body)
+        checked, requests = await caller.compute(wire_format.parse, body)
         responses = await policy.complete(checked.model, requests, caller)
         return wire_format.completion(checked, responses, policy.codec.decode) | {RECORDED: bool(caller.attempt)}
 

@@ -21,6 +21,7 @@ class Answer:
 
 
 def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str:
+    """It is escaped, for `codec.encode`. A bare prompt is not: whoever writes one writes its control tokens too."""
     if isinstance(request.bare_prompt, str):
         return codec.with_start(request.bare_prompt)
     if request.bare_prompt is not None:
@@ -44,7 +45,7 @@ def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str
         )
     except ValueError as error:
         raise ChatError(400, "invalid_messages", str(error), "messages") from None
-    return text + begun
+    return text + template.escaped(begun)
 
 
 def grammar_for(codec: ChatCodec, request: ChatRequest, prompt: Prompt) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from agl_ray.chat import ChatCodec, Prompt
+from agl_ray.chat.escaping import after, unescaped
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
 from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text, read_answer
@@ -80,7 +81,7 @@ class Recorder:
             if undeclared and (first := exchanges[0].ticket.policy_name) and first != undeclared:
                 raise _second_name(first, undeclared, self.model_name)
             for exchange in exchanges:
-                await self._prepare(exchange, attempt)
+                await self._prepare(exchange, caller)
             caller.accepted.set()
             for exchange, sampled in zip(exchanges, await self._sample(exchanges, caller), strict=True):
                 responses.append(await self._record(exchange, *sampled, attempt, _span_of(caller, len(responses))))
@@ -102,7 +103,7 @@ class Recorder:
                     await self._store.add_notices(*attempt, sequence_id, exchange.notices, origin.is_side_call)
 
     async def count_tokens(self, request: ChatRequest) -> int:
-        return len(await asyncio.to_thread(self.codec.encode, prompt_text(self.codec, request, {})))
+        return len(await asyncio.to_thread(self._encode, request))
 
     async def history(self, attempt: AttemptKey, sequence_id: int) -> list[Message]:
         return await self._store.get_call_messages(*attempt, sequence_id)
@@ -120,20 +121,17 @@ class Recorder:
             raise _ended()
         return ticket
 
-    async def _prepare(self, exchange: _Exchange, attempt: AttemptKey | None) -> None:
+    async def _prepare(self, exchange: _Exchange, caller: Caller) -> None:
         request, codec = exchange.request, self.codec
-        text = prompt_text(codec, request, exchange.notices)
-        # Text that could not fit even if every token were the longest is refused without being tokenised.
-        if (fewest := len(text) // codec.longest_token) >= codec.max_context:
-            raise self._too_long(f"more than {fewest}")
-        ids = await self._ids(text, exchange, attempt)
+        escaped = await caller.compute(self._text, request, exchange.notices)
+        ids, text = await self._ids(escaped, exchange, caller), unescaped(escaped)
         if len(ids) >= codec.max_context:
             raise self._too_long(str(len(ids)))
         if not len(ids):
             raise ChatError(400, "invalid_messages", "The prompt has no tokens.", "messages")
         exchange.prompt = Prompt(text, ids, request.messages or [{"role": "user", "content": text}])
         if request.train_messages:
-            exchange.train_ids = codec.encode(prompt_text(codec, replace(request, messages=request.train_messages), {}))
+            exchange.train_ids = await caller.compute(self._encode, replace(request, messages=request.train_messages))
             if len(exchange.train_ids) >= codec.max_context:
                 raise self._too_long(str(len(exchange.train_ids)))
         grammar = None
@@ -142,16 +140,27 @@ class Recorder:
         max_tokens, temperature = self._max_tokens(exchange), self._temperature(exchange)
         exchange.sampling = Sampling(max_tokens, temperature, exchange.ticket.seed, codec.stop_ids, grammar)
 
-    async def _ids(self, text: str, exchange: _Exchange, attempt: AttemptKey | None) -> Ids:
+    def _text(self, request: ChatRequest, notices: Notices) -> str:
+        given = request.bare_prompt
+        if isinstance(given, list) and len(given) >= self.codec.max_context:
+            raise self._too_long(str(len(given)))
+        if self.codec.is_far_too_long(text := prompt_text(self.codec, request, notices)):
+            raise self._too_long(f"more than {self.codec.max_context}")
+        return text
+
+    def _encode(self, request: ChatRequest) -> Ids:
+        return self.codec.encode(self._text(request, {}))
+
+    async def _ids(self, text: str, exchange: _Exchange, caller: Caller) -> Ids:
         if isinstance(given := exchange.request.bare_prompt, list):
             return np.array(given, np.int32)
-        earlier = exchange.ticket.earlier
-        if attempt and (parent := self.codec.find_continued(text, earlier)) is not None:
-            ids = self.codec.extend(await self._store.get_call_ids(*attempt, parent), text[earlier[parent].length :])
-            if ids is not None:
+        earlier, attempt = exchange.ticket.earlier, caller.attempt
+        if attempt and (parent := self.codec.find_continued(unescaped(text), earlier)) is not None:
+            before, tail = await self._store.get_call_ids(*attempt, parent), after(text, earlier[parent].length)
+            if (ids := await caller.compute(self.codec.extend, before, tail)) is not None:
                 exchange.parent = parent
                 return ids
-        return self.codec.encode(text)
+        return await caller.compute(self.codec.encode, text)
 
     def _too_long(self, tokens: str) -> ChatError:
         message = (

@@ -30,6 +30,7 @@ from agl_ray.types.training import CallTry
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 1.0
+_LARGE_BYTES = 2**15
 _REFUSALS_REMEMBERED = 10_000
 RETRY_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's SDKs send it, in every language
 # Anthropic's client adds a /v1 of its own to the base URL.
@@ -97,7 +98,9 @@ class _Routes:
             raise ChatError(429, "rate_limit_exceeded", message)
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
-        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent)
+        caller = Caller(
+            attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, len(content) > _LARGE_BYTES
+        )
         method, replay = _ROUTES[route]
         self._calls += 1
         try:

@@ -2,10 +2,13 @@
 
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+import safetensors
 
 from agl_ray.types import InputError
 from agl_ray.types.training import DataPosition
@@ -26,6 +29,24 @@ def remote_weights(checkpoint: Path) -> str | None:
     """Where its weights are, if a Tinker service holds them."""
     file = checkpoint / "tinker.json"
     return json.loads(file.read_text())["sampler_path"] if file.exists() else None
+
+
+def damage_of(checkpoint: Path, within: tuple[str, ...] = ("",)) -> str | None:
+    """What is wrong with its files whose paths begin in one of these ways."""
+    try:
+        sizes = json.loads((checkpoint / MANIFEST).read_text()).get("sizes")
+        if sizes is None:  # release 0.1.0 did not record them, but a file of weights states its own length
+            for file in checkpoint.rglob("*.safetensors"):
+                with safetensors.safe_open(file, "numpy"):
+                    pass
+        for name, size in (sizes or {}).items():
+            if name.startswith(within) and (found := (checkpoint / name).stat().st_size) != size:
+                return f"{name} has {found:,} bytes, and was written with {size:,}"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, safetensors.SafetensorError) as error:
+        return f"a file cannot be read: {error}"
+    return None
 
 
 class Checkpoints:
@@ -58,7 +79,10 @@ class Checkpoints:
 
     def promote(self, step: int, position: DataPosition) -> None:
         """Makes the staged checkpoint the newest."""
-        (self._staging / MANIFEST).write_text(json.dumps({"format": FORMAT_VERSION, "step": step, **vars(position)}))
+        files = (file for file in self._staging.rglob("*") if file.is_file())
+        sizes = {str(file.relative_to(self._staging)): file.stat().st_size for file in files}
+        manifest = {"format": FORMAT_VERSION, "step": step, **vars(position), "sizes": sizes}
+        (self._staging / MANIFEST).write_text(json.dumps(manifest))
         self.adopt(step)
 
     def adopt(self, step: int) -> None:
@@ -67,6 +91,16 @@ class Checkpoints:
             _flush(path)
         self._staging.rename(self._folder / name_of(step))
         _flush(self._folder)
+
+    def set_damaged_aside(self) -> list[str]:
+        """Until the newest is whole. Returns what the user should be told."""
+        notes = []
+        while (newest := self.newest()) and (damage := damage_of(newest)):
+            aside = newest.rename(self._folder / f"damaged-{newest.name}-{secrets.token_hex(2)}")
+            notes.append(
+                f"The checkpoint of step {step_of(newest)} is damaged ({damage}), and is set aside as {aside}."
+            )
+        return notes
 
     def prune(self, keep: int, spared: Collection[int]) -> None:
         """Leaves the newest `keep`, and those of the `spared` steps."""
@@ -81,7 +115,7 @@ class Checkpoints:
             manifest = json.loads((newest / MANIFEST).read_text())
         except (OSError, ValueError) as error:
             raise InputError(
-                f"The checkpoint {newest} is damaged ({error}). Delete it to use the one before."
+                f"The checkpoint {newest} is damaged ({error}). `agl train` sets it aside, and uses the one before."
             ) from None
         if manifest["format"] != FORMAT_VERSION:
             raise InputError(f"{newest} has format {manifest['format']}; this release reads {FORMAT_VERSION}. Upgrade.")

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import yaml
-
 from agl_ray.config import Config
+from agl_ray.config.secrets import concealed
 from agl_ray.loop.blocking import run_coroutine
+from agl_ray.loop.checkpoints import damage_of
 from agl_ray.loop.history import settings_of
 from agl_ray.loop.mirror import Mirror
 from agl_ray.loop.project import Project
@@ -28,6 +28,8 @@ def nothing_to_do(run: RunFolder, config: Config, project: Project) -> str | Non
     if read_json(run.summary).get("state") != "done":
         return None
     run.check_format()
+    if (newest := run.checkpoints.newest()) and damage_of(newest):
+        return None
     run.steps, steps = run.logged_steps(), config.train.steps
     if not (run.steps and run.steps[-1]["step"] == steps and run.is_finished(steps, project.val_tasks is not None)):
         return None
@@ -45,14 +47,20 @@ def launch(run: RunFolder, config: Config, project: Project) -> Iterator[list[st
     """Yields what the user should be told."""
     notes: list[str] = []
     with run.claim():
+        notes += run.checkpoints.set_damaged_aside()
+        if not config.store.url:
+            run.check_store()
         mirror = Mirror(config.run.checkpoint_url, run) if config.run.checkpoint_url else None
         if mirror and (fetched := mirror.restore()):
-            notes.append(f"Fetched the checkpoint of step {fetched} from {config.run.checkpoint_url}.")
+            notes.append(f"Fetched the checkpoint of step {fetched} from {concealed(config.run.checkpoint_url)}.")
+        notes += [
+            f"The copy of step {step} is damaged, and is not used." for step in (mirror.damaged if mirror else ())
+        ]
         with _naming_a_full_disk(run), run.open_store(config.store.url) as store:
             resume = plan_resume(run, config, project, run_coroutine(_stored_steps(run, store)))
             run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
             write_whole(run.history, resume.history.dumps())
-            write_whole(run.config, yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
+            run.write_config(config)
         notes += resume.notes
         run.prune(config.train.keep_checkpoints)  # a kill may have come before that, or before the copy
         if mirror:

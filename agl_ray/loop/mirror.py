@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agl_ray.loop.checkpoints import MANIFEST, name_of
+from agl_ray.loop.checkpoints import MANIFEST, damage_of, name_of
 from agl_ray.loop.run_folder import RunFolder
 from agl_ray.types import InputError, RunError
 
@@ -22,8 +22,11 @@ class Mirror:
         import fsspec
 
         self._url, self._run = url, run
+        self.damaged: list[int] = []  # the steps whose copies `restore` passed over
         with self._failing(InputError, "cannot be used"):
             self._files, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+            if "file" in self._files.protocol:
+                Path(self._root).mkdir(mode=0o700, parents=True, exist_ok=True)
             self._files.makedirs(self._root, exist_ok=True)
         if Path(self._root) == run.path / "checkpoints":
             raise InputError(f"{_KEY}: {url} is where the checkpoints are anyway. Name another place, or leave it out.")
@@ -38,9 +41,13 @@ class Mirror:
                 return None
             if run.checkpoints.newest() or run.logged_steps():
                 self._check_owner()
-            if steps[-1] <= run.checkpoints.newest_step():
+            while steps and steps[-1] > run.checkpoints.newest_step():
+                if not damage_of(staging := self._fetch(steps[-1])):
+                    break
+                self._files.rm(f"{self._folder(steps[-1])}/{MANIFEST}")  # so that a whole copy takes its place
+                self.damaged.append(steps.pop())
+            else:
                 return None
-            staging = self._fetch(steps[-1])
         run.adopt(staging / _RUN_FILES)
         run.checkpoints.adopt(steps[-1])
         for best in run.best_checkpoints(run.logged_steps(), steps) - run.checkpoints.by_step().keys():

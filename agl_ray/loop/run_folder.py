@@ -16,11 +16,15 @@ from typing import Any
 import yaml
 
 from agl_ray.config import Config
+from agl_ray.config.load import with_private_values
+from agl_ray.config.secrets import concealed, revealed
 from agl_ray.loop import scores
 from agl_ray.loop.checkpoints import Checkpoints
 from agl_ray.loop.history import History, settings_of
 from agl_ray.loop.project import Project
+from agl_ray.serving import access
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
+from agl_ray.store.database import Database
 from agl_ray.store.sqlite import SqliteReader
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
@@ -42,6 +46,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scratch = path / "live"  # of use only while the run is running
+        self.token_file = self.scratch / "token"
         self._marker = path / "run.json"
         self.steps: list[Metrics] = []
         self.listeners: list[Callable[[int, Metrics], None]] = []  # each gets each figure of a step once
@@ -62,6 +67,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             if not self._marker.exists() and any(map(self._is_in_the_way, self.path.iterdir())):
                 raise InputError(f"run.dir: {self.path} holds other files and is not a run folder. Name a new folder.")
+            if not self._may_share or all(map(self._is_own, self.path.iterdir())):
+                with suppress(PermissionError):  # it is another user's, or its file system has no modes
+                    self.path.chmod(0o700)
             marker = self._marker.open("a")
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path} ({error.strerror}). Name another folder.") from None
@@ -73,13 +81,15 @@ class RunFolder:
             self.checkpoints.drop_staging()
             if self.lacks_space():
                 raise InputError(f"run.dir: the disk of {self.path} is full. Free some space.")
-            if marker.tell() == 0:
+            if marker.tell() == 0 and not self.config.exists():
                 print(
                     json.dumps({"format": FORMAT_VERSION, "id": f"run-{secrets.token_hex(6)}"}), file=marker, flush=True
                 )
             self.check_format()
-            self.scratch.mkdir(exist_ok=True)
-            self.logs.mkdir(exist_ok=True)
+            self.scratch.mkdir(mode=0o700, exist_ok=True)
+            self.logs.mkdir(mode=0o700, exist_ok=True)
+            if not access.token():
+                write_whole(self.token_file, secrets.token_hex(24))
             self.register("driver", 0)
             self._clock_start -= read_json(self.summary).get("wall_s", 0)  # earlier launches count too
             try:
@@ -91,6 +101,22 @@ class RunFolder:
     def id(self) -> str:
         """The run's name in a store that others may share. A folder from before there were ids has the second."""
         return read_json(self._marker).get("id", "policy")
+
+    def own_token(self) -> str | None:
+        """Of this launch. There is none if AGL_TOKEN serves in its place."""
+        with suppress(FileNotFoundError):
+            return self.token_file.read_text()
+        return None
+
+    def write_config(self, config: Config) -> None:
+        tree = with_private_values(config, concealed)
+        write_whole(self.config, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+    def read_config_with_secrets(self) -> Config:
+        try:
+            return Config(**with_private_values(self.read_config(), revealed))
+        except KeyError as name:
+            raise InputError(f"{self.config} needs the environment variable {name}. Set it as it was.") from None
 
     def read_config(self) -> Config:
         try:
@@ -147,6 +173,9 @@ class RunFolder:
 
     def _is_in_the_way(self, entry: Path) -> bool:
         return not self._may_share or entry.name in {*self.file_names(), self.scratch.name, "checkpoints"}
+
+    def _is_own(self, entry: Path) -> bool:
+        return entry.name in {*self.file_names(), self.scratch.name, self.logs.name, "checkpoints"}
 
     def file_names(self) -> set[str]:
         files = (self.config, self.store, self.metrics, self.summary, self.history, self._marker)
@@ -233,18 +262,38 @@ class RunFolder:
             "val_last": vars(validated[-1]) if validated else None,
             "best_step": self.best_step(self.steps, self.checkpoints.by_step()),
             "wall_s": round(time.monotonic() - self._clock_start, 2),
-            "error": error,
+            "error": concealed(error),
         }
         write_whole(self.summary, json.dumps(summary, indent=2) + "\n")
 
     def check_format(self) -> None:
-        if (version := read_json(self._marker).get("format")) != FORMAT_VERSION:
+        if (version := read_json(self._marker).get("format")) is None:
+            mended = json.dumps({"format": FORMAT_VERSION, "id": self._id_in_store() or "ID"})
+            hint = (
+                "" if self._id_in_store() else " ID is the run's name in its store; for a run without steps, any word."
+            )
+            raise InputError(
+                f"{self._marker} is damaged. Put this line in it, and the run is whole again: {mended}{hint}"
+            )
+        if version != FORMAT_VERSION:
             raise InputError(f"{self.path} has run format {version}; this release reads {FORMAT_VERSION}. Upgrade.")
+
+    def check_store(self) -> None:
+        self.store.touch(mode=0o600)
+        with closing(Database(self.store)) as db:
+            db.check()
+
+    def _id_in_store(self) -> str | None:
+        if not self.store.is_file():
+            return None
+        with closing(Database(self.store)) as db:
+            return db.value("SELECT run_id FROM groups LIMIT 1")
 
 
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     aside = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    aside.touch(mode=0o600)
     aside.write_text(text, encoding="utf-8")
     aside.replace(path)
 

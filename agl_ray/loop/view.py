@@ -35,6 +35,7 @@ class FolderView:
             "step": summary.get("steps", 0),
             **urls,
             "store_url": run.store_url() or urls["store_url"],
+            **({"token": token} if live and (token := run.own_token()) else {}),
             "processes": [{key: each[key] for key in ("role", "pid", "node")} for each in run.processes() * live],
         }
 

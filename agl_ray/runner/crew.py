@@ -93,8 +93,8 @@ class Supervisor:
                     continue
                 self._members.pop(index).end()
                 if ending == DIED:
-                    logger.warning("%s died. Another takes its place.", worker_name(member.worker_id))
-                    self._release(member)
+                    logger.warning("%s died or hung. Another takes its place.", worker_name(member.worker_id))
+                    self._release(member, died=True)
                     if not self._stopping.wait(0.2):
                         self._members[index] = self._start(index)
                 elif ending != DONE:
@@ -117,11 +117,11 @@ class Supervisor:
             if cut_short:
                 self._release(*cut_short)
 
-    def _release(self, *members: Member) -> None:
+    def _release(self, *members: Member, died: bool = False) -> None:
         async def release() -> None:
             async with asyncio.timeout(3):
                 for member in members:
-                    await self._store.release_worker(worker_name(member.worker_id))
+                    await self._store.release_worker(worker_name(member.worker_id), died)
 
         with suppress(TimeoutError, ConnectionError):  # then their leases run out
             in_background(release()).result()

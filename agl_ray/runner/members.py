@@ -1,62 +1,87 @@
-"""A crew in a forked process, or on a thread."""
+"""A crew in a process of its own, or on a thread."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import secrets
 import signal
+import sys
 import threading
 import time
 import traceback
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
 from agl_ray.runner.crew import DIED, DONE, Crew
+from agl_ray.runner.reaper import reap_after_this_process
 from agl_ray.store import LightningStore
 
-_FORK = multiprocessing.get_context("fork")
+SILENCE_S = 60.0  # as long as a lease: a process that holds the GIL for longer has lost its attempts anyway
+_BEAT_S = 0.5
 _MAX_REPORT_BYTES = 16000  # less than a pipe holds, so that writing it never blocks
+
+
+class _Flag:
+    """Shared between processes. It is no Event, whose lock a killed process could take with it."""
+
+    def __init__(self) -> None:
+        self.shared = multiprocessing.RawValue("b", 0)
+
+    def is_set(self) -> bool:
+        return bool(self.shared.value)
 
 
 class ForkedRunner:
     """Forked, so that nothing of the agent has to be pickled or imported again. Without an id, it draws one."""
 
+    _context: Any = multiprocessing.get_context("fork")
+
     def __init__(self, crew: Crew, store: LightningStore, worker_id: int | None) -> None:
-        self._stop = _FORK.RawValue("b", 0)  # not an Event, whose lock a killed process could take with it
-        self._reports, writer = _FORK.Pipe(duplex=False)
+        self._stop, self._beat = _Flag(), _Flag()
+        self._reports, writer = self._context.Pipe(duplex=False)
         self._ending: str | None = None
+        self._silent_s, self._looked_at = 0.0, time.monotonic()
         self.worker_id = secrets.randbelow(10**9) if worker_id is None else worker_id
-        parent = os.getpid()
-
-        def main() -> None:
-            signal.signal(signal.SIGINT, lambda *_: None)  # the parent decides when it stops
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.set_wakeup_fd(-1)  # it was the parent's event loop's
-            threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-            try:
-                asyncio.run(crew.work(store, self.worker_id, self))
-                report = DONE
-            except Exception:
-                report = traceback.format_exc()
-            writer.send_bytes(report.encode(errors="replace")[-_MAX_REPORT_BYTES:])
-
-        self._process = _FORK.Process(target=main, name="agl-runner")
+        arguments = crew, store, self.worker_id, self._stop, self._beat, writer, os.getpid()
+        self._process = self._context.Process(target=self._main, args=arguments, name="agl-runner")
         self._process.start()
         writer.close()
 
-    def is_set(self) -> bool:
-        return bool(self._stop.value)
+    @classmethod
+    def _main(
+        cls, crew: Crew, store: LightningStore, worker_id: int, stop: _Flag, beat: _Flag, reports: Any, parent: int
+    ) -> None:
+        signal.signal(signal.SIGINT, lambda *_: None)  # the parent decides when it stops
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)  # it was the parent's event loop's
+        threading.Thread(target=_beat_while_wanted, args=(beat, parent), daemon=True).start()
+        try:
+            reap_after_this_process()
+            asyncio.run(crew.work(store, worker_id, stop))
+            report = DONE
+        except Exception:
+            report = traceback.format_exc()
+        reports.send_bytes(report.encode(errors="replace")[-_MAX_REPORT_BYTES:])
 
     def ending(self) -> str | None:
-        alive = self._process.is_alive()
+        alive = self._process.is_alive() and not self._has_hung()
         if self._ending is None and self._reports.poll():
             with suppress(EOFError):
                 self._ending = self._reports.recv_bytes().decode(errors="replace")
         return self._ending or (None if alive else DIED)
 
+    def _has_hung(self) -> bool:
+        now = time.monotonic()
+        watched_s = min(now - self._looked_at, 1.0)  # after Ctrl-Z, both have stood still
+        self._silent_s = 0 if self._beat.is_set() else self._silent_s + watched_s
+        self._beat.shared.value, self._looked_at = 0, now
+        return self._silent_s > SILENCE_S
+
     def ask_to_stop(self) -> None:
-        self._stop.value = 1
+        self._stop.shared.value = 1
 
     def end(self) -> None:
         if self._ending:
@@ -67,6 +92,20 @@ class ForkedRunner:
         self._reports.close()
 
 
+class TrialRunner(ForkedRunner):
+    """For `agl dev` and `agl eval`. It starts afresh, since torch does not work in a fork of a process that used it."""
+
+    _context = multiprocessing.get_context("spawn")
+
+    @classmethod
+    def _main(cls, *arguments: Any) -> None:
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115 (for a breakpoint in the agent)
+        os.dup2(2, 1)  # standard output is for the report
+        sys.stdout = sys.stderr
+        logging.getLogger("agl_ray.runner").setLevel(logging.ERROR)  # the report has each failure, once
+        super()._main(*arguments)
+
+
 def kill_family(pid: int | None) -> None:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
@@ -75,9 +114,10 @@ def kill_family(pid: int | None) -> None:
                 member.kill()
 
 
-def _end_with(parent: int) -> None:
+def _beat_while_wanted(beat: _Flag, parent: int) -> None:
     while os.getppid() == parent:
-        time.sleep(0.5)
+        beat.shared.value = 1
+        time.sleep(_BEAT_S)
     kill_family(os.getpid())
 
 

@@ -39,6 +39,11 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
+def link(url: str, token: str | None) -> str:
+    """To a dashboard. The page takes the token out of its address."""
+    return f"{url}/?token={token}" if token else url
+
+
 def attempt_key(token: str, rollout_id: str, attempt_id: str) -> str:
     """What an agent gets in place of the token. It is good for model calls of that one attempt."""
     return hmac.new(token.encode(), f"{rollout_id}/{attempt_id}".encode(), "sha256").hexdigest()[:32]
@@ -71,7 +76,9 @@ def check(
     shown = [*shown_keys(headers), key_in_url or ""]
     if not any(hmac.compare_digest(key.encode(errors="replace"), each.encode()) for key in shown for each in good):
         raise Refusal(
-            401, f"The key is missing or wrong. Set {VARIABLE} as on the server, or send it as a bearer token."
+            401,
+            f"The key is missing or wrong. Set {VARIABLE} as on the server, or send it as a bearer token. "
+            "`agl status RUN` shows a run's own.",
         )
 
 

@@ -1,5 +1,6 @@
 """Reads a request's body, up to a limit."""
 
+import json
 from typing import TYPE_CHECKING
 
 from agl_ray.serving.access import Refusal
@@ -32,3 +33,8 @@ async def wait_for_disconnect(request: "Request") -> None:
     """Call it once the body has been read."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
+
+
+def strict_json(text: str) -> str:
+    """Python writes NaN and Infinity, which are not JSON. For readers in other languages they become text."""
+    return json.dumps(json.loads(text, parse_constant=str)) if "NaN" in text or "Infinity" in text else text

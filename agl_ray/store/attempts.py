@@ -131,11 +131,20 @@ def expire_attempts(db: Database) -> None:
             lifecycle.move_attempt(db, attempt, "timeout" if late else "unresponsive")
 
 
-def release_worker(db: Database, worker_id: str) -> None:
-    """Ends the attempts of a worker that is known to be dead, without waiting for their leases."""
-    for attempt in _open_attempts(db):
-        if attempt.worker_id == worker_id:
-            lifecycle.move_attempt(db, attempt, "unresponsive")
+def release_worker(db: Database, worker_id: str, died: bool = False) -> None:
+    """Ends the attempts of a worker that has gone, without waiting for their leases.
+
+    If it `died` with several, any one of them may have killed it. So each that has no attempt left gets one, alone.
+    """
+    held = [attempt for attempt in _open_attempts(db) if attempt.worker_id == worker_id]
+    for attempt in held:
+        config = lifecycle.rollout_config(db, attempt.rollout_id)
+        is_last = attempt.sequence_id >= config.max_attempts or "unresponsive" not in config.retry_condition
+        if died and is_last and held[1:]:
+            config.max_attempts = attempt.sequence_id + 1
+            config.retry_condition = list(dict.fromkeys([*config.retry_condition, "unresponsive"]))
+            db.update("rollouts", {"config": config.model_dump()}, rollout_id=attempt.rollout_id)
+        lifecycle.move_attempt(db, attempt, "unresponsive")
 
 
 def requeue_interrupted(db: Database) -> None:

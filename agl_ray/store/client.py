@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
-from agl_ray.serving import access
+from agl_ray.serving import access, run_token
 from agl_ray.store import wire
 from agl_ray.store.base import LightningStore
 from agl_ray.types import InputError
@@ -38,7 +38,7 @@ class LightningStoreClient(LightningStore):
     """Connects on first use. It may be pickled, forked, and used from any thread or event loop.
 
     A request that cannot be delivered is sent again after each of `retry_delays`, then raises ConnectionError.
-    It shows the `AGL_TOKEN` of the process that made it.
+    It shows the `AGL_TOKEN` of the process that made it, or the token of this user's run at that address.
     """
 
     def __init__(
@@ -53,6 +53,10 @@ class LightningStoreClient(LightningStore):
         self.server_address = check_url(server_address)
         self._settings = (self.server_address, tuple(retry_delays), request_timeout, connection_timeout, access.token())
         self._couriers: dict[int, _Courier] = {}  # by process id
+
+    def _showing(self, token: str) -> Self:
+        self._settings = (*self._settings[:-1], token)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_couriers": {}}
@@ -98,7 +102,7 @@ class _Courier:
     def __init__(
         self, url: str, delays: Sequence[float], request_timeout: float, connection_timeout: float, token: str | None
     ) -> None:
-        self._headers = {"Content-Type": "application/json"} | access.bearer(token)
+        self._token = self._shown = token
         self._url, self._delays, self._request_timeout = url, delays, request_timeout
         parts = urlsplit(url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -176,14 +180,19 @@ class _Courier:
         connection = self._connection
         if connection.sock is None:
             connection.connect()
+            self._shown = run_token.find(self._url) or self._token
             connection.sock.settimeout(self._request_timeout)  # type: ignore[attr-defined]
-        connection.request("POST", self._path, body, self._headers)
+        headers = {"Content-Type": "application/json"} | access.bearer(self._shown)
+        connection.request("POST", self._path, body, headers)
         response = connection.getresponse()
         data = response.read()
         if response.status in (502, 503, 504):  # from a gateway in front of a store that is down
             raise ConnectionError(f"status {response.status}")
         if response.status == 401:
-            raise InputError(f"The store at {self._url} wants its token. Set {access.VARIABLE} as it is there.")
+            raise InputError(
+                f"The store at {self._url} wants its token. Set {access.VARIABLE} as it is there, "
+                "or to the token that `agl status RUN` shows."
+            )
         if response.status != 200 or not data.startswith(b"["):
             raise InputError(f"{self._url} is not an agl-ray store: it answered {response.status}, {data[:200]!r}.")
         return json.loads(data)

@@ -12,6 +12,10 @@ from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, M
 from agl_ray.types import InputError
 
 Row = dict[str, Any]
+_WAY_FORWARD = (
+    " Move it away, with any -wal and -shm file beside it: a run then goes on from its checkpoint, without its earlier "
+    "rollouts. The `.recover` command of sqlite3 may get those back."
+)
 
 
 class _Unset:
@@ -35,11 +39,14 @@ class Database:
     """Table and column names come from this package only; values are always bound."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
             self._prepare(path)
         except sqlite3.DatabaseError as error:
-            raise InputError(f"{path} cannot be opened as a store: {error}.") from None
+            raise InputError(
+                f"{path} cannot be opened as a store: {error}.{_WAY_FORWARD * _is_damage(error)}"
+            ) from None
         self._connection.row_factory = _decode
         self.opened_at = time.time()
 
@@ -66,9 +73,23 @@ class Database:
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[None]:
         # SQLite waits for another process only here. A read that later turned into a write would fail at once.
-        self._connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-        with self._connection:  # commits, or rolls back on an exception
-            yield
+        try:
+            self._connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            with self._connection:  # commits, or rolls back on an exception
+                yield
+        except sqlite3.DatabaseError as error:
+            if _is_damage(error):
+                raise self._damaged(str(error)) from None
+            raise
+
+    def check(self) -> None:
+        """Reads the whole file, so that damage shows now and not in the middle of a run."""
+        with self.transaction(writes=False):
+            if (verdict := self.value("PRAGMA quick_check(1)")) != "ok":
+                raise self._damaged(verdict.splitlines()[-1])
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(f"{self._path} is damaged ({cause}).{_WAY_FORWARD}")
 
     def run(self, sql: str, *values: Any) -> int:
         """Runs a write, and returns the number of rows that it changed."""
@@ -93,6 +114,10 @@ class Database:
             assignments = ", ".join(f"{column} = ?" for column in changes)
             where = " AND ".join(f"{column} = ?" for column in key)
             self.run(f"UPDATE {table} SET {assignments} WHERE {where}", *_encode(changes), *key.values())
+
+
+def _is_damage(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
 
 
 def _encode(row: Row) -> list[Any]:

@@ -7,7 +7,7 @@ from agl_ray.store import calls, lifecycle, outcomes
 from agl_ray.store.database import Database, Row
 from agl_ray.types.training import CallRecord, Outcome, Turn
 
-_PAGE = 200
+_PAGE, _PAGE_TOKENS = 200, 100_000  # a page ends at whichever comes first
 
 
 def export_rollouts(db: Database, run_id: str, after: str | None = None) -> list[dict[str, Any]]:
@@ -49,10 +49,14 @@ def _page(db: Database, run_id: str, after: str | None) -> Iterator[tuple[Row, O
         "SELECT rollouts.* FROM rollouts CROSS JOIN groups USING (group_id) "
         "WHERE run_id = ? AND rollouts.rowid > ? ORDER BY rollouts.rowid LIMIT ?"
     )
+    tokens = 0
     for row in db.all(sql, run_id, start, _PAGE):
         attempt = lifecycle.latest_attempt(db, name := row["rollout_id"])
         records = calls.get_calls(db, name, attempt.attempt_id) if attempt else []
         yield row, outcomes.outcome_of(db, name, row["status"]), records
+        tokens += sum(len(record.call.prompt_ids) + len(record.call.output_ids) for record in records)
+        if tokens > _PAGE_TOKENS:
+            return
 
 
 def _summary(row: Row, outcome: Outcome) -> dict[str, Any]:

@@ -72,22 +72,22 @@ def dequeue_many_rollouts(
         workers.change_worker(db, worker_id, last_dequeue_time=time.time())
     waiting = db.all("SELECT rollout_id FROM queue ORDER BY place LIMIT ?", max(limit, 0))
     if waiting and worker_id is not None:
-        waiting = _keep_suspects_apart(db, waiting, worker_id)
+        waiting = _keep_suspects_apart(db, waiting, worker_id, leased)
     started = [start_attempt(db, row["rollout_id"], worker_id) for row in waiting]
     for rollout in started if leased else ():
         lifecycle.renew_lease(db, rollout.attempt)
     return started
 
 
-def _keep_suspects_apart(db: Database, waiting: list[Row], worker_id: str) -> list[Row]:
+def _keep_suspects_apart(db: Database, waiting: list[Row], worker_id: str, leased: bool) -> list[Row]:
     """A task that kills its worker takes its neighbours down too. So after a death, a last attempt runs alone."""
     suspects = (
         "SELECT rollout_id FROM rollouts JOIN attempts USING (rollout_id) WHERE rollout_id IN (SELECT value FROM "
-        "json_each(?)) AND group_id NOT NULL AND attempts.status = 'unresponsive' "
+        "json_each(?)) AND (group_id NOT NULL OR ?) AND attempts.status = 'unresponsive' "
         "AND sequence_id + 1 = json_extract(config, '$.max_attempts')"
     )
     held = db.all("SELECT rollout_id FROM attempts WHERE worker_id = ? AND end_time IS NULL", worker_id)
-    found = db.all(suspects, json.dumps([row["rollout_id"] for row in held + waiting]))
+    found = db.all(suspects, json.dumps([row["rollout_id"] for row in held + waiting]), leased)
     if any(row in found for row in held):
         return []
     return list(takewhile(lambda row: row not in found, waiting)) or ([] if held else waiting[:1])

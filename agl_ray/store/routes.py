@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from agl_ray.dashboard import dashboard_routes, views_of_store
 from agl_ray.serving import Refusal, access, read_body
+from agl_ray.serving.bodies import strict_json
 from agl_ray.store import otlp, wire
 from agl_ray.store.base import OPERATIONS, LightningStore
 from agl_ray.types.errors import UnknownIdError
@@ -67,8 +68,8 @@ class _Wait(BaseModel):
     timeout: float | None = None
 
 
-def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Starlette:
-    token, handlers = access.token(), _Handlers(store)
+def store_app(store: LightningStore, allowed_origins: Sequence[str] = (), run_token: str | None = None) -> Starlette:
+    token, handlers = access.token() or run_token, _Handlers(store)
 
     def route(method: str, path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -90,7 +91,7 @@ def store_app(store: LightningStore, allowed_origins: Sequence[str] = ()) -> Sta
         route("POST", f"{wire.PREFIX}/waits/rollouts", handlers.wait),
         route("GET", f"{wire.PREFIX}/health", handlers.health),
         *(route(method, wire.PREFIX + path, handlers.rest(name)) for method, path, name in REST),
-        *dashboard_routes(lambda: views_of_store(store.for_browsing())),
+        *dashboard_routes(lambda: views_of_store(store.for_browsing()), token),
     ]
     cors = Middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return Starlette(routes=routes, middleware=[cors] if allowed_origins else [])
@@ -129,7 +130,7 @@ class _Handlers:
                 answers.append({"result": await self._perform(each.name, each.arguments, each.id)})
             except Exception as error:
                 answers.append(_refusal(error))
-        return _json(answers)
+        return Response(wire.dumps(answers), media_type="application/json")  # our own client reads NaN
 
     async def wait(self, request: Request, body: bytes) -> Response:
         asked = _Wait.model_validate(wire.loads(body))
@@ -169,4 +170,4 @@ def _refusal(error: Exception) -> dict[str, Any]:
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    return Response(wire.dumps(value), status, media_type="application/json")
+    return Response(strict_json(wire.dumps(value)), status, media_type="application/json")

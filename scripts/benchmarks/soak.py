@@ -47,7 +47,7 @@ def memory_mib(run: RunFolder) -> dict[str, float]:
 
 def dashboard_seconds(folder: Path) -> dict[str, float]:
     """What the page waits for, the slowest of three times."""
-    server, seconds = HttpServer(dashboard_app([FolderView(folder)]), LOOPBACK, 0, "dashboard"), {}
+    server, seconds = HttpServer(dashboard_app([FolderView(folder)], None), LOOPBACK, 0, "dashboard"), {}
     with httpx.Client(base_url=f"{server.url}/dashboard/api", trust_env=False, timeout=60) as web:
         name = web.get("rollouts").json()["rollouts"][0]["rollout_id"]
         filters = "step=100", "status=failed", "min_reward=3", "min_reward=9", "text=nowhere"

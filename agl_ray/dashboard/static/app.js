@@ -31,7 +31,7 @@ function tokenForm() {
     sessionStorage.setItem("token", input.value);
     show();
   };
-  return h("form", { onsubmit: submit }, h("label", {}, "AGL_TOKEN", input), h("button", {}, "Open"));
+  return h("form", { onsubmit: submit }, h("label", {}, "The token, from the printed link or AGL_TOKEN", input), h("button", {}, "Open"));
 }
 
 // A redraw must not take away what is being typed, selected or read with the keys.
@@ -80,6 +80,13 @@ async function show() {
   }
   // A slow answer is asked for less often, so that a page left open costs the run little.
   timer = setTimeout(() => document.hidden || show(), Math.max(REFRESH_MS, 20 * (performance.now() - began)));
+}
+
+// Taken out of the address, so that a link can be shared without it.
+const token = new URLSearchParams(location.search).get("token");
+if (token) {
+  sessionStorage.setItem("token", token);
+  history.replaceState(null, "", location.pathname + location.hash);
 }
 
 addEventListener("hashchange", show);

@@ -1,0 +1,61 @@
+"""Values that came from the environment, and so must not be written down or shown."""
+
+import os
+import re
+from typing import Any
+
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+_SHORTEST_SECRET = 8  # a shorter value would also be found inside ordinary words
+_referenced: set[str] = set()
+
+
+def note_references(unresolved: Any) -> None:
+    """Remembers the variables that a config reads, since its resolved values no longer say where they came from."""
+    _referenced.update(re.findall(r"oc\.env:\s*(\w+)", str(unresolved)))
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def secret_in(text: str) -> str | None:
+    """The name of a variable, called a key or the like, whose value is in `text`."""
+    return next((name for value, name in _variables().items() if is_secret_name(name) and _has(text, value)), None)
+
+
+def concealed(tree: Any) -> Any:
+    """With `${oc.env:NAME}` in place of each such variable's value."""
+    variables = _variables()
+
+    def conceal(text: str) -> str:
+        found = sorted((value for value in variables if _has(text, value)), key=len, reverse=True)
+        pattern = "|".join(map(re.escape, found))
+        return re.sub(pattern, lambda match: f"${{oc.env:{variables[match[0]]}}}", text) if found else text
+
+    return _map_texts(tree, conceal)
+
+
+def revealed(tree: Any) -> Any:
+    """The reverse. Raises KeyError for a variable that is not set."""
+    return _map_texts(tree, lambda text: _REFERENCE.sub(lambda match: os.environ[match[1]], text))
+
+
+def _variables() -> dict[str, str]:
+    """Names by value."""
+    secret = {
+        value: name for name, value in os.environ.items() if is_secret_name(name) and len(value) >= _SHORTEST_SECRET
+    }
+    return secret | {os.environ[name]: name for name in sorted(_referenced) if os.environ.get(name)}
+
+
+def _has(text: str, value: str) -> bool:
+    return value in text if len(value) >= _SHORTEST_SECRET else value == text
+
+
+def _map_texts(tree: Any, change: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _map_texts(each, change) for key, each in tree.items()}
+    if isinstance(tree, list):
+        return [_map_texts(each, change) for each in tree]
+    return change(tree) if isinstance(tree, str) else tree
