@@ -40,7 +40,7 @@ def test_parquet_holds_what_json_lines_hold(run, tmp_path, exported):
 
 def test_a_chat_is_a_whole_conversation_with_its_tool_calls(run, tmp_path, capsys):
     export_run(run, None, None, chats=(file := tmp_path / "chats.jsonl"))
-    assert "8 conversations (none of 4 rollouts" in capsys.readouterr().out
+    assert "8 conversations (left out: 4 rollouts" in capsys.readouterr().out
     chats = load("json", file)
     assert list(chats["reward"]) == [0, 1] * 4
     assert [message["role"] for message in chats[0]["messages"]] == ["user", "assistant", "tool", "assistant"]

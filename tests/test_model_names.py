@@ -1,6 +1,7 @@
 """Which calls are trained on, and with which settings each is sampled."""
 
 import asyncio
+import contextlib
 import json
 
 import anthropic
@@ -52,6 +53,19 @@ async def test_an_attempt_has_one_name_for_the_policy_and_a_second_must_be_decla
 async def test_an_undeclared_judge_stops_the_run_and_is_never_trained_on(fit):
     with pytest.raises(agl.RunError, match=r"(?s)step 1.*Declare the other in the config"):
         await fit(lambda task, llm: len(ask(llm, "gpt-4o", ask(llm, llm.model))), "train.steps=9")
+
+
+@pytest.mark.slow
+async def test_so_it_does_if_the_agent_hides_the_refusal(fit, exported):
+    def agent(task, llm):
+        ask(llm, llm.model)
+        with contextlib.suppress(openai.BadRequestError):
+            ask(llm, "gpt-4o")
+        return len(ask(llm, llm.model))
+
+    with pytest.raises(agl.RunError, match="Declare the other in the config"):
+        await fit(agent)
+    assert {each["attempts"] for each in exported()} == {1}
 
 
 @pytest.mark.slow

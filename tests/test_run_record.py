@@ -212,6 +212,21 @@ async def test_exported_chats_leave_out_validation(fit, tmp_path):
     assert [chat["mode"] for chat in read_lines(tmp_path / "chats.jsonl")] == ["train"] * 8
 
 
+@pytest.mark.slow
+async def test_negative_rewards_after_an_edit_rewrite_no_earlier_score(fit, tmp_path):
+    def earning(reward):
+        def agent(task, llm):
+            agents.ask(llm, task)
+            return {"a": reward}[task]
+
+        return agl.rollout(agent)
+
+    await fit(earning(1), val=["a", "b"])
+    steps = await fit(earning(-1), "train.steps=2", val=["a", "b"])
+    scores = RunFolder.existing(tmp_path / "run").scores_of(steps, "val")
+    assert [each.figure for each in scores.values()] == ["0.500", "0.500", "at most -1.000"]
+
+
 def test_a_variant_takes_effect_over_a_runs_own_config():
     written = load_config({"model": {"name": "any"}, "algorithm": {"clip_low": 0.1}}).model_dump()
     algorithm = load_config(written, ["algorithm.variant=dapo"]).algorithm

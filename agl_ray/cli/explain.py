@@ -7,7 +7,6 @@ from pathlib import Path
 
 from agl_ray.cli.show import describe_advantage, describe_episode, describe_findings
 from agl_ray.loop.run_folder import read_json
-from agl_ray.loop.scores import score_of
 from agl_ray.loop.view import FolderView
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
@@ -28,8 +27,7 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
     lines = [f"{view.name}: {status['state']}, at step {status['step']}."]
     steps = await view.steps()
     for mode in ("train", "val"):
-        floor = view.run.floor(steps, mode)
-        if rewards := [score for step in steps if (score := score_of(step, mode, floor))]:
+        if rewards := list(view.run.scores_of(steps, mode).values()):
             lines.append(f"{mode}/reward: {rewards[0]} at first, {rewards[-1]} now.")
     lines += [f"From step {change.step} on: {change}." for change in view.run.read_history().changes]
     if error:

@@ -119,6 +119,12 @@ def _export_weights(run: RunFolder, choice: StepChoice, kind: str, target: Path)
     best = run.best_step(steps, run.checkpoints.by_step())
     if choice is None and best not in (None, step):
         print(f"Step {best} validated better. To get that one, add --step best.")
+    if (
+        run.best_step(steps, [0, step]) == 0
+        and step in run.scores_of(steps, "val")
+        and not run.read_history().comparable_since
+    ):
+        print("The starting model validated better than this one.")
 
 
 def _validation_settings(run: RunFolder, steps: Sequence[Metrics], step: int) -> tuple[float, int | None]:
@@ -211,7 +217,7 @@ async def _write_chats(pages: AsyncIterator[Page], file: Path) -> str:
                     json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n" for chat in chats
                 )
                 count, left_out = count + len(chats), left_out + (not chats)
-    others = f" (none of {left_out} rollouts that are a validation's, or lack a reward or a call)" if left_out else ""
+    others = f" (left out: {left_out} rollouts of validation, or without a reward or a call)" if left_out else ""
     return f"{count} conversations{others}"
 
 

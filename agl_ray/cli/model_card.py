@@ -9,7 +9,6 @@ import yaml
 from agl_ray import __version__
 from agl_ray.loop.history import AGENT_CODE, VAL_TASKS, Change
 from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.scores import Floor, score_of
 from agl_ray.types.training import Metrics
 
 _SETTINGS = (
@@ -40,7 +39,7 @@ def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adap
         f"{'A LoRA adapter' if is_adapter else 'The model'} after step {last} of a run with {rollouts} rollouts so "
         f"far, exported by agl-ray {__version__}. The licence of the starting model still applies.\n",
         "## Validation\n",
-        *_validation(steps, run.floor(every_step), last),
+        *_validation(run, every_step, last),
         "\nThe reward is that of one agent on its own tasks. Nothing else that the model can do was measured.\n",
         "## Settings\n",
         f"| Key | Value in step {last} |\n|---|---|",
@@ -50,15 +49,22 @@ def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adap
     return "\n".join(lines) + "\n"
 
 
-def _validation(steps: Sequence[Metrics], floor: Floor, last: int) -> list[str]:
-    scores = {step["step"]: (score, step["val/succeeded"]) for step in steps if (score := score_of(step, "val", floor))}
+def _validation(run: RunFolder, steps: Sequence[Metrics], last: int) -> list[str]:
+    succeeded = {step["step"]: step.get("val/succeeded") for step in steps}
+    scores = {step: (score, succeeded[step]) for step, score in run.scores_of(steps, "val").items() if step <= last}
     if not scores:
         return ["The run was not validated."]
     lines = ["| Step | Mean reward | Finished | Failed | Missing |", "|---|---|---|---|---|"]
     for step, (score, finished) in scores.items():
         lines.append(f"| {step} | {score.figure} | {finished} | {score.failed} | {score.missing} |")
     if any(score.failed or score.missing for score, _ in scores.values()):
-        lines.append(f"\nA failed episode counts as {floor.reward:g}. A missing one could not be measured.")
+        worth = run.read_history().settings["rollout.failure_reward"]
+        counts_as = "0, or the lowest reward if that is negative" if worth is None else f"{worth:g}"
+        lines.append(f"\nA failed episode counts as {counts_as}. A missing one could not be measured.")
+    edits = sorted({each.step for each in run.read_history().changes if each.alters_scores and min(scores) < each.step})
+    lines += [
+        f"\nScores from step {step} on were measured otherwise, and do not compare." for step in edits if step <= last
+    ]
     if last not in scores:
         lines.append(f"\nThese weights, of step {last}, were not validated.")
     return lines

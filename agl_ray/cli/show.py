@@ -16,8 +16,9 @@ def describe_episode(episode: dict[str, Any], about: str, same_start: Sequence[M
     reward = (
         _ENDINGS.get(episode["ending"], "no reward") if episode["reward"] is None else f"reward {episode['reward']:g}"
     )
+    state = "lost" if episode["ending"] == "lost" and episode["status"] == "failed" else episode["status"]
     tries = f"{len(episode['attempts'])} attempts" if episode["attempts"][1:] else None
-    lines = [", ".join(filter(None, [f"{episode['rollout_id']}: {episode['status']}", reward, about, tries]))]
+    lines = [", ".join(filter(None, [f"{episode['rollout_id']}: {state}", reward, about, tries]))]
     for place, call in enumerate(episode["calls"]):
         if not call["continues"]:
             lines.append(f"  (again from message {call['kept']})" if call["kept"] else "  (a new conversation)")

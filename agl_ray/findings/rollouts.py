@@ -31,13 +31,18 @@ def agent_errors(evidence: Evidence) -> Finding | None:
     late = any("rollout.timeout_s" in (outcome.error or "") for outcome in evidence.outcomes)
     patience = f", or raise rollout.timeout_s (now {evidence.config.rollout.timeout_s:g})" if late else ""
     counted = ("lost",) if evidence.is_learning else ("lost", "failed")
+    endings = {each.ending for each in evidence.outcomes if not each.too_long}.intersection(counted)
+    cures = {
+        "lost": "A lost rollout is not trained on: mend what its error names.",
+        "failed": "After a reply, an error is trained on as the model's failure. If the model is not to blame, fix the "
+        f"agent{patience}, and raise agl.ToolUnavailableError for a tool that is down.",
+    }
     return _among_rollouts(
         evidence,
         "agent_errors",
         lambda outcome: outcome.status == "failed" and outcome.ending in counted and not outcome.too_long,
         "raised an error or ran out of time",
-        f"After a reply, that is trained on as the model's failure. If the model is not to blame, fix the agent"
-        f"{patience}. For a tool that is down, raise agl.ToolUnavailableError.",
+        " ".join(cure for ending, cure in cures.items() if ending in endings),
     )
 
 

@@ -167,7 +167,8 @@ class Batches:
         return (informative or groups)[:size]
 
     def _floor(self, step: Step, mode: RolloutMode, groups: list[Group]) -> scores.Floor:
-        return scores.Floor.of(self._config.rollout.failure_reward, mode, [*self._folder.steps, step.metrics], groups)
+        alike = self._folder.read_history().comparable_with(step.number, self._folder.steps)
+        return scores.Floor.of(self._config.rollout.failure_reward, mode, [*alike, step.metrics], groups)
 
     async def _run(
         self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0
@@ -228,8 +229,10 @@ class Batches:
         )
 
     def _explain(self, step: Step, mode: RolloutMode, outcomes: list[Outcome]) -> None:
-        if any(map(_problem, outcomes)):
-            problem, count = _commonest_problem(outcomes)
+        unexplained = [outcome for outcome in outcomes if _problem(outcome)]
+        while unexplained:
+            problem, count = _commonest_problem(unexplained)
+            unexplained = [outcome for outcome in unexplained if gist(_problem(outcome)) != gist(problem)]
             self._terminal.warn_once(
                 f"problem {gist(problem)}",
                 f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",

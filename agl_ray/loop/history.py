@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from agl_ray.config import Config
 from agl_ray.config.load import PRIVATE_KEYS, config_keys
 from agl_ray.loop.project import Project, without_upload_folder
 from agl_ray.types import InputError
+from agl_ray.types.training import Metrics
 
 AGENT_CODE, VAL_TASKS = "the agent's code", "the validation tasks"
 _PLACES = ("data.train", "data.val", "run.dir")  # the project knows what is in them
@@ -76,6 +77,11 @@ class History:
 
     def settings_at(self, step: int) -> dict[str, Any]:
         return self.settings | {each.key: each.before for each in reversed(self.changes) if each.step > step}
+
+    def comparable_with(self, step: float, steps: Sequence[Metrics]) -> list[Metrics]:
+        """Those whose scores were measured as that step's."""
+        edges = [change.step for change in self.changes if change.alters_scores]
+        return [each for each in steps if all((each["step"] < edge) == (step < edge) for edge in edges)]
 
     @property
     def comparable_since(self) -> int:

@@ -132,15 +132,26 @@ class RunFolder:
             return History.read(self.history)
         return History(Project(), settings_of(self.read_config()))
 
-    def floor(self, steps: Sequence[Metrics], mode: str = "val") -> scores.Floor:
-        """What a failure counts as when these steps' scores are compared."""
-        return scores.Floor.of(self.read_history().settings.get("rollout.failure_reward"), mode, steps)
+    def scores_of(self, steps: Sequence[Metrics], mode: str) -> dict[int, scores.Score]:
+        """By step. Failures count alike in those that were measured alike, so an edit rewrites no earlier score."""
+        history, found = self.read_history(), dict[int, scores.Score]()
+        for first in sorted({0, *(change.step for change in history.changes if change.alters_scores)}):
+            alike = history.comparable_with(first, steps)
+            floor = scores.Floor.of(history.settings.get("rollout.failure_reward"), mode, alike)
+            found |= {int(step["step"]): score for step in alike if (score := scores.score_of(step, mode, floor))}
+        return found
 
     def best_step(self, steps: Sequence[Metrics], among: Collection[int], since: int | None = None) -> int | None:
         """The best validated one. By default, a score whose meaning has changed since counts only if all have."""
         candidates = [step for step in steps if step["step"] in among and "val/reward" in step]
-        first = self.read_history().comparable_since if since is None else since
-        return scores.best_step([step for step in candidates if step["step"] >= first] or candidates, self.floor(steps))
+        history = self.read_history()
+        first = history.comparable_since if since is None else since
+        if not any(step["step"] >= first for step in candidates):
+            first = 0
+        steps, candidates = ([step for step in each if step["step"] >= first] for each in (steps, candidates))
+        return scores.best_step(
+            candidates, scores.Floor.of(history.settings.get("rollout.failure_reward"), "val", steps)
+        )
 
     def best_checkpoints(self, steps: Sequence[Metrics], among: Collection[int]) -> set[int]:
         """The best, and the one with the highest score of all: an edit to the agent must not cost that."""

@@ -76,9 +76,8 @@ class Terminal:
             return
         best = run.best_step(run.steps, kept)
         if best is not None:
-            (metrics,) = (step for step in run.steps if step["step"] == best)
             worse = " That is below the starting model." if run.best_step(run.steps, [0, best]) == 0 else ""
-            self.say(f"The best checkpoint is of step {best}: {score_of(metrics, 'val', run.floor(run.steps))}.{worse}")
+            self.say(f"The best checkpoint is of step {best}: {run.scores_of(run.steps, 'val')[best]}.{worse}")
         if remote := remote_weights(kept[best or max(kept)]):
             self.say(f"The weights are at {remote}")
         else:
@@ -88,12 +87,11 @@ class Terminal:
 
 def describe_validation(run: RunFolder, steps: Sequence[Metrics]) -> str:
     """From the first score to the last. Empty if there are not two."""
-    validated = [step for step in steps if "val/failed" in step]
-    if len(validated) < 2:
+    if len(validated := run.scores_of(steps, "val")) < 2:
         return ""
-    first, last = (score_of(step, "val", run.floor(steps)) for step in (validated[0], validated[-1]))
-    text, since = f"Validation reward: {first} -> {last}.", run.read_history().comparable_since
-    if validated[0]["step"] < since <= validated[-1]["step"]:
+    first, last = min(validated), max(validated)
+    text, since = f"Validation reward: {validated[first]} -> {validated[last]}.", run.read_history().comparable_since
+    if first < since <= last:
         return f"{text} They cannot be compared: how it is measured changed at step {since}."
     return text
 

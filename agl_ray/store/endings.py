@@ -11,7 +11,7 @@ from agl_ray.types.statuses import Ending
 
 # The codes of the notices that the proxy leaves when it cannot answer a call.
 OUR_ERRORS = ("sampler_error", "sampler_slow", "proxy_error", "upstream_error")
-_UNDECLARED_MODEL = "undeclared_model"  # a fault in the config, which a careful agent may do without
+_UNDECLARED_MODEL = "undeclared_model"  # a fault in the config, which no later reply or attempt makes up for
 _OF_ATTEMPT = "WHERE rollout_id = ?1 AND attempt_id = ?2"
 
 
@@ -20,7 +20,7 @@ def ending_of_failure(db: Database, attempt: Attempt, status: AttemptStatus) -> 
     store_restarted = db.opened_at > attempt.start_time
     if status == "unresponsive" or fault == "infrastructure" or store_restarted:
         return "lost"
-    if unanswered_call(db, *ids, (*OUR_ERRORS, _UNDECLARED_MODEL)):
+    if unanswered_call(db, *ids):
         return "lost"
     if fault == "reward":
         return "no_reward"
@@ -31,12 +31,15 @@ def is_worth_retrying(db: Database, attempt: Attempt, status: AttemptStatus, end
     """A first prompt that does not fit the context would not fit the next time either."""
     ids = attempt.rollout_id, attempt.attempt_id
     is_hopeless = status != "unresponsive" and overflowed(db, *ids) and not count_replies(db, *ids)
-    return ending == "lost" and not is_hopeless
+    return ending == "lost" and not is_hopeless and not _notice(db, *ids, _UNDECLARED_MODEL)
 
 
 def overflowed(db: Database, rollout_id: str, attempt_id: str) -> bool:
-    sql = f"SELECT 1 FROM notices {_OF_ATTEMPT} AND code = 'context_length_exceeded'"
-    return bool(db.one(sql, rollout_id, attempt_id))
+    return bool(_notice(db, rollout_id, attempt_id, "context_length_exceeded"))
+
+
+def _notice(db: Database, rollout_id: str, attempt_id: str, code: str) -> str | None:
+    return db.value(f"SELECT message FROM notices {_OF_ATTEMPT} AND code = ?3", rollout_id, attempt_id, code)
 
 
 def count_replies(db: Database, rollout_id: str, attempt_id: str) -> int:
@@ -44,13 +47,15 @@ def count_replies(db: Database, rollout_id: str, attempt_id: str) -> int:
     return sum(not is_side_call for _, is_side_call in _replies(db, rollout_id, attempt_id))
 
 
-def unanswered_call(db: Database, rollout_id: str, attempt_id: str, codes: tuple[str, ...] = OUR_ERRORS) -> str | None:
+def unanswered_call(db: Database, rollout_id: str, attempt_id: str) -> str | None:
     """The error of a call that we failed, unless it or a later call of its kind got a reply after all.
 
     There are two kinds, since a judge's reply does not make up for one that the policy never gave.
     """
+    if refusal := _notice(db, rollout_id, attempt_id, _UNDECLARED_MODEL):
+        return refusal
     notices = db.all(f"SELECT * FROM notices {_OF_ATTEMPT} ORDER BY sequence_id DESC", rollout_id, attempt_id)
-    errors = [notice for notice in notices if notice["code"] in codes]
+    errors = [notice for notice in notices if notice["code"] in OUR_ERRORS]
     replies = _replies(db, rollout_id, attempt_id) if errors else []
     for error in errors:
         later = {is_side_call for sequence_id, is_side_call in replies if sequence_id >= error["sequence_id"]}
