@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -62,6 +63,19 @@ async def test_a_task_that_takes_its_runner_down_fails_no_other(store, tmp_path,
         await server.stop()
     assert {each.input: each.status for each in ended} == dict.fromkeys(tasks, "succeeded") | {mishap: "failed"}
     assert await asyncio.to_thread(has_ended, tmp_path / "pids")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("timeout", "silent_s"), [(None, 61), (5, 10)])
+async def test_so_it_is_when_only_the_leases_tell(store, monkeypatch, timeout, silent_s):
+    for task in "ab":
+        await store.enqueue_rollout(task, config=agl.RolloutConfig(timeout_seconds=timeout))
+    await store.dequeue_many_rollouts(limit=2, worker_id="hung", leased=True)
+    later = time.time() + silent_s
+    monkeypatch.setattr(time, "time", lambda: later)
+    monkeypatch.setattr(store, "_next_watch", 0)
+    assert [each.status for each in await store.query_rollouts()] == ["requeuing"] * 2
+    assert len(await store.dequeue_many_rollouts(limit=2, worker_id="next", leased=True)) == 1
 
 
 def test_so_it_is_under_eval(tmp_path, tiny):

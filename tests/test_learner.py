@@ -223,7 +223,8 @@ def test_two_ranks_give_the_gradient_of_one(tiny, batch, expected, tmp_path):
         assert relative_error(gradients[kind], ppo_gradient(start(tiny(), *CRITICS[kind]), *batch)) < EXACT, kind
 
     dithered = [start(tiny(), "model.precision=bf16", checkpoint=each) for each in (tmp_path / "dithered", None)]
-    assert relative_error(*map(weights_of, dithered)) == 0
+    # A remainder of exactly half a step is saved one step of fp32 short. Another dither would differ by 1e-3.
+    assert relative_error(*map(weights_of, dithered)) < 1e-9
 
     one_rank = start(tiny(), "train.lr=1e-3")
     step(one_rank, *batch)

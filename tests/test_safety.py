@@ -64,16 +64,27 @@ AS_CODE = [
     ["node", "-p", "{task}"],
     ["ruby", "-e", "1", "-e", "{task.x}"],
     ["awk", "{task}"],
-    ["ssh", "host", "echo", "{task}"],
+    ["awk", "-F", ",", "/{task}/"],
+    ["perl", "-e", "1;", "-wlane", "{task}"],
+    ["php", "-d", "a=1", "-r", "{task}"],
+    ["node", "--title", "x", "-p", "{task}"],
+    ["node", "-r", "setup.js", "-e", "{task}"],
+    ["deno", "eval", "{task}"],
     ["sh", "-c", 'exec "$@"', "sh", "bash", "-c", "{task}"],
 ]
 UNKNOWN_TO_US = [
+    ["nice", "ssh", "host", "solve.sh", "{task}"],
     ["mysh", "-c", "echo {task}"],
     ["Rscript", "-e", "{task}"],
     ["calc", "print('{task}')"],
     ["env", "-S", "{task}"],
 ]
 AS_TEXT = [
+    ["python", "solve.py", "--mode", "parallel", "{task}"],
+    ["uv", "run", "solve.py", "Cost in $: {task}"],
+    ["python", "-u", "-m", "my_agent", "--task", "{task}"],
+    ["python", "/usr/bin/tool", "{task}"],
+    ["perl", "-e", "print @ARGV", "{task}"],
     ["python", "solve.py", "-c", "{task}"],
     ["python", "solve.py", "--lang", "python", "{task}"],
     ["/my/solve.sh", "f({task}); g"],
@@ -175,6 +186,16 @@ async def test_no_resolved_secret_is_written_down(fit, tmp_path, monkeypatch):
     monkeypatch.delenv("SEARCH_LOGIN")
     with pytest.raises(agl.InputError, match="needs the environment variable 'SEARCH_LOGIN'"):
         run.read_config_with_secrets()
+
+
+def test_nor_is_a_short_one_inside_a_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter2")
+    url = "http://me:${oc.env:'DB_PASSWORD'}@127.0.0.1:9"
+    RunFolder(tmp_path).write_config(
+        load_config({"model": {"name": "m"}, "agent_config": {"db": url}, "store": {"url": url}})
+    )
+    assert "hunter2" not in (tmp_path / "config.yaml").read_text()
+    assert RunFolder(tmp_path).store_url() == "http://127.0.0.1:9"
 
 
 def test_a_key_is_refused_on_a_command_line(monkeypatch):

@@ -196,6 +196,8 @@ def test_a_long_list_is_read_whole_and_its_fault_has_the_right_line(write):
         ("a.csv", "a,b\n1,2\n1,2,3\n", "line 3: its cells do not match"),
         ("a.csv", "a;b\n1;2\n1\n", "line 3: its cells do not match"),
         ("a.csv", "item;price, EUR\ntea;1,5\nmilk;2,5\n", "more than one way.* sep=;"),
+        ("a.csv", "sql query\nSELECT 1; SELECT 2\nSELECT 3; SELECT 4\n", "may be a title"),
+        ("a.csv", "question,\nwhat,1\nwho,2\n", "may be a title"),
         ("a.csv", "q\nHi, you\nYes, sir\n", "line 1: 'q' may be a title, or the name of the only column"),
         ("a.csv", ",q,a\nAnn,x,1\n", "line 2: the first column has no name"),
         ("a.csv", "q,a\n1,2\na,q\n3,4\n", "line 3: the header comes again, in another order"),

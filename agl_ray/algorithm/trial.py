@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
-from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_recorder, policy_resource
 from agl_ray.loop.batches import rules_of
@@ -41,7 +40,9 @@ class Trial:
         self._config, self._store, self._terminal = config, store, terminal
         self._hosted, self._weights = hosted, weights
 
-    async def play(self, agent: Any, tasks: Sequence[Any], tries: int, mode: RolloutMode) -> list[Group]:
+    async def play(
+        self, agent: Any, trained_agents: str | None, tasks: Sequence[Any], tries: int, mode: RolloutMode
+    ) -> list[Group]:
         """`agent` is its `AgentName`, or a `CommandAgent`."""
         config, store, batch = self._config, self._store, (TRIAL, 1, mode)
         concurrency = max(1, config.rollout.workers) * config.rollout.concurrency
@@ -52,9 +53,7 @@ class Trial:
             llm.model = self._hosted["model_name"] if self._hosted else llm.model
             await store.update_resources(TRIAL, {"main_llm": llm})
             retries, seed, agent_match = rules_of(config)
-            await store.open_batch(
-                *batch, tasks, tries, retries, seed, agent_match or resolve_agent(agent).trained_agents
-            )
+            await store.open_batch(*batch, tasks, tries, retries, seed, agent_match or trained_agents)
             while not supervisor.failed.is_set():
                 finished, total = lifecycle.progress(await store.count_batch(*batch))
                 if finished == total:

@@ -37,8 +37,8 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     with Terminal(1) as terminal:
         if algorithm.needs_rollouts(every, None):
             agent, trial = required_agent(config, search_folders(file)), Trial(config, store, terminal)
-            check_for_agent(resolve_agent(agent), {"data.train": every})
-            groups = run_coroutine(trial.play(agent, tasks, config.algorithm.group_size, "train"))
+            check_for_agent(built := resolve_agent(agent), {"data.train": every})
+            groups = run_coroutine(trial.play(agent, built.trained_agents, tasks, config.algorithm.group_size, "train"))
         else:
             groups = run_coroutine(_given(algorithm, store, tasks))
         run_coroutine(_report(algorithm, store, groups, terminal))

@@ -65,7 +65,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data and config.data.train else source)
     agent, label = required_agent(config, folders), exam.hosted or config.model.name
-    check_for_agent(resolve_agent(agent), {exam.tasks_key: tasks})
+    check_for_agent(built := resolve_agent(agent), {exam.tasks_key: tasks})
     with tempfile.TemporaryDirectory() as scratch, Terminal(1, sys.stderr) as terminal:
         weights = None
         if run and exam.step != 0 and not exam.hosted:
@@ -75,7 +75,7 @@ def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, An
         elif run and not exam.hosted and config.model.name == run.read_config().model.name:
             check_starting_weights(run)
         trial = Trial(config, InMemoryLightningStore(), terminal, _hosted(exam), weights)
-        groups = run_coroutine(trial.play(agent, tasks, exam.samples, "val"))
+        groups = run_coroutine(trial.play(agent, built.trained_agents, tasks, exam.samples, "val"))
         if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
             terminal.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
     floor = scores.Floor.of(config.rollout.failure_reward, "val", run.logged_steps() if run else [], groups)

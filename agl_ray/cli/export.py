@@ -92,8 +92,9 @@ def find_checkpoint(run: RunFolder, choice: StepChoice) -> tuple[int, Path]:
         )
     if damage := damage_of(kept[step], ("model/", "adapter/")):
         others = ", ".join(str(other) for other in kept if other != step)
-        ways = f"Choose another with --step: {others}. Or resume" if others else "Resume"
-        raise InputError(f"The checkpoint of step {step} is damaged: {damage}. {ways} the run, which does it again.")
+        ways = [f"Choose another with --step: {others}."] if others else []
+        ways += ["Resuming the run does that step again."] if step == newest else []
+        raise InputError(" ".join([f"The checkpoint of step {step} is damaged: {damage}.", *ways]))
     if remote := remote_weights(kept[step]):
         raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
     return step, kept[step]

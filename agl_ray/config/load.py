@@ -75,8 +75,10 @@ def check_tree(values: Mapping[Any, Any], folders: list[Path], *, strict: bool =
 
 
 def with_private_values(config: Config, change: Callable[[Any], Any]) -> dict[str, Any]:
-    """Its tree, with `change` applied to the keys that are free text. The store's URL has no place for a secret."""
+    """Its tree, with `change` applied to the keys that are free text."""
     tree = config.model_dump()
+    if url := config.store.url:  # every command needs it, and none sends a password that is in it
+        tree["store"]["url"] = re.sub(r"//[^/]*@", "//", url)
     for key in set(PRIVATE_KEYS) - {"store.url"}:
         section, _, name = key.rpartition(".")
         place = tree[section] if section else tree

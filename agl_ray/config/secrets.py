@@ -6,13 +6,13 @@ from typing import Any
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
-_SHORTEST_SECRET = 8  # a shorter value would also be found inside ordinary words
+_SHORTEST_KEY = 8  # a shorter value would also be found inside ordinary words
 _referenced: set[str] = set()
 
 
 def note_references(unresolved: Any) -> None:
     """Remembers the variables that a config reads, since its resolved values no longer say where they came from."""
-    _referenced.update(re.findall(r"oc\.env:\s*(\w+)", str(unresolved)))
+    _referenced.update(re.findall(r"oc\.env:[\s\\'\"]*(\w+)", str(unresolved)))
 
 
 def is_secret_name(name: str) -> bool:
@@ -21,7 +21,7 @@ def is_secret_name(name: str) -> bool:
 
 def secret_in(text: str) -> str | None:
     """The name of a variable, called a key or the like, whose value is in `text`."""
-    return next((name for value, name in _variables().items() if is_secret_name(name) and _has(text, value)), None)
+    return next((name for value, name in _keys().items() if value in text), None)
 
 
 def concealed(tree: Any) -> Any:
@@ -29,7 +29,7 @@ def concealed(tree: Any) -> Any:
     variables = _variables()
 
     def conceal(text: str) -> str:
-        found = sorted((value for value in variables if _has(text, value)), key=len, reverse=True)
+        found = sorted((value for value in variables if _has(text, value, variables[value])), key=len, reverse=True)
         pattern = "|".join(map(re.escape, found))
         return re.sub(pattern, lambda match: f"${{oc.env:{variables[match[0]]}}}", text) if found else text
 
@@ -41,16 +41,18 @@ def revealed(tree: Any) -> Any:
     return _map_texts(tree, lambda text: _REFERENCE.sub(lambda match: os.environ[match[1]], text))
 
 
+def _keys() -> dict[str, str]:
+    """Names by value, of the variables that look like a key. A plain word, as in SORT_KEY=question, does not."""
+    named = ((value, name) for name, value in os.environ.items() if is_secret_name(name))
+    return {value: name for value, name in named if len(value) >= _SHORTEST_KEY and not value.isalpha()}
+
+
 def _variables() -> dict[str, str]:
-    """Names by value."""
-    secret = {
-        value: name for name, value in os.environ.items() if is_secret_name(name) and len(value) >= _SHORTEST_SECRET
-    }
-    return secret | {os.environ[name]: name for name in sorted(_referenced) if os.environ.get(name)}
+    return _keys() | {os.environ[name]: name for name in sorted(_referenced) if os.environ.get(name)}
 
 
-def _has(text: str, value: str) -> bool:
-    return value in text if len(value) >= _SHORTEST_SECRET else value == text
+def _has(text: str, value: str, name: str) -> bool:
+    return value in text if len(value) >= _SHORTEST_KEY or is_secret_name(name) else value == text
 
 
 def _map_texts(tree: Any, change: Any) -> Any:

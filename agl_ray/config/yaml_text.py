@@ -20,17 +20,17 @@ def as_meant(text: str, key: str = "") -> str:
     """YAML text, of the value of `key` or of the whole config, with quotes round what must stay text.
 
     YAML would read 007 as 7 and 1:30 as 90. They stay text, which a key that wants a number refuses. NO and 1.10 stay
-    text in a command. In `agent_config` no type says what they mean, so they are refused.
+    text in a command. In `agent_config` and `variables` no type says what they mean, so they are refused.
     """
     root = yaml.compose(text, Loader=yaml.SafeLoader)
     to_quote = set()
     for visits, (path, node) in enumerate(_nodes(root, key) if root else ()):
         if visits > len(text) + MAX_VALUES:
             raise InputError(_TOO_LARGE.format("aliases"))
-        if not (isinstance(node, yaml.ScalarNode) and node.style is None):
+        if not (isinstance(node, yaml.ScalarNode) and node.style is None) or _has_tag(text, node):
             continue
         section, is_ambiguous = path.partition(".")[0], _AMBIGUOUS.fullmatch(node.value)
-        if is_ambiguous and section == "agent_config":
+        if is_ambiguous and section in ("agent_config", "variables"):
             read = yaml.safe_load(node.value)
             raise InputError(
                 f"{path}: YAML would read {node.value} as {str(read).lower()}. "
@@ -41,6 +41,10 @@ def as_meant(text: str, key: str = "") -> str:
     for end, value in sorted(to_quote, reverse=True):
         text = f'{text[: end - len(value)]}"{value}"{text[end:]}'
     return text
+
+
+def _has_tag(text: str, node: yaml.Node) -> bool:
+    return text.startswith("!", node.start_mark.index)
 
 
 def _nodes(node: yaml.Node, path: str) -> Iterator[tuple[str, yaml.Node]]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +12,71 @@ from agl_ray.types import InputError
 INTERPRETER = re.compile(r"(ba|da|z|k|a|c|tc|fi)?sh|(python|perl|ruby|node|bun|php)[\d.]*|pwsh")
 SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|m?js|ts|rb|pl)")
 _PLACEHOLDER = re.compile(r"\{(task(?:\.[\w-]+)*|base_url|model)\}")
-_CODE_COMES_FIRST = re.compile(rf"{INTERPRETER.pattern}|[gm]?awk|sed|jq")
+_TAKES_CODE = re.compile(rf"{INTERPRETER.pattern}|deno|[gm]?awk|sed|jq")
 _ALL_IS_CODE = ("ssh", "watch", "parallel", "sqlite3")
 _CODE_OPTION = re.compile(r"(-[a-zA-Z]{0,3}(c[a-zA-Z]{0,2}|[eES])|--?(?i:eval|exec|execute|command|split-string))\b")
-_TAKES_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|-[WXI]|--(require|import|rcfile|init-file)")
+_TAKES_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|-[WXIr]|--(require|import|rcfile|init-file)")
 _SIGN_OF_CODE = re.compile(r"[`$;|{}]|&&|\w\(")
 _MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's
 _READ_THE_FILE = "read it from the file that AGL_TASK_FILE names"
 
 
 def refuse_task_as_code(key: str, command: Sequence[str]) -> None:
-    """Goes by what surrounds the task, so that it holds for wrappers and interpreters that we have never heard of.
-
-    A script's own arguments are its own business, unless they start another interpreter.
-    """
-    code_is_next = all_is_code = in_script = after_code = only_named = False
-    for previous, part in pairwise(["", *command]):
-        name = Path(part).name
-        is_code_option = (not in_script and _CODE_OPTION.match(part)) or (only_named and re.match(r"-\w", part))
-        among_code = not in_script and _SIGN_OF_CODE.search(_PLACEHOLDER.sub("", part))
-        if task_paths([part]) and (code_is_next or all_is_code or is_code_option or among_code):
+    for place, part in enumerate(command):
+        if task_paths([part]) and not _is_text(part, command[:place]):
             raise InputError(
                 f"{key}: the task would be run as code in {part!r}. Pass it to a script of your own, as an argument "
                 f"after the script's name, or have the script {_READ_THE_FILE}."
             )
-        # As in `solve.py --lang python`, or as the $0 of `sh -c CODE sh`.
-        is_value = after_code or (in_script and re.match(r"--\w", previous))
-        only_named, after_code = bool(is_value and INTERPRETER.fullmatch(name)), False
-        if _CODE_COMES_FIRST.fullmatch(name):
-            code_is_next, in_script = not only_named, False
-        elif is_code_option:
-            code_is_next = True
-        elif not (part.startswith(("-", "+")) or _TAKES_VALUE.fullmatch(previous)):
-            in_script = in_script or bool(SCRIPT.fullmatch(name) and (code_is_next or not previous))
-            code_is_next, after_code = False, code_is_next and not in_script
-        all_is_code = all_is_code or name in _ALL_IS_CODE
+
+
+def _is_text(part: str, before: Sequence[str]) -> bool:
+    """Whether an argument is only text to the program that gets it. Whatever wraps that program makes no difference."""
+    script = next((place for place in range(len(before)) if _is_script(before, place)), len(before))
+    if any(Path(each).name in _ALL_IS_CODE for each in before[:script]):
+        return False
+    interpreters = [place for place in range(len(before)) if _starts_interpreter([*before, part], place)]
+    first = interpreters[-1] if interpreters else 0
+    if any(_is_script(before, place) for place in range(first, len(before))):
+        return True
+    if interpreters:
+        return _has_its_code(Path(before[first]).name, [*before[first + 1 :], part])
+    # A program that we do not know is judged by what surrounds the task.
+    options = [part, *takewhile(lambda each: each.startswith("-"), reversed(before))]
+    return not (any(map(_CODE_OPTION.match, options)) or _SIGN_OF_CODE.search(_PLACEHOLDER.sub("", part)))
+
+
+def _is_script(command: Sequence[str], place: int) -> bool:
+    """One that is run, and no option's value."""
+    part, previous = command[place], command[place - 1] if place else ""
+    if INTERPRETER.fullmatch(Path(previous).name) and "/" in part and not part.startswith("-"):
+        return True
+    is_interpreted = any(_TAKES_CODE.fullmatch(Path(each).name) for each in command[:place])
+    is_value = (
+        _TAKES_VALUE.fullmatch(previous) or _CODE_OPTION.match(previous) if is_interpreted else previous[:1] == "-"
+    )
+    return bool(SCRIPT.fullmatch(Path(part).name)) and not is_value
+
+
+def _starts_interpreter(command: Sequence[str], place: int) -> bool:
+    """Not if it is only named, as in `solve.py --lang python`, or as the $0 of `sh -c CODE sh`."""
+    name, before = Path(command[place]).name, command[:place]
+    if not INTERPRETER.fullmatch(name) or not before:
+        return bool(_TAKES_CODE.fullmatch(name))
+    is_value = re.match(r"--\w", before[-1]) and any(_is_script(before, each) for each in range(place))
+    is_dollar_zero = place >= 2 and re.fullmatch(r"-[a-z]*c", before[-2])
+    has_options = any(re.match(r"[-+]\w", each) or _CODE_OPTION.match(each) for each in command[place + 1 :])
+    return bool(has_options or not (is_value or is_dollar_zero))
+
+
+def _has_its_code(interpreter: str, arguments: Sequence[str]) -> bool:
+    """Whether it is certain that the last argument comes after all the code."""
+    stops_at_code = re.fullmatch(r"python[\d.]*|[a-z]*sh", interpreter) and interpreter not in ("fish", "pwsh")
+    option = r"-[a-np-z]*c[a-np-z]*|-m" if stops_at_code else r"-\w*[eE]|--eval"
+    for place, (previous, code) in enumerate(pairwise(arguments[:-1]), 2):
+        if re.fullmatch(option, previous) and not code.startswith(("-", "+")):
+            return bool(stops_at_code) or not any(each.startswith("-") for each in arguments[place:])
+    return False
 
 
 def task_paths(command: Iterable[str]) -> list[str]:

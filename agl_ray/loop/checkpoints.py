@@ -1,6 +1,7 @@
 """The checkpoints of a run. One exists only when it is whole: it is written aside and then renamed."""
 
 import json
+import logging
 import os
 import secrets
 import shutil
@@ -13,6 +14,7 @@ import safetensors
 from agl_ray.types import InputError
 from agl_ray.types.training import DataPosition
 
+logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 
@@ -36,7 +38,9 @@ def damage_of(checkpoint: Path, within: tuple[str, ...] = ("",)) -> str | None:
     try:
         sizes = json.loads((checkpoint / MANIFEST).read_text()).get("sizes")
         if sizes is None:  # release 0.1.0 did not record them, but a file of weights states its own length
-            for file in checkpoint.rglob("*.safetensors"):
+            if not (weights := list(checkpoint.rglob("*.safetensors"))) and not remote_weights(checkpoint):
+                return "its weights are missing"
+            for file in weights:
                 with safetensors.safe_open(file, "numpy"):
                     pass
         for name, size in (sizes or {}).items():
@@ -92,15 +96,13 @@ class Checkpoints:
         self._staging.rename(self._folder / name_of(step))
         _flush(self._folder)
 
-    def set_damaged_aside(self) -> list[str]:
-        """Until the newest is whole. Returns what the user should be told."""
-        notes = []
-        while (newest := self.newest()) and (damage := damage_of(newest)):
-            aside = newest.rename(self._folder / f"damaged-{newest.name}-{secrets.token_hex(2)}")
-            notes.append(
-                f"The checkpoint of step {step_of(newest)} is damaged ({damage}), and is set aside as {aside}."
-            )
-        return notes
+    def set_damaged_aside(self) -> None:
+        for step, checkpoint in self.by_step().items():
+            if damage := damage_of(checkpoint):
+                aside = checkpoint.rename(self._folder / f"damaged-{checkpoint.name}-{secrets.token_hex(2)}")
+                logger.warning(
+                    "The checkpoint of step %d is damaged (%s), and is set aside as %s.", step, damage, aside
+                )
 
     def prune(self, keep: int, spared: Collection[int]) -> None:
         """Leaves the newest `keep`, and those of the `spared` steps."""

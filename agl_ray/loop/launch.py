@@ -47,9 +47,9 @@ def launch(run: RunFolder, config: Config, project: Project) -> Iterator[list[st
     """Yields what the user should be told."""
     notes: list[str] = []
     with run.claim():
-        notes += run.checkpoints.set_damaged_aside()
         if not config.store.url:
             run.check_store()
+        run.checkpoints.set_damaged_aside()
         mirror = Mirror(config.run.checkpoint_url, run) if config.run.checkpoint_url else None
         if mirror and (fetched := mirror.restore()):
             notes.append(f"Fetched the checkpoint of step {fetched} from {concealed(config.run.checkpoint_url)}.")

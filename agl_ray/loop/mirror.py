@@ -52,8 +52,11 @@ class Mirror:
         run.checkpoints.adopt(steps[-1])
         for best in run.best_checkpoints(run.logged_steps(), steps) - run.checkpoints.by_step().keys():
             with self._failing(InputError, "cannot be used"):
-                shutil.rmtree(self._fetch(best) / _RUN_FILES)
-            run.checkpoints.adopt(best)
+                shutil.rmtree((staging := self._fetch(best)) / _RUN_FILES)
+            if damage_of(staging):
+                self.damaged.append(best)
+            else:
+                run.checkpoints.adopt(best)
         return steps[-1]
 
     def _fetch(self, step: int) -> Path:

@@ -18,7 +18,7 @@ def leave_for_clients(url: str, token_file: Path) -> None:
     if not _is_private():
         return
     for link in _folder().iterdir():
-        if link.name == str(urlsplit(url).port) or not link.exists():
+        if link.name == str(urlsplit(url).port) or not link.exists() or link.resolve() == token_file.resolve():
             link.unlink(missing_ok=True)
     (_folder() / str(urlsplit(url).port)).symlink_to(token_file)
 

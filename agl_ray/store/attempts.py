@@ -1,6 +1,7 @@
 """Attempts: reports, leases and the watchdog."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -115,33 +116,40 @@ def expire_attempts(db: Database) -> None:
     now = time.time()
     columns = "rollout_id, attempt_id, attempts.start_time, last_heartbeat_time, lease_until, config"
     source = "attempts INDEXED BY open_attempts JOIN rollouts USING (rollout_id) WHERE attempts.end_time IS NULL"
+    orphans = []
     for row in db.all(f"SELECT {columns} FROM {source} ORDER BY attempts.start_time"):
         timeout, patience = row["config"]["timeout_seconds"], row["config"]["unresponsive_seconds"]
         # Nobody could be heard while the store was down.
         silence = now - max(row["last_heartbeat_time"] or row["start_time"], db.opened_at)
-        lapsed = row["lease_until"] and now > max(row["lease_until"], db.opened_at + lifecycle.LEASE_S)
+        unrenewed = now - max(row["lease_until"] - lifecycle.LEASE_S, db.opened_at) if row["lease_until"] else 0
         grace = _REPORT_S if row["lease_until"] else 0
         late = timeout is not None and now - row["start_time"] > timeout + grace
-        if late or lapsed or (patience is not None and silence > patience):
+        if unrenewed > (_RUNNER_SILENCE_S if late else lifecycle.LEASE_S):
+            orphans.append(lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"]))
+        elif late or (patience is not None and silence > patience):
             attempt = lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"])
-            is_orphan = row["lease_until"] and now - (row["lease_until"] - lifecycle.LEASE_S) > _RUNNER_SILENCE_S
-            if late and is_orphan:
-                attempt.metadata = (attempt.metadata or {}) | {"fault": "infrastructure"}
-                lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
             lifecycle.move_attempt(db, attempt, "timeout" if late else "unresponsive")
+    if orphans:
+        _end_orphans(db, orphans)
 
 
 def release_worker(db: Database, worker_id: str, died: bool = False) -> None:
-    """Ends the attempts of a worker that has gone, without waiting for their leases.
-
-    If it `died` with several, any one of them may have killed it. So each that has no attempt left gets one, alone.
-    """
+    """Ends the attempts of a worker that has gone, without waiting for their leases."""
     held = [attempt for attempt in _open_attempts(db) if attempt.worker_id == worker_id]
+    if died:
+        _end_orphans(db, held)
+        return
     for attempt in held:
-        config = lifecycle.rollout_config(db, attempt.rollout_id)
-        is_last = attempt.sequence_id >= config.max_attempts or "unresponsive" not in config.retry_condition
-        if died and is_last and held[1:]:
-            config.max_attempts = attempt.sequence_id + 1
+        lifecycle.move_attempt(db, attempt, "unresponsive")
+
+
+def _end_orphans(db: Database, orphans: list[Attempt]) -> None:
+    """Of several on one worker, any may have killed it. So each gets a further attempt, and its last runs alone."""
+    held = Counter(attempt.worker_id for attempt in _open_attempts(db))
+    for attempt in orphans:
+        if attempt.worker_id and held[attempt.worker_id] > 1:
+            config = lifecycle.rollout_config(db, attempt.rollout_id)
+            config.max_attempts = max(config.max_attempts, attempt.sequence_id + 1)
             config.retry_condition = list(dict.fromkeys([*config.retry_condition, "unresponsive"]))
             db.update("rollouts", {"config": config.model_dump()}, rollout_id=attempt.rollout_id)
         lifecycle.move_attempt(db, attempt, "unresponsive")

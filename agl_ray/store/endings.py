@@ -67,11 +67,12 @@ def unanswered_call(db: Database, rollout_id: str, attempt_id: str) -> str | Non
 def _replies(db: Database, rollout_id: str, attempt_id: str) -> list[tuple[int, bool]]:
     """The sequence id of each, and whether it was to a side call."""
     own = f"SELECT sequence_id, role != 'policy' OR in_judge IS 1 AS side FROM calls {_OF_ATTEMPT} AND received"
-    hosted = f"SELECT sequence_id, {_has(AS_POLICY)} IS NULL FROM spans {_OF_ATTEMPT} AND {_has(FROM_PROXY)}"
+    hosted = f"SELECT sequence_id, NOT {_has(AS_POLICY)} FROM spans {_OF_ATTEMPT} AND {_has(FROM_PROXY)}"
     return [
         (row["sequence_id"], bool(row["side"])) for row in db.all(f"{own} UNION ALL {hosted}", rollout_id, attempt_id)
     ]
 
 
 def _has(attribute: str) -> str:
-    return f"json_extract(span, '$.attributes.\"{attribute}\"')"
+    """Not by SQLite's JSON functions, which refuse a span that holds NaN. In a text the quotes would be escaped."""
+    return f"instr(span, '\"{attribute}\": true')"

@@ -82,15 +82,15 @@ def dequeue_many_rollouts(
 def _keep_suspects_apart(db: Database, waiting: list[Row], worker_id: str, leased: bool) -> list[Row]:
     """A task that kills its worker takes its neighbours down too. So after a death, a last attempt runs alone."""
     suspects = (
-        "SELECT rollout_id FROM rollouts JOIN attempts USING (rollout_id) WHERE rollout_id IN (SELECT value FROM "
-        "json_each(?)) AND (group_id NOT NULL OR ?) AND attempts.status = 'unresponsive' "
-        "AND sequence_id + 1 = json_extract(config, '$.max_attempts')"
+        "SELECT rollout_id, sequence_id, config FROM rollouts JOIN attempts USING (rollout_id) WHERE rollout_id IN "
+        "(SELECT value FROM json_each(?)) AND (group_id NOT NULL OR ?) AND attempts.status = 'unresponsive'"
     )
     held = db.all("SELECT rollout_id FROM attempts WHERE worker_id = ? AND end_time IS NULL", worker_id)
-    found = db.all(suspects, json.dumps([row["rollout_id"] for row in held + waiting]), leased)
-    if any(row in found for row in held):
+    deaths = db.all(suspects, json.dumps([row["rollout_id"] for row in held + waiting]), leased)
+    found = {row["rollout_id"] for row in deaths if row["sequence_id"] + 1 == row["config"]["max_attempts"]}
+    if any(row["rollout_id"] in found for row in held):
         return []
-    return list(takewhile(lambda row: row not in found, waiting)) or ([] if held else waiting[:1])
+    return list(takewhile(lambda row: row["rollout_id"] not in found, waiting)) or ([] if held else waiting[:1])
 
 
 def start_rollout(

@@ -201,7 +201,7 @@ ALTER TABLE rollouts ADD COLUMN advantage TEXT NOT NULL DEFAULT '[]';  -- one fo
 _FORMAT_7 = """
 ALTER TABLE attempts ADD COLUMN ending TEXT;  -- of one that did not succeed: 'failed', 'no_reward' or 'lost'
 UPDATE attempts SET ending = 'failed'
-    WHERE status IN ('failed', 'timeout') AND NOT coalesce(json_extract(metadata, '$.network_fault'), 0)
+    WHERE status IN ('failed', 'timeout') AND NOT instr(coalesce(metadata, ''), '"network_fault": true')
     AND (rollout_id, attempt_id) IN (SELECT rollout_id, attempt_id FROM calls WHERE received)
     AND rollout_id NOT IN (SELECT rollout_id FROM episodes);
 ALTER TABLE attempts ADD COLUMN policy_name TEXT;

@@ -102,7 +102,8 @@ def _tasks(path: Path, data: bytes, dialect: _Dialect) -> PackedTasks:
     delimiter = dialect.delimiter
     header = next((line for line in _top_lines(data) if delimiter in line), "")
     dialect = replace(dialect, padded=0 < header.count(delimiter) == header.count(f"{delimiter} "))
-    table = Table(_rows(path, data, dialect), f"{path}, line", f"A cell that holds {delimiter!r} needs quotes.")
+    cure = f"A cell that holds {delimiter!r} needs quotes."
+    table = Table(_rows(path, data, dialect), f"{path}, line", cure, padded=dialect.padded)
     settings = dialect.reader([]).dialect  # building these for each task would cost as much as parsing it
     return PackedTasks(data, (row.span for row in table.body()), partial(_parse, settings, table.names))
 

@@ -27,11 +27,11 @@ class Table:
     """Cells stay text: a table does not say which are numbers, so none is guessed to be.
 
     `place` and a row's number make up the start of a message. `cure` says how to mend a row with too many cells.
-    A `sheet` does not store the empty cells at a row's end.
+    A `sheet` does not store the empty cells at a row's end. A `padded` header has a space after each delimiter.
     """
 
-    def __init__(self, rows: Iterator[Row], place: str, cure: str, sheet: bool = False) -> None:
-        self._place, self._cure, self._sheet = place, cure, sheet
+    def __init__(self, rows: Iterator[Row], place: str, cure: str, sheet: bool = False, padded: bool = False) -> None:
+        self._place, self._cure, self._sheet, self._padded = place, cure, sheet, padded
         top = list(islice(rows, TOP_ROWS))
         titles = count_titles(top)
         self._header = top[titles] if top else Row(1, [])
@@ -72,8 +72,11 @@ class Table:
 
     def _check_titles(self, titles: Sequence[Row]) -> None:
         first = titles[0]
-        set_apart = self._sheet or len(first.cells) > 1 or self._header.number > first.number + len(titles)
-        if not set_apart and len(first.cells[0].split()) == 1:
+        set_apart = self._sheet or self._header.number > first.number + len(titles)
+        is_like_a_name = len(first.cells) == 1 and len(first.cells[0].split()) == 1
+        # A sentence has a space after its commas, and a task has numbers.
+        above_a_task = self._padded or any(cell.isdecimal() for cell in self._header.cells)
+        if not set_apart and (is_like_a_name or above_a_task):
             raise self._error(
                 first,
                 f"{first.cells[0]!r} may be a title, or the name of the only column. If it is a title, put a blank "
