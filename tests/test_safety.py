@@ -80,6 +80,9 @@ UNKNOWN_TO_US = [
     ["env", "-S", "{task}"],
 ]
 AS_TEXT = [
+    ["claude", "-p", "Fix the file(s); `make` costs $5. {task.issue}"],
+    ["grep", "-cF", "--", "{task}", "out.txt"],
+    ["docker", "run", "-e", "QUESTION={task}", "image"],
     ["python", "solve.py", "--mode", "parallel", "{task}"],
     ["uv", "run", "solve.py", "Cost in $: {task}"],
     ["python", "-u", "-m", "my_agent", "--task", "{task}"],

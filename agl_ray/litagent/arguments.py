@@ -16,7 +16,7 @@ _TAKES_CODE = re.compile(rf"{INTERPRETER.pattern}|deno|[gm]?awk|sed|jq")
 _ALL_IS_CODE = ("ssh", "watch", "parallel", "sqlite3")
 _CODE_OPTION = re.compile(r"(-[a-zA-Z]{0,3}(c[a-zA-Z]{0,2}|[eES])|--?(?i:eval|exec|execute|command|split-string))\b")
 _TAKES_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|-[WXIr]|--(require|import|rcfile|init-file)")
-_SIGN_OF_CODE = re.compile(r"[`$;|{}]|&&|\w\(")
+_INSIDE_A_CALL = re.compile(r"[\w$]\([^)]*\{task")
 _MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's
 _READ_THE_FILE = "read it from the file that AGL_TASK_FILE names"
 
@@ -25,8 +25,8 @@ def refuse_task_as_code(key: str, command: Sequence[str]) -> None:
     for place, part in enumerate(command):
         if task_paths([part]) and not _is_text(part, command[:place]):
             raise InputError(
-                f"{key}: the task would be run as code in {part!r}. Pass it to a script of your own, as an argument "
-                f"after the script's name, or have the script {_READ_THE_FILE}."
+                f"{key}: the task would be run as code in {part!r}, after {command[place - 1]!r:.40}. Pass it to a "
+                f"script of your own, as an argument after the script's name, or have the script {_READ_THE_FILE}."
             )
 
 
@@ -42,8 +42,11 @@ def _is_text(part: str, before: Sequence[str]) -> bool:
     if interpreters:
         return _has_its_code(Path(before[first]).name, [*before[first + 1 :], part])
     # A program that we do not know is judged by what surrounds the task.
-    options = [part, *takewhile(lambda each: each.startswith("-"), reversed(before))]
-    return not (any(map(_CODE_OPTION.match, options)) or _SIGN_OF_CODE.search(_PLACEHOLDER.sub("", part)))
+    options = [*takewhile(lambda each: each.startswith("-"), reversed(before))]
+    sets_variable = options == ["-e"] and re.match(r"[A-Z_]+=", part)  # as for `docker run`
+    if sets_variable or ("--" in options and "-c" not in options):
+        options = []
+    return not (any(map(_CODE_OPTION.match, [part, *options])) or _INSIDE_A_CALL.search(part))
 
 
 def _is_script(command: Sequence[str], place: int) -> bool:

@@ -24,7 +24,7 @@ _HARMLESS = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|no_proxy|NO_PROXY|SSL_CERT_(FILE|DIR)|"
     r"PYTHONPATH|LD_LIBRARY_PATH|JAVA_HOME"
 )
-_NO_FIELDS = " It was given no field of the task: name those that it needs in command.fields."
+_NO_FIELDS = " If it reads the task from AGL_TASK_FILE, name the fields in command.fields."
 
 
 class CommandAgent(LitAgent[Any]):
@@ -50,7 +50,9 @@ class CommandAgent(LitAgent[Any]):
         if runs_script and not (
             (self.files or Path(script).is_absolute()) and Path(self.files or "", script).is_file()
         ):
-            raise InputError(f"agent: there is no {script} beside the config or in command.files. Give its path.")
+            raise InputError(
+                f"agent: there is no {script} beside the config or in command.files. Give its absolute path."
+            )
 
     def task_checker(self) -> AbstractContextManager[Callable[[Any], None]]:
         return nullcontext(self._check_task)
@@ -108,12 +110,12 @@ def _checked(key: str, command: Sequence[str]) -> list[str]:
     if not shutil.which(command[0], path=_inherited()["PATH"]):
         cure = "Give each argument as an item of its own." if " " in command[0] else "Install it, or give its path."
         raise InputError(f"{key}: there is no program {command[0]!r} that can be run. {cure}")
-    refuse_task_as_code(key, command)
     if secret := secret_in("\0".join(command)):
         raise InputError(
             f"{key}: it holds the value of {secret}, and every user of the machine can read a command line. "
             f"Pass it in command.env, as `{secret}: ${{oc.env:{secret}}}`."
         )
+    refuse_task_as_code(key, command)
     return list(command)
 
 
