@@ -27,11 +27,17 @@ def prompts_too_long(evidence: Evidence) -> Finding | None:
 
 
 def agent_errors(evidence: Evidence) -> Finding | None:
-    """Failures that the model is learning to avoid are part of the task."""
+    """Failures that the model is learning to avoid are part of the task. It cannot where a whole group fails."""
     late = any("rollout.timeout_s" in (outcome.error or "") for outcome in evidence.outcomes)
     patience = f", or raise rollout.timeout_s (now {evidence.config.rollout.timeout_s:g})" if late else ""
-    counted = ("lost",) if evidence.is_learning else ("lost", "failed")
-    endings = {each.ending for each in evidence.outcomes if not each.too_long}.intersection(counted)
+    unfinished = (group for group in evidence.groups if all(each.ending != "finished" for each in group.outcomes))
+    hopeless = {each.rollout_id for group in unfinished for each in group.outcomes}
+
+    def is_hit(outcome: Outcome) -> bool:
+        counts = outcome.ending == "failed" and (not evidence.is_learning or outcome.rollout_id in hopeless)
+        return outcome.status == "failed" and (counts or outcome.ending == "lost") and not outcome.too_long
+
+    endings = {each.ending for each in filter(is_hit, evidence.outcomes)}
     cures = {
         "lost": "A lost rollout is not trained on: mend what its error names.",
         "failed": "After a reply, an error is trained on as the model's failure. If the model is not to blame, fix the "
@@ -40,7 +46,7 @@ def agent_errors(evidence: Evidence) -> Finding | None:
     return _among_rollouts(
         evidence,
         "agent_errors",
-        lambda outcome: outcome.status == "failed" and outcome.ending in counted and not outcome.too_long,
+        is_hit,
         "raised an error or ran out of time",
         " ".join(cure for ending, cure in cures.items() if ending in endings),
     )
