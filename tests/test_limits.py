@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import httpx
+import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
@@ -14,12 +16,15 @@ import agl_ray as agl
 from agl_ray.chat import ChatCodec
 from agl_ray.chat.dialects import DIALECTS
 from agl_ray.config import load_config
+from agl_ray.loop.run_folder import RunFolder
 from agl_ray.serving import LOOPBACK, HttpServer
 from agl_ray.store import exports
 from agl_ray.store.routes import store_app
 from agl_ray.types.training import Tool
 from tests.support import agents
 from tests.support.episodes import HELLO
+from tests.support.runs import AGL
+from tests.support.scripted import earning, play_step, record
 
 MODEL = "model: {name: m}\n"
 BOMBS = {
@@ -153,6 +158,25 @@ async def test_an_export_holds_a_bounded_number_of_tokens_and_misses_no_rollout(
     monkeypatch.setattr(exports, "_PAGE_TOKENS", 1)
     monkeypatch.setattr(exports, "_page", watched)
     assert exported() == everything and max(sizes) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_long_episodes_are_exported_under_a_cap_on_memory(tmp_path):
+    def play(task, member):
+        turns = [record(number, HELLO, "a") for number in range(1, 31)]
+        prompts = (np.arange(1000, 1000 + 200 * number, dtype=np.int32) for number in range(1, 31))
+        grown = [
+            replace(each, call=replace(each.call, prompt_ids=ids)) for each, ids in zip(turns, prompts, strict=True)
+        ]
+        return grown, earning(1.0)
+
+    with (run := RunFolder(tmp_path / "run")).claim(), closing(agl.SqliteLightningStore(run.store)) as store:
+        await play_step(store, run.id, 1, list(range(100)), play)
+    # All of their 18 million prompt ids at once would take 700 MiB.
+    export = [*AGL, "export", run.path, "--rollouts", "/dev/null"]
+    ran = subprocess.run(["prlimit", f"--data={400 * 2**20}", *export], capture_output=True, text=True)
+    assert "Wrote 200 rollouts" in ran.stdout, ran.stderr
 
 
 @pytest.mark.anyio

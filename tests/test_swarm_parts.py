@@ -6,8 +6,11 @@ import pytest
 
 import agl_ray as agl
 from agl_ray import swarm
+from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.cli.serve import _train
 from agl_ray.swarm import AgentJetJob, PeriodicDrainThreadPoolExecutor, SwarmClient, SwarmStopped, Task, client
 from agl_ray.swarm.job import JobValues
+from agl_ray.swarm.server.engine import Engine
 from agl_ray.swarm.server.settings import Settings
 from tests.support.runs import free_port
 
@@ -31,6 +34,18 @@ def test_arguments_override_the_yaml_and_only_training_values_are_sent(tmp_path,
         AgentJetJob(batch_size=0)
     with pytest.raises(TypeError, match="takes no batchsize"):
         AgentJetJob(batchsize=1)
+
+
+def test_a_run_that_fails_after_sigterm_ends_the_server_too(tiny, monkeypatch):
+    def fails_as_it_stops(algorithm, hosting, *tasks):
+        hosting.finish.set()
+        raise OSError("injected")
+
+    monkeypatch.setattr(WeightTraining, "train_weights", fails_as_it_stops)
+    engine = Engine(settings := Settings(None, [f"model.name={tiny()}"]))
+    engine.start(None)
+    with pytest.raises(SystemExit, match="as it was being stopped: injected"):
+        engine.run(lambda order: _train(settings, None, None, order))
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_tinkers_tasks_are_split_and_incomplete_batches_are_no_step(tmp_path):
     assert (len(train), sorted(train + val), to_native(config, len(train), 2).train.steps) == (14, list(range(20)), 9)
     (tmp_path / "tasks.jsonl").write_text("1\n2\n3\n4\n")
     from_file = chz.replace(config.dataset_builder, train_file=str(tmp_path / "tasks.jsonl"))
-    assert choose_tasks(from_file, ["from fit"] * 9, ["v"]) == ([1, 2, 3, 4], ["v"])
+    assert list(map(list, choose_tasks(from_file, ["from fit"] * 9, ["v"]))) == [[1, 2, 3, 4], ["v"]]
 
 
 def test_tinkers_advantage_is_the_summed_reward_less_the_mean():
