@@ -50,6 +50,7 @@ def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adap
 
 
 def _validation(run: RunFolder, steps: Sequence[Metrics], last: int) -> list[str]:
+    history = run.read_history()
     succeeded = {step["step"]: step.get("val/succeeded") for step in steps}
     scores = {step: (score, succeeded[step]) for step, score in run.scores_of(steps, "val").items() if step <= last}
     if not scores:
@@ -58,10 +59,10 @@ def _validation(run: RunFolder, steps: Sequence[Metrics], last: int) -> list[str
     for step, (score, finished) in scores.items():
         lines.append(f"| {step} | {score.figure} | {finished} | {score.failed} | {score.missing} |")
     if any(score.failed or score.missing for score, _ in scores.values()):
-        worth = run.read_history().settings["rollout.failure_reward"]
+        worth = history.settings["rollout.failure_reward"]
         counts_as = "0, or the lowest reward if that is negative" if worth is None else f"{worth:g}"
         lines.append(f"\nA failed episode counts as {counts_as}. A missing one could not be measured.")
-    edits = sorted({each.step for each in run.read_history().changes if each.alters_scores and min(scores) < each.step})
+    edits = sorted({each.step for each in history.changes if each.alters_scores and min(scores) < each.step})
     lines += [
         f"\nScores from step {step} on were measured otherwise, and do not compare." for step in edits if step <= last
     ]

@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from agl_ray.config.schema import DEFAULTS_OF, AlgorithmConfig, Config, Section
-from agl_ray.config.secrets import note_references
+from agl_ray.config.secrets import map_texts, note_references
 from agl_ray.config.text import read_text
 from agl_ray.config.yaml_text import as_meant, refuse_runaway_references
 from agl_ray.types import InputError
@@ -39,7 +39,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 def read_tree(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[Any, Any]:
     """The plain values, with references resolved."""
     if isinstance(source, Config):
-        source = _escaped(source.model_dump())
+        source = map_texts(source.model_dump(), _escaped)
     try:
         tree = _read(Path(source)) if isinstance(source, str | os.PathLike) else _plain(source)
         changes = OmegaConf.merge({}, *map(_override, overrides))
@@ -159,13 +159,9 @@ def _with_sections(tree: DictConfig) -> DictConfig:
     return OmegaConf.create(values)
 
 
-def _escaped(value: Any) -> Any:
+def _escaped(text: str) -> str:
     """What has been resolved once must not be read as a reference again."""
-    if isinstance(value, dict):
-        return {key: _escaped(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _plain(source: Any) -> Any:
@@ -181,10 +177,9 @@ def _override(text: str) -> DictConfig:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise InputError(f"{text!r} is not an override. Write key=value, such as train.steps=20.")
+    name = key.lstrip("+")  # Hydra marks a new key so
     try:
-        return OmegaConf.from_dotlist(
-            [f"{key.lstrip('+')}={as_meant(value, key.lstrip('+'))}"]
-        )  # Hydra marks a new key so
+        return OmegaConf.from_dotlist([f"{name}={as_meant(value, name)}"])
     except yaml.YAMLError:
         raise InputError(f"{key}: the value in {text!r} is not valid YAML. Put it in quotes.") from None
 

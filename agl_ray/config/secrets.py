@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
@@ -33,12 +34,12 @@ def concealed(tree: Any) -> Any:
         pattern = "|".join(map(re.escape, found))
         return re.sub(pattern, lambda match: f"${{oc.env:{variables[match[0]]}}}", text) if found else text
 
-    return _map_texts(tree, conceal)
+    return map_texts(tree, conceal)
 
 
 def revealed(tree: Any) -> Any:
     """The reverse. Raises KeyError for a variable that is not set."""
-    return _map_texts(tree, lambda text: _REFERENCE.sub(lambda match: os.environ[match[1]], text))
+    return map_texts(tree, lambda text: _REFERENCE.sub(lambda match: os.environ[match[1]], text))
 
 
 def _keys() -> dict[str, str]:
@@ -55,9 +56,9 @@ def _has(text: str, value: str, name: str) -> bool:
     return value in text if len(value) >= _SHORTEST_KEY or is_secret_name(name) else value == text
 
 
-def _map_texts(tree: Any, change: Any) -> Any:
+def map_texts(tree: Any, change: Callable[[str], str]) -> Any:
     if isinstance(tree, dict):
-        return {key: _map_texts(each, change) for key, each in tree.items()}
+        return {key: map_texts(each, change) for key, each in tree.items()}
     if isinstance(tree, list):
-        return [_map_texts(each, change) for each in tree]
+        return [map_texts(each, change) for each in tree]
     return change(tree) if isinstance(tree, str) else tree

@@ -84,7 +84,7 @@ class Lora:
 def write_merged(adapter: Path, folder: Path) -> None:
     """A plain Hugging Face folder, from an adapter and the model that it names. It has the sampler's weights."""
     config = json.loads((adapter / "adapter_config.json").read_text())
-    dtype = torch.float32  # of a checkpoint of format 1
+    dtype = torch.float32  # release 0.1.0 wrote no such file, and merged in fp32
     if (adapter / _MERGE_FILE).exists():
         dtype = getattr(torch, json.loads((adapter / _MERGE_FILE).read_text())["dtype"])
     base = model_folder(config["base_model_name_or_path"])

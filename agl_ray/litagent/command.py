@@ -71,11 +71,12 @@ class CommandAgent(LitAgent[Any]):
             folder.mkdir()
             if self.files:
                 shutil.copytree(self.files, folder, symlinks=True, dirs_exist_ok=True)
-            task_file.write_text(json.dumps(parts_of(task, self._shown)))
+            shown = parts_of(task, self._shown)
+            task_file.write_text(json.dumps(shown))
             own = self.env | {"AGL_TASK_FILE": str(task_file), "PWD": str(folder)}
             harmless = {name: value for name, value in _inherited().items() if _HARMLESS.fullmatch(name)}
             ran = await run_command(filled(self.command, values), cwd=folder, env=harmless | own | _pointing_at(llm))
-            _check_exit(ran, "The agent's command", "" if parts_of(task, self._shown) else _NO_FIELDS)
+            _check_exit(ran, "The agent's command", "" if shown else _NO_FIELDS)
             with _unlisted_file(json.dumps(task)) as whole_task, _unlisted_file(ran.stdout) as output:
                 env = _inherited() | own | {"AGL_TASK_FILE": whole_task, "AGL_OUTPUT_FILE": output}
                 return _reward(await run_command(filled(self.verifier, values), cwd=folder, env=env))

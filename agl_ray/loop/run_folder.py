@@ -279,10 +279,9 @@ class RunFolder:
 
     def check_format(self) -> None:
         if (version := read_json(self._marker).get("format")) is None:
-            mended = json.dumps({"format": FORMAT_VERSION, "id": self._id_in_store() or "ID"})
-            hint = (
-                "" if self._id_in_store() else " ID is the run's name in its store; for a run without steps, any word."
-            )
+            run_id = self._id_in_store()
+            mended = json.dumps({"format": FORMAT_VERSION, "id": run_id or "ID"})
+            hint = "" if run_id else " ID is the run's name in its store; for a run without steps, any word."
             raise InputError(
                 f"{self._marker} is damaged. Put this line in it, and the run is whole again: {mended}{hint}"
             )
