@@ -52,8 +52,7 @@ from .litagent import (
     prompt_rollout as prompt_rollout,
     rollout as rollout,
 )
-from .litagent.command import CommandAgent as CommandAgent
-from .litagent.processes import run_command as run_command
+from .litagent.command import CommandAgent as CommandAgent, run_command as run_command
 from .llm_proxy import LLMProxy as LLMProxy, ModelConfig as ModelConfig
 from .runner import LitAgentRunner as LitAgentRunner, Runner as Runner
 from .store import (

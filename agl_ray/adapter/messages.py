@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from agl_ray.adapter.base import TraceAdapter, as_spans, once_each
-from agl_ray.tracer.chat_spans import read_messages
+from agl_ray.traces.chat_spans import read_messages
 from agl_ray.types import Span
 from agl_ray.types.attributes import filter_and_unflatten_attributes, filter_attributes
 

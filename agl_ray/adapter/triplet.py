@@ -10,8 +10,8 @@ from enum import StrEnum
 from typing import Any
 
 from agl_ray.adapter.base import TraceToTripletBase, as_spans, has_token_ids, once_each
-from agl_ray.adapter.tree import SpanTree, rewards_in_sequence, rewards_in_time
-from agl_ray.tracer.chat_spans import CLIENT_CALL, FROM_PROXY, PROXY_CALL
+from agl_ray.traces.chat_spans import CLIENT_CALL, FROM_PROXY, PROXY_CALL
+from agl_ray.traces.tree import SpanTree, rewards_in_sequence, rewards_in_time
 from agl_ray.types import Span, Triplet
 from agl_ray.types.attributes import filter_and_unflatten_attributes
 

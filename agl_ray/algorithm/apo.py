@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from agl_ray.adapter import TraceToMessages
 from agl_ray.algorithm.base import Algorithm
-from agl_ray.algorithm.baseline import proxy_running
+from agl_ray.algorithm.utils import proxy_running
 from agl_ray.emitter import find_final_reward
 from agl_ray.types import Dataset, EnqueueRolloutRequest, PromptTemplate, RolloutMode
 

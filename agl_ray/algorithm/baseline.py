@@ -2,29 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, Literal
 
-from agl_ray.algorithm.base import Algorithm, FastAlgorithm
+from agl_ray.algorithm.base import FastAlgorithm
+from agl_ray.algorithm.utils import proxy_running
 from agl_ray.types import Dataset, Rollout, RolloutMode
 
 logger = logging.getLogger(__name__)
 _POLL_S = 0.05
-
-
-@asynccontextmanager
-async def proxy_running(algorithm: Algorithm) -> AsyncIterator[None]:
-    """Starts the algorithm's proxy, if it has one that is not running."""
-    proxy = algorithm.get_llm_proxy()
-    if proxy is None or proxy.is_running():
-        yield
-        return
-    await proxy.start()
-    try:
-        yield
-    finally:
-        await proxy.stop()
 
 
 class Baseline(FastAlgorithm):

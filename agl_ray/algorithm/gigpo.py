@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from agl_ray.algorithm.grpo import GRPO
-from agl_ray.rl.advantages import Advantages, call_rewards, step_advantages
+from agl_ray.training.rl.advantages import Advantages, call_rewards, step_advantages
 from agl_ray.types.training import Outcome
 
 

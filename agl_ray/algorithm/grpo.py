@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config import ConfigSource
-from agl_ray.rl.advantages import Advantages, grpo_advantages, scored
-from agl_ray.types.training import Group, Outcome
+from agl_ray.training.rl.advantages import Advantages, grpo_advantages
+from agl_ray.types.training import Group, Outcome, scored
 
 
 class GRPO(WeightTraining):

@@ -9,18 +9,19 @@ from agl_ray.config import Config
 from agl_ray.config.load import check_tree
 from agl_ray.llm_proxy import LLMProxy
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings
-from agl_ray.loop.episodes import Desk
-from agl_ray.runner.crew import Crew
-from agl_ray.serving import LOOPBACK, listen
+from agl_ray.runner.pool import WorkerSpec
 from agl_ray.store import LightningStore
+from agl_ray.training.sources.swarm import SwarmState
 from agl_ray.types import InputError, NamedResources
+from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.http import listen
 
 
 @dataclass(frozen=True)
 class Hosting:
     """What is unset is left to the config."""
 
-    crew: Crew | None = None
+    worker_spec: WorkerSpec | None = None
     workers: int | None = None
     store: LightningStore | None = None
     store_host: str = LOOPBACK
@@ -32,12 +33,12 @@ class Hosting:
     finish: threading.Event = field(default_factory=threading.Event)  # ends it as SIGTERM does, with a checkpoint
     began: threading.Event = field(default_factory=threading.Event)  # the run sets it once every part is up
     output: TextIO | None = None
-    desk: Desk | None = None  # swarm clients then bring the training tasks
+    state: SwarmState | None = None  # swarm clients then bring the training tasks
 
     def applied_to(self, config: Config, store_url: str | None) -> Config:
         tree: dict[str, Any] = config.model_dump()
         changes = {
-            ("rollout", "workers"): self.workers if self.crew else 0,
+            ("rollout", "workers"): self.workers if self.worker_spec else 0,
             ("store", "url"): store_url,
             ("store", "port"): None if store_url or config.store.url else self.store_port,
             ("algorithm", "agent_match"): self.agent_match,

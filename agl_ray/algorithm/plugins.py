@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from agl_ray.config import Config
-from agl_ray.litagent.imports import import_named
-from agl_ray.rl.advantages import Advantages, scored
+from agl_ray.training.rl.advantages import Advantages
 from agl_ray.types import InputError, RunError
-from agl_ray.types.training import Group
+from agl_ray.types.training import Group, scored
+from agl_ray.utils.imports import import_named
 
 _LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "calls")
 

@@ -1,7 +1,7 @@
 """Proximal Policy Optimisation, with a critic."""
 
 from agl_ray.algorithm.grpo import GRPO
-from agl_ray.rl.advantages import Advantages, bonuses, call_rewards
+from agl_ray.training.rl.advantages import Advantages, bonuses, call_rewards
 from agl_ray.types.training import Outcome
 
 

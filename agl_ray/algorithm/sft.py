@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config import ConfigSource
 from agl_ray.config.tasks import is_conversation
-from agl_ray.loop.batches import Demonstrate
-from agl_ray.rl.advantages import Advantages, best_rollouts
+from agl_ray.training.batches import Demonstrate
+from agl_ray.training.rl.advantages import Advantages, best_rollouts
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group
 
 if TYPE_CHECKING:
-    from agl_ray.chat import ChatCodec
+    from agl_ray.model.chat import ChatCodec
 
 
 class SFT(WeightTraining):
@@ -35,7 +35,7 @@ class SFT(WeightTraining):
         return val_tasks is not None or not self._has_conversations(tasks)
 
     def demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
-        from agl_ray.chat.conversations import as_calls
+        from agl_ray.model.chat.conversations import as_calls
 
         self._given = self._has_conversations(tasks)
         self.notes = [

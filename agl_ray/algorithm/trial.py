@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any
 from agl_ray.config import Config
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_recorder, policy_resource
-from agl_ray.loop.batches import rules_of
-from agl_ray.loop.terminal import Terminal
 from agl_ray.runner import LitAgentRunner
-from agl_ray.runner.crew import Crew, Supervisor
-from agl_ray.runner.members import TrialRunner
-from agl_ray.serving import LOOPBACK, HttpServer, access
+from agl_ray.runner.handles import SpawnedWorker
+from agl_ray.runner.pool import WorkerPool, WorkerSpec
+from agl_ray.runs.console import RunConsole
 from agl_ray.store import LightningStore, LightningStoreClient, lifecycle
 from agl_ray.store.routes import store_app
 from agl_ray.tracer import AgentOpsTracer
+from agl_ray.training.batches import rules_of
 from agl_ray.types import RolloutMode
 from agl_ray.types.training import Group
+from agl_ray.utils import access
+from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.http import HttpServer
 
 if TYPE_CHECKING:
     from agl_ray.llm_proxy.recorder import Recorder
@@ -32,12 +34,12 @@ class Trial:
         self,
         config: Config,
         store: LightningStore,
-        terminal: Terminal,
+        console: RunConsole,
         hosted: ModelConfig | None = None,
         weights: str | None = None,
     ) -> None:
         """`hosted`, or the folder `weights`, answers in place of the config's model."""
-        self._config, self._store, self._terminal = config, store, terminal
+        self._config, self._store, self._console = config, store, console
         self._hosted, self._weights = hosted, weights
 
     async def play(
@@ -46,9 +48,9 @@ class Trial:
         """`agent` is its `AgentName`, or a `CommandAgent`."""
         config, store, batch = self._config, self._store, (TRIAL, 1, mode)
         concurrency = max(1, config.rollout.workers) * config.rollout.concurrency
-        crew = Crew(agent, LitAgentRunner(AgentOpsTracer(), concurrency=concurrency))
-        self._terminal.activity("loading the model")
-        with self._worker(crew) as supervisor, self._endpoint() as url:
+        worker_spec = WorkerSpec(agent, LitAgentRunner(AgentOpsTracer(), concurrency=concurrency))
+        self._console.activity("loading the model")
+        with self._worker(worker_spec) as supervisor, self._endpoint() as url:
             llm = policy_resource(config, url)
             llm.model = self._hosted["model_name"] if self._hosted else llm.model
             await store.update_resources(TRIAL, {"main_llm": llm})
@@ -58,19 +60,21 @@ class Trial:
                 finished, total = lifecycle.progress(await store.count_batch(*batch))
                 if finished == total:
                     break
-                self._terminal.activity(f"{finished}/{total} rollouts")
+                self._console.activity(f"{finished}/{total} rollouts")
                 await asyncio.sleep(0.2)
         for notice in await store.get_notices(*batch):
-            self._terminal.warn_once(notice.code, f"{notice.message} (In {notice.count} calls.)")
+            self._console.warn_once(notice.code, f"{notice.message} (In {notice.count} calls.)")
         return await store.get_groups(*batch)
 
     @contextmanager
-    def _worker(self, crew: Crew) -> Iterator[Supervisor]:
+    def _worker(self, worker_spec: WorkerSpec) -> Iterator[WorkerPool]:
         token = access.token() or secrets.token_hex(24)
         server = HttpServer(store_app(self._store, run_token=token), LOOPBACK, 0, "store")
         try:
             client = LightningStoreClient(server.url)._showing(token)
-            with Supervisor(lambda _: TrialRunner(crew, client, None), self._store).running(1, 0) as supervisor:
+            with WorkerPool(lambda _: SpawnedWorker(worker_spec, client, None), self._store).running(
+                1, 0
+            ) as supervisor:
                 yield supervisor
         finally:
             server.stop()
@@ -92,8 +96,8 @@ class Trial:
 
     def _recorder(self, stack: ExitStack) -> "Recorder":
         from agl_ray.algorithm.weight_training import read_model
-        from agl_ray.engines import EngineSettings, start_replica
         from agl_ray.model.loading import pick_device
+        from agl_ray.training.sampler import EngineSettings, start_replica
 
         model, sampler = self._config.model, self._config.sampler
         sampler.check_engine()

@@ -9,40 +9,41 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.algorithm.base import Algorithm
+from agl_ray.algorithm.empo2.algorithm import Explorations
 from agl_ray.algorithm.hosting import Hosting, agent_match_of
 from agl_ray.algorithm.plugins import check_plugins, own_advantages
-from agl_ray.cluster.jobs import lasting_folder
 from agl_ray.config import Config, ConfigSource, load_config
 from agl_ray.config.load import read_tree
 from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
-from agl_ray.execution.strategies import serving
-from agl_ray.litagent.copies import copy_agent
+from agl_ray.execution import serving
+from agl_ray.litagent.agent import copy_agent
 from agl_ray.litagent.imports import resolve_in_driver
-from agl_ray.loop.backend import Backend, Plan
-from agl_ray.loop.batches import Batches, Demonstrate
-from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.episodes import Episodes
-from agl_ray.loop.explorations import Explorations
-from agl_ray.loop.launch import launch, nothing_to_do
-from agl_ray.loop.loggers import check_loggers, logging_to_services
-from agl_ray.loop.loop import train
-from agl_ray.loop.project import Project
-from agl_ray.loop.run_folder import RunFolder, read_json
-from agl_ray.loop.terminal import Terminal
-from agl_ray.loop.view import FolderView
-from agl_ray.rl.advantages import Advantages
-from agl_ray.rl.updates import Update, plan_updates
-from agl_ray.serving import LOOPBACK, HttpServer, access
+from agl_ray.runs.console import RunConsole
+from agl_ray.runs.folder import RunFolder, lasting_folder, read_json
+from agl_ray.runs.history import Project
+from agl_ray.runs.loggers import check_loggers, logging_to_services
+from agl_ray.runs.resume import launch, nothing_to_do
+from agl_ray.runs.view import FolderView
 from agl_ray.store import LightningStoreClient, LightningStoreServer
+from agl_ray.training.backends.base import Backend, Plan
+from agl_ray.training.batches import Batches, Demonstrate
+from agl_ray.training.loop import train
+from agl_ray.training.rl.advantages import Advantages
+from agl_ray.training.rl.updates import Update, plan_updates
+from agl_ray.training.sources.swarm import Episodes
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group
-from agl_ray.utils.collector import collector_paused
+from agl_ray.utils import access
+from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.concurrency import run_coroutine
+from agl_ray.utils.http import HttpServer
+from agl_ray.utils.imports import collector_paused
 
 if TYPE_CHECKING:
-    from agl_ray.chat import ChatCodec
+    from agl_ray.model.chat import ChatCodec
 
 _FIXED_LENGTH = 512  # only a scale, for the aggregation of that name
-_BatchesFrom = Callable[[Backend, Terminal], AbstractContextManager[Batches]]
+_BatchesFrom = Callable[[Backend, RunConsole], AbstractContextManager[Batches]]
 
 
 class WeightTraining(Algorithm, ABC):
@@ -86,7 +87,7 @@ class WeightTraining(Algorithm, ABC):
 
     def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
         # The checks go from cheap to costly, and so do the imports.
-        own_tasks = hosting.desk is None
+        own_tasks = hosting.state is None
         _check_config(self.config, own_tasks)
         if own_tasks and (data := self.config.data):
             tasks = load_tasks("data.train", data.train) if tasks is None and data.train else tasks
@@ -100,49 +101,49 @@ class WeightTraining(Algorithm, ABC):
             run.refuse_if_live()
             config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run.path)})})
             proxy = hosting.proxy_settings(config)
-            crew = hosting.crew and hosting.crew.with_concurrency(config.rollout.concurrency)
+            worker_spec = hosting.worker_spec and hosting.worker_spec.with_concurrency(config.rollout.concurrency)
             codec = read_model(config.model.name, config.sampler.max_context)
             demonstrate = self.demonstrator(codec, tasks) if own_tasks else None
             if demonstrate and config.train.max_staleness:
                 raise InputError("train.max_staleness: nothing is sampled for given conversations. Leave the key out.")
             others = {name: each for name, each in hosting.resources.items() if name != "main_llm"}
-            plan = Plan(config, run, crew, proxy, hosting.store_host, others, codec.max_context)
+            plan = Plan(config, run, worker_spec, proxy, hosting.store_host, others, codec.max_context)
             self._check_backend(plan)
 
             @contextmanager
-            def batches_from(backend: Backend, terminal: Terminal) -> Iterator[Batches]:
-                if hosting.desk:
-                    given = val_tasks, hosting.desk, hosting.finish
-                    with closing(Episodes(config, run, backend, terminal, *given)) as episodes:
+            def batches_from(backend: Backend, console: RunConsole) -> Iterator[Batches]:
+                if hosting.state:
+                    given = val_tasks, hosting.state, hosting.finish
+                    with closing(Episodes(config, run, backend, console, *given)) as episodes:
                         yield episodes
                     return
                 if needs_runners and config.rollout.workers == 0:
                     url = config.store.url or run.url_of("store")
-                    terminal.say(f"Rollouts wait for outside runners: agl runner AGENT --store {url}")
+                    console.say(f"Rollouts wait for outside runners: agl runner AGENT --store {url}")
                 kind = Explorations if config.algorithm.name == "empo2" else Batches
-                yield kind(config, run, backend, terminal, tasks, val_tasks, demonstrate, hosting.finish)
+                yield kind(config, run, backend, console, tasks, val_tasks, demonstrate, hosting.finish)
 
-            project = Project.of(config, crew and crew.agent, tasks, val_tasks)
+            project = Project.of(config, worker_spec and worker_spec.agent, tasks, val_tasks)
             self._launch(plan, project, batches_from, hosting)
         return run
 
     def _check_tasks(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> None:
-        given = {} if hosting.desk else {"data.train": tasks}
+        given = {} if hosting.state else {"data.train": tasks}
         given |= {} if val_tasks is None else {"data.val": val_tasks}
         for key, each in given.items():
             check_tasks(key, each)
-        if not hosting.desk and not self.needs_rollouts(tasks, None):
+        if not hosting.state and not self.needs_rollouts(tasks, None):
             del given["data.train"]
-        if hosting.crew:
-            check_for_agent(resolve_in_driver(hosting.crew.agent), given)
+        if hosting.worker_spec:
+            check_for_agent(resolve_in_driver(hosting.worker_spec.agent), given)
 
     def _launch(self, plan: Plan, project: Project, batches_from: _BatchesFrom, hosting: Hosting) -> None:
         config, run, validates = plan.config, plan.run, project.val_tasks is not None
 
         async def training() -> None:
-            with batches_from(backend, terminal) as batches:
+            with batches_from(backend, console) as batches:
                 hosting.began.set()
-                await train(config, self.assign_credit, batches, backend, run, terminal)
+                await train(config, self.assign_credit, batches, backend, run, console)
                 if isinstance(batches, Episodes):
                     await batches.report_evaluations()  # those that ended during the last step
 
@@ -151,26 +152,26 @@ class WeightTraining(Algorithm, ABC):
                 raise KeyboardInterrupt  # there is nothing to save yet
             return hosting.stop.is_set()
 
-        with Terminal(config.train.steps, hosting.output) as terminal:
+        with RunConsole(config.train.steps, hosting.output) as console:
             if finished := nothing_to_do(run, config, project):
-                terminal.say(finished)
-                terminal.say_where_the_model_is(run)
+                console.say(finished)
+                console.say_where_the_model_is(run)
                 return
             with launch(run, config, project) as notes:
-                self._introduce(plan, terminal, notes)
+                self._introduce(plan, console, notes)
                 if not run.is_finished(config.train.steps, validates):
                     with (
-                        self._backend(plan, terminal) as backend,
-                        _dashboard(run, terminal),
-                        logging_to_services(run, config, terminal),
+                        self._backend(plan, console) as backend,
+                        _dashboard(run, console),
+                        logging_to_services(run, config, console),
                         _sigterm_sets(hosting.finish),
                     ):
                         run_coroutine(backend.supervise(training), stop_at_once)
                 if hosting.finish.is_set() and not run.is_finished(config.train.steps, validates):
                     if saved := run.checkpoints.newest_step():
-                        terminal.say(f"Stopped, with a checkpoint of step {saved}.")
+                        console.say(f"Stopped, with a checkpoint of step {saved}.")
                     raise KeyboardInterrupt
-            terminal.finish(read_json(run.summary), run)
+            console.finish(read_json(run.summary), run)
 
     def needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
         return True
@@ -180,38 +181,42 @@ class WeightTraining(Algorithm, ABC):
         return None
 
     def _check_backend(self, plan: Plan) -> None:
-        from agl_ray.cluster.preflight import check_before_ray
+        from agl_ray.training.backends.ray.backend import check_before_ray
 
         check_before_ray(plan)
 
-    def _backend(self, plan: Plan, terminal: Terminal) -> AbstractContextManager[Backend]:
-        from agl_ray.cluster.backend import ray_backend
+    def _backend(self, plan: Plan, console: RunConsole) -> AbstractContextManager[Backend]:
+        from agl_ray.training.backends.ray.backend import ray_backend
 
-        return ray_backend(plan, terminal)
+        return ray_backend(plan, console)
 
-    def _introduce(self, plan: Plan, terminal: Terminal, notes: list[str]) -> None:
-        terminal.say("\n".join([f"Run folder: {plan.run.path}", *self.notes, *notes]))
+    def _introduce(self, plan: Plan, console: RunConsole, notes: list[str]) -> None:
+        console.say("\n".join([f"Run folder: {plan.run.path}", *self.notes, *notes]))
         if not (algorithm := plan.config.algorithm).uses_step_rewards and algorithm.name != "sft":
-            terminal.say(
+            console.say(
                 f"{algorithm.name.upper()} ignores step rewards, except in a rollout's total. PPO and GiGPO use them."
             )
-        if plan.crew and (agent := resolve_in_driver(plan.crew.agent)) and (shared := copy_agent(agent)[1]):
-            terminal.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
+        if (
+            plan.worker_spec
+            and (agent := resolve_in_driver(plan.worker_spec.agent))
+            and (shared := copy_agent(agent)[1])
+        ):
+            console.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
         if plan.config.rollout.runtime_env and not plan.config.rollout.workers:
-            terminal.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
+            console.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
         if resumed_at := plan.run.checkpoints.newest_step():
-            terminal.say(f"It has a checkpoint of step {resumed_at} of {plan.config.train.steps}.")
+            console.say(f"It has a checkpoint of step {resumed_at} of {plan.config.train.steps}.")
 
 
 @contextmanager
-def _dashboard(run: RunFolder, terminal: Terminal) -> Iterator[None]:
+def _dashboard(run: RunFolder, console: RunConsole) -> Iterator[None]:
     from agl_ray.dashboard import dashboard_app
 
     app = dashboard_app([FolderView(run.path)], access.token() or run.own_token())
     server = HttpServer(app, LOOPBACK, 0, "dashboard")
     try:
         run.register("dashboard", 0, server.url)
-        terminal.say(f"Dashboard: {access.link(server.url, run.own_token())}")
+        console.say(f"Dashboard: {access.link(server.url, run.own_token())}")
         yield
     finally:
         server.stop()
@@ -252,7 +257,7 @@ def _check_config(config: Config, own_tasks: bool) -> None:
 
 
 def _check_runners(hosting: Hosting, written: Config, config: Config) -> None:
-    if hosting.crew is None and written.rollout.workers and not (config.store.url or config.store.port):
+    if hosting.worker_spec is None and written.rollout.workers and not (config.store.url or config.store.port):
         raise InputError(
             "agent: missing. Name the agent as module:attribute, such as my_agent:solve. "
             "For outside runners, set store.url or store.port instead."
@@ -265,6 +270,6 @@ def read_model(name: str, max_context: int | None) -> "ChatCodec":
 
     folder = model_folder(name, weights=False)
     with collector_paused():
-        from agl_ray.chat import ChatCodec
+        from agl_ray.model.chat import ChatCodec
 
         return ChatCodec(folder, max_context)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agl_ray.dashboard import dashboard_app
-from agl_ray.loop.view import FolderView
-from agl_ray.serving import HttpServer, access
+from agl_ray.runs.view import FolderView
+from agl_ray.utils import access
+from agl_ray.utils.http import HttpServer
 
 
 def serve_dashboard(paths: Sequence[Path], host: str, port: int) -> None:

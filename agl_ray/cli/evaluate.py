@@ -16,24 +16,23 @@ from agl_ray.cli.show import describe_findings
 from agl_ray.config import Config, load_config
 from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
-from agl_ray.findings import Evidence, diagnose
-from agl_ray.findings.rollouts import most_typical
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.hosted import ModelConfig
-from agl_ray.loop import scores
-from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.terminal import Terminal
-from agl_ray.rl.advantages import reaches
-from agl_ray.rl.estimates import interval, pass_at
+from agl_ray.runs import scores
+from agl_ray.runs.console import RunConsole
+from agl_ray.runs.findings import Evidence, diagnose
+from agl_ray.runs.findings.rollouts import most_typical
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.scores import interval, pass_at
 from agl_ray.store import InMemoryLightningStore
 from agl_ray.types import InputError, RunError
-from agl_ray.types.training import Group, Outcome
+from agl_ray.types.training import Group, Outcome, reaches
+from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.text import last_line, printable
 
 
 @dataclass(frozen=True)
-class Exam:
+class Evaluation:
     tasks: str | None = None
     limit: int | None = None
     samples: int = 1
@@ -47,39 +46,39 @@ class Exam:
         return "--tasks" if self.tasks else "data.val"
 
 
-def evaluate(source: Path, overrides: Sequence[str], exam: Exam) -> dict[str, Any]:
+def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> dict[str, Any]:
     if (source / "config.json").is_file():
         raise InputError(f"{source} is a model, without an agent or tasks. Run: agl eval CONFIG model.name={source}")
     run = RunFolder.existing(source) if source.is_dir() else None
-    if exam.step is not None and (exam.hosted or not run):
+    if evaluation.step is not None and (evaluation.hosted or not run):
         raise InputError("--step: it chooses a checkpoint, so give a run folder, and no --hosted.")
-    if exam.api_base and not exam.hosted:
+    if evaluation.api_base and not evaluation.hosted:
         raise InputError("--api-base: it goes with --hosted, such as --hosted hosted_vllm/my-model.")
     if run:  # a variant has no part in a score, and an old run's may be one that would now be refused
         config = load_config(run.read_config_with_secrets(), ["algorithm.variant=null", *overrides])
     else:
         config = read_algorithm(source, overrides).config
-    if run and exam.step != 0 and config.model.name != run.read_config().model.name:
+    if run and evaluation.step != 0 and config.model.name != run.read_config().model.name:
         raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
-    tasks = _tasks(config, exam)
+    tasks = _tasks(config, evaluation)
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data and config.data.train else source)
-    agent, label = required_agent(config, folders), exam.hosted or config.model.name
-    check_for_agent(built := resolve_agent(agent), {exam.tasks_key: tasks})
-    with tempfile.TemporaryDirectory() as scratch, Terminal(1, sys.stderr) as terminal:
+    agent, label = required_agent(config, folders), evaluation.hosted or config.model.name
+    check_for_agent(built := resolve_agent(agent), {evaluation.tasks_key: tasks})
+    with tempfile.TemporaryDirectory() as scratch, RunConsole(1, sys.stderr) as console:
         weights = None
-        if run and exam.step != 0 and not exam.hosted:
-            step, checkpoint = find_checkpoint(run, exam.step)
+        if run and evaluation.step != 0 and not evaluation.hosted:
+            step, checkpoint = find_checkpoint(run, evaluation.step)
             weights, label = str(model_of(run, checkpoint, Path(scratch, "model"))), f"{source}, step {step}"
             config = _in_precision_of(run, config)
-        elif run and not exam.hosted and config.model.name == run.read_config().model.name:
+        elif run and not evaluation.hosted and config.model.name == run.read_config().model.name:
             check_starting_weights(run)
-        trial = Trial(config, InMemoryLightningStore(), terminal, _hosted(exam), weights)
-        groups = run_coroutine(trial.play(agent, built.trained_agents, tasks, exam.samples, "val"))
+        trial = Trial(config, InMemoryLightningStore(), console, _hosted(evaluation), weights)
+        groups = run_coroutine(trial.play(agent, built.trained_agents, tasks, evaluation.samples, "val"))
         if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
-            terminal.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
+            console.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
     floor = scores.Floor.of(config.rollout.failure_reward, "val", run.logged_steps() if run else [], groups)
-    return {"model": label} | _figures(groups, floor, exam)
+    return {"model": label} | _figures(groups, floor, evaluation)
 
 
 def _in_precision_of(run: RunFolder, config: Config) -> Config:
@@ -90,22 +89,22 @@ def _in_precision_of(run: RunFolder, config: Config) -> Config:
     return config
 
 
-def _tasks(config: Config, exam: Exam) -> list[Any]:
-    key, source = exam.tasks_key, exam.tasks or (config.data and config.data.val)
+def _tasks(config: Config, evaluation: Evaluation) -> list[Any]:
+    key, source = evaluation.tasks_key, evaluation.tasks or (config.data and config.data.val)
     if not source:
         raise InputError("data.val: missing. Name the tasks to score there, or with --tasks FILE.")
     check_tasks(key, tasks := load_tasks(key, source))
-    return [tasks[index] for index in range(len(tasks))[: exam.limit]]
+    return [tasks[index] for index in range(len(tasks))[: evaluation.limit]]
 
 
-def _hosted(exam: Exam) -> ModelConfig | None:
-    if not exam.hosted:
+def _hosted(evaluation: Evaluation) -> ModelConfig | None:
+    if not evaluation.hosted:
         return None
-    place = {"api_base": exam.api_base} if exam.api_base else {}
-    return {"model_name": exam.hosted, "litellm_params": {"model": exam.hosted, **place}}
+    place = {"api_base": evaluation.api_base} if evaluation.api_base else {}
+    return {"model_name": evaluation.hosted, "litellm_params": {"model": evaluation.hosted, **place}}
 
 
-def _figures(groups: Sequence[Group], floor: scores.Floor, exam: Exam) -> dict[str, Any]:
+def _figures(groups: Sequence[Group], floor: scores.Floor, evaluation: Evaluation) -> dict[str, Any]:
     outcomes = scores.outcomes_of(groups)
     unfinished = [outcome for outcome in outcomes if outcome.ending != "finished"]
     error = most_typical(unfinished, lambda outcome: outcome.error)[0].error if unfinished else None
@@ -121,16 +120,16 @@ def _figures(groups: Sequence[Group], floor: scores.Floor, exam: Exam) -> dict[s
         "mean": statistics.fmean(means),
         "is_upper_bound": bool(failed) and not floor.is_known,
         "interval": interval(means, bounded=all(0 <= reward <= 1 for of_task in rewards for reward in of_task)),
-        "pass_at": _pass_rates(tries, exam.pass_reward),
-        "pass_reward": exam.pass_reward,
+        "pass_at": _pass_rates(tries, evaluation.pass_reward),
+        "pass_reward": evaluation.pass_reward,
         "failed": failed,
         "lost": sum(each.ending == "lost" for each in outcomes),
         "without_replies": sum(each.ending == "finished" and not each.replies for each in outcomes),
         "missing": len(outcomes) - sum(map(len, tries)),
         "failure_reward": floor.reward,
         "error": error,
-        "calls": sum(each.calls + each.foreign_calls for each in outcomes),
-        "truncated_calls": None if exam.hosted else sum(each.truncated_calls for each in outcomes),
+        "calls": sum(each.calls + each.external_calls for each in outcomes),
+        "truncated_calls": None if evaluation.hosted else sum(each.truncated_calls for each in outcomes),
     }
 
 

@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 
 from agl_ray.cli.show import describe_advantage, describe_episode, describe_findings
-from agl_ray.loop.run_folder import read_json
-from agl_ray.loop.view import FolderView
+from agl_ray.runs.folder import read_json
+from agl_ray.runs.view import FolderView
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.utils.text import printable

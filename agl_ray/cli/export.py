@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agl_ray.cli.model_card import model_card
-from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.checkpoints import damage_of, remote_weights
-from agl_ray.loop.project import Project
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.view import FolderView
 from agl_ray.model.files import model_folder, weights_digest
+from agl_ray.runs.checkpoints import damage_of, remote_weights
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.history import Project
+from agl_ray.runs.view import FolderView
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
+from agl_ray.utils.concurrency import run_coroutine
 
 Page = list[dict[str, Any]]
 StepChoice = int | Literal["best"] | None
@@ -63,7 +63,7 @@ def model_of(run: RunFolder, checkpoint: Path, scratch: Path) -> Path:
     """Its Hugging Face folder, which for LoRA is written to `scratch`."""
     if (checkpoint / "model").is_dir():
         return checkpoint / "model"
-    from agl_ray.learner.lora import write_merged
+    from agl_ray.training.learner.lora import write_merged
 
     check_starting_weights(run)
     write_merged(checkpoint / "adapter", scratch)
@@ -106,7 +106,7 @@ def _export_weights(run: RunFolder, choice: StepChoice, kind: str, target: Path)
         raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
-    from agl_ray.chat import ChatCodec
+    from agl_ray.model.chat import ChatCodec
 
     steps, config = run.logged_steps(), run.read_config()
     with _written_aside(f"--{kind}", target) as aside, _still_kept(checkpoint):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.algorithm import VERL
-from agl_ray.algorithm.by_name import algorithm_of
+from agl_ray.algorithm.registry import algorithm_of
 from agl_ray.algorithm.verl.translate import is_verl_shaped
 from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config import Config

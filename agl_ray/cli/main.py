@@ -116,7 +116,7 @@ def serve(
 def status(run: RunArgument, as_json: AsJson = False) -> None:
     """Show a run's state, step and processes."""
     from agl_ray.cli.show import describe_status
-    from agl_ray.loop.view import FolderView
+    from agl_ray.runs.view import FolderView
 
     with _exit_codes():
         report = FolderView(run).status()
@@ -163,13 +163,13 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score a base model, a checkpoint or a hosted model."""
-    from agl_ray.cli.evaluate import Exam, describe, evaluate
+    from agl_ray.cli.evaluate import Evaluation, describe, evaluate
     from agl_ray.cli.export import read_step
 
     # What the agent or a library prints must not mix with the report.
     with _exit_codes(), redirect_stdout(sys.stderr):
-        exam = Exam(tasks, limit, samples, pass_reward, read_step(step), hosted, api_base)
-        report = evaluate(source, overrides or [], exam)
+        evaluation = Evaluation(tasks, limit, samples, pass_reward, read_step(step), hosted, api_base)
+        report = evaluate(source, overrides or [], evaluation)
     print(describe(report, as_json))
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import yaml
 
 from agl_ray import __version__
-from agl_ray.loop.history import AGENT_CODE, VAL_TASKS, Change
-from agl_ray.loop.run_folder import RunFolder
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.history import AGENT_CODE, VAL_TASKS, Change
 from agl_ray.types.training import Metrics
 
 _SETTINGS = (

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from agl_ray.litagent.imports import AgentName, resolve_agent
 from agl_ray.runner import LitAgentRunner
-from agl_ray.runner.crew import Crew, Supervisor
-from agl_ray.runner.members import ForkedRunner
+from agl_ray.runner.handles import ForkedWorker
+from agl_ray.runner.pool import WorkerPool, WorkerSpec
 from agl_ray.store import LightningStoreClient
 from agl_ray.tracer import AgentOpsTracer
 from agl_ray.utils.logs import setup_logging
@@ -15,12 +15,12 @@ from agl_ray.utils.logs import setup_logging
 
 def run_runners(agent: str, url: str, count: int, concurrency: int) -> None:
     store = LightningStoreClient(url)
-    crew = Crew(
+    worker_spec = WorkerSpec(
         resolve_agent(AgentName(agent, (Path.cwd(),))), LitAgentRunner(AgentOpsTracer(), concurrency=concurrency)
     )
     setup_logging(color=False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Running {agent} for {store.server_address}: processes {count}, rollouts in each {concurrency}.", flush=True)
-    supervisor = Supervisor(lambda _: ForkedRunner(crew, store, None), store)
+    supervisor = WorkerPool(lambda _: ForkedWorker(worker_spec, store, None), store)
     with suppress(KeyboardInterrupt), supervisor.running(count, grace_s=0):
         supervisor.failed.wait()

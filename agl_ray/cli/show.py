@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from agl_ray.findings import Finding
-from agl_ray.serving import access
-from agl_ray.types.training import Message
+from agl_ray.runs.findings import Finding
+from agl_ray.types.calls import Message
+from agl_ray.utils import access
 
 _ENDINGS = {"failed": "by its own doing", "lost": "not by the model's doing"}
 

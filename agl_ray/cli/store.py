@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from agl_ray.serving import HttpServer, listen
 from agl_ray.store import SqliteLightningStore
 from agl_ray.store.mongo import NO_MONGO
 from agl_ray.store.routes import store_app
 from agl_ray.types import InputError
+from agl_ray.utils.http import HttpServer, listen
 
 DEFAULT_FILE = Path("agl-store.db")
 

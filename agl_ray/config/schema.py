@@ -79,7 +79,7 @@ class Section(BaseModel):
     )
 
 
-class ModelConfig(Section):
+class PolicyConfig(Section):
     name: Text
     """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -380,7 +380,7 @@ class Config(Section):
     agent_config: dict[str, Any] | None = None
     """If `agent` names a class, its one argument."""
     command: CommandConfig = CommandConfig()
-    model: ModelConfig
+    model: PolicyConfig
     models: dict[Text, Declaration] = {}
     """Further names that the agent calls. Each is `policy`, `untrained`, `frozen` or `{hosted: ...}`."""
     data: DataConfig | None = None

@@ -13,10 +13,11 @@ from agl_ray.contrib.environments import Pool, Sight
 from agl_ray.contrib.prompts import ASK_FOR_TIP, History, Moment, as_reply, nearest_action, read_action
 from agl_ray.contrib.scienceworld import ScienceWorld
 from agl_ray.emitter import emit_reward, emit_tips, operation
-from agl_ray.emitter.operations import REWARD
 from agl_ray.litagent import LitAgent
+from agl_ray.traces.rewards import REWARD
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources, ToolUnavailableError
-from agl_ray.types.training import INTRINSIC, Message
+from agl_ray.types.calls import Message
+from agl_ray.types.training import INTRINSIC
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from agl_ray.contrib.env_config import Captioner
-from agl_ray.types.training import Message
+from agl_ray.types.calls import Message
 
 _INSTRUCTIONS = {
     "naive": "You play a text game. Reply with one action, and nothing else.",

@@ -16,11 +16,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from agl_ray.dashboard.views import View
-from agl_ray.serving import Refusal, access
-from agl_ray.serving.bodies import strict_json
 from agl_ray.types import InputError, RolloutMode, RolloutStatus
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.training import Metrics
+from agl_ray.utils import access
+from agl_ray.utils.access import Refusal
+from agl_ray.utils.http import strict_json
 
 MOST_POINTS = 400  # of a curve
 _STATIC = Path(__file__).with_name("static")

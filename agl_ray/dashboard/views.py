@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
-from agl_ray.findings import Finding
+from agl_ray.runs.findings import Finding
 from agl_ray.types.training import Metrics
 
 if TYPE_CHECKING:

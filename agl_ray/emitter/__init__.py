@@ -5,20 +5,19 @@ from agl_ray.emitter.annotations import (
     emit_exception,
     emit_message,
     emit_object,
+    emit_tips,
     get_message_value,
     get_object_value,
 )
 from agl_ray.emitter.operations import operation
-from agl_ray.emitter.rewards import (
-    emit_reward,
+from agl_ray.emitter.rewards import emit_reward, reward
+from agl_ray.traces.rewards import (
     find_final_reward,
     find_reward_spans,
     get_reward_value,
     get_rewards_from_span,
     is_reward_span,
-    reward,
 )
-from agl_ray.emitter.tips import emit_tips
 
 __all__ = [
     "emit_annotation",

@@ -4,14 +4,14 @@ import base64
 import json
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agl_ray.tracer.active import active_trace
+from agl_ray.traces.rewards import ANNOTATION, TIPS
 from agl_ray.types import Attributes, SpanCoreFields
 from agl_ray.types.attributes import as_attributes
 
-ANNOTATION = "agentlightning.annotation"
 _MESSAGE, _OBJECT = "agentlightning.message", "agentlightning.object"
 _LITERALS: dict[str, Callable[[str], Any]] = {
     "str": str,
@@ -83,3 +83,11 @@ def emit_exception(
         "stacktrace": "".join(traceback.format_exception(exception)),
     }
     emit("agentlightning.exception", as_attributes({"exception": fields}) | as_attributes(attributes), propagate)
+
+
+def emit_tips(bucket: str, entries: Sequence[tuple[str, str]]) -> None:
+    """Each entry is a situation and its tip. Later steps recall them for like situations in `bucket`."""
+    pairs = all(isinstance(entry, tuple | list) and [*map(type, entry)] == [str, str] for entry in entries)
+    if not (pairs and isinstance(bucket, str)):
+        raise TypeError("emit_tips takes a bucket's name, and a list of (situation, tip), all of them strings.")
+    emit(ANNOTATION, {TIPS: json.dumps({"bucket": bucket, "entries": list(entries)})}, propagate=True)

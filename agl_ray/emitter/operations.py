@@ -7,12 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from agl_ray.tracer.active import active_trace
+from agl_ray.traces.rewards import REWARD
+from agl_ray.traces.tree import OPERATION, OPERATION_NAME
 from agl_ray.types import Span, SpanCoreFields
 from agl_ray.types.attributes import as_attributes
-
-OPERATION = "agentlightning.operation"
-OPERATION_NAME = f"{OPERATION}.name"
-REWARD = "agentlightning.reward"  # a reward's attributes, and the name of an operation that is a judge
 
 
 def enclosing(name: str, attributes: Mapping[str, Any], propagate: bool, is_judge: bool) -> AbstractContextManager[Any]:

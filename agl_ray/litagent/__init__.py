@@ -1,6 +1,7 @@
-"""Agents: the `LitAgent` class and the `@rollout` decorator."""
+"""Agents: the `LitAgent` class, the `@rollout` decorator, and agents that are commands."""
 
 from agl_ray.litagent.agent import LitAgent
+from agl_ray.litagent.command import CommandAgent, run_command
 from agl_ray.litagent.functional import FunctionalLitAgent, llm_rollout, prompt_rollout, rollout
 
-__all__ = ["FunctionalLitAgent", "LitAgent", "llm_rollout", "prompt_rollout", "rollout"]
+__all__ = ["CommandAgent", "FunctionalLitAgent", "LitAgent", "llm_rollout", "prompt_rollout", "rollout", "run_command"]

@@ -1,5 +1,6 @@
 """An agent that is a command line, scored by another."""
 
+import asyncio
 import json
 import math
 import os
@@ -11,12 +12,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from subprocess import CompletedProcess
-from typing import Any
+from typing import IO, Any
 
 from agl_ray.config.secrets import secret_in
 from agl_ray.litagent.agent import LitAgent
 from agl_ray.litagent.arguments import INTERPRETER, SCRIPT, filled, parts_of, refuse_task_as_code, task_paths
-from agl_ray.litagent.processes import run_command
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
 from agl_ray.types.errors import RewardError, ToolUnavailableError
 
@@ -25,6 +25,7 @@ _HARMLESS = re.compile(
     r"PYTHONPATH|LD_LIBRARY_PATH|JAVA_HOME"
 )
 _NO_FIELDS = " If it reads the task from AGL_TASK_FILE, name the fields in command.fields."
+_KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class CommandAgent(LitAgent[Any]):
@@ -139,3 +140,40 @@ def _reward(verdict: CompletedProcess[str]) -> float:
 
 def _tail(ran: CompletedProcess[str]) -> str:
     return f"Its output ended:\n{ran.stdout[-1000:]}{ran.stderr[-3000:]}".rstrip()
+
+
+async def run_command(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> CompletedProcess[str]:
+    """Runs it without a shell or input. All that it started ends when it exits, times out or is cancelled.
+
+    Raises TimeoutError at the timeout. Of each output stream, the last MiB is returned.
+    """
+    arguments = [os.fspath(part) for part in command]
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        keeper = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", str(_KEEPER), *arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=cwd,
+            env=env,
+            start_new_session=True,  # a signal to our group must not take it before it has cleaned up
+        )
+        try:
+            async with asyncio.timeout(timeout):
+                code = await keeper.wait()
+        finally:
+            assert keeper.stdin
+            keeper.stdin.close()
+            await keeper.wait()
+        return CompletedProcess(arguments, code, _text_of(stdout), _text_of(stderr))
+
+
+def _text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")

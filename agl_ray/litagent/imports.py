@@ -1,11 +1,7 @@
 """Imports the agent that a config names, and checks that it is one."""
 
-import difflib
-import importlib
 import inspect
-import sys
 import traceback
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +9,7 @@ from typing import Any
 from agl_ray.litagent.agent import LitAgent, overrides
 from agl_ray.litagent.functional import FunctionalLitAgent
 from agl_ray.types import InputError
+from agl_ray.utils.imports import import_named
 
 SCRIPT_MODULE = "__agl_main__"  # the user's script, as a worker imports it
 
@@ -64,38 +61,3 @@ def resolve_agent(agent: Any) -> LitAgent[Any]:
     if inspect.iscoroutinefunction(agent.rollout):
         raise InputError(f"{label} {type(agent).__name__}.rollout is async. Rename it to rollout_async.")
     return agent
-
-
-def import_named(key: str, name: str, folders: Sequence[Path] = ()) -> Any:
-    """What `module:attribute` or `file.py:attribute` names. `key` is the config key that errors begin with."""
-    module_name, _, attribute = name.rpartition(":")
-    if not (module_name and attribute):
-        raise InputError(f"{key}: {name!r} must have the form module:attribute, such as my_module:solve.")
-    folders = folders or [Path.cwd()]
-    if module_name.endswith(".py"):
-        file = next((folder / module_name for folder in folders if (folder / module_name).is_file()), None)
-        if file is None:
-            raise InputError(f"{key}: there is no file {module_name} beside the config or in the working folder.")
-        folders, module_name = [file.parent, *folders], file.stem
-        loaded = getattr(sys.modules.get(module_name), "__file__", None)
-        if loaded and Path(loaded).resolve() != file.resolve():
-            del sys.modules[module_name]  # another file of the same name
-    sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
-    try:
-        module = importlib.import_module(module_name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            places = " or ".join(dict.fromkeys(map(str, folders)))
-            raise InputError(f"{key}: there is no module {module_name} in {places}. Check the name.") from None
-        raise InputError(f"{key}: importing {module_name} failed. Mend this:\n{_own_traceback(error)}") from None
-    if not hasattr(module, attribute):
-        guesses = difflib.get_close_matches(attribute, dir(module), n=1)
-        cure = f"Did you mean {guesses[0]}?" if guesses else "Check the name after the colon."
-        raise InputError(f"{key}: {module_name} ({getattr(module, '__file__', None)}) has no {attribute}. {cure}")
-    return getattr(module, attribute)
-
-
-def _own_traceback(error: BaseException) -> str:
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack[1:] if "importlib" not in frame.filename]
-    return "".join(report.format()).rstrip()

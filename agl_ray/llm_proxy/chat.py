@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from agl_ray.types.training import CallTry, Message, Reply, Tool
+from agl_ray.types.calls import CallTry, Message, Reply, Tool
 
 T = TypeVar("T")
 

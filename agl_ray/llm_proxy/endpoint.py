@@ -8,7 +8,7 @@ from agl_ray.llm_proxy.chat import Caller, ChatError
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
 from agl_ray.llm_proxy.formats.fields import Fields, Json, check, unsupported
 from agl_ray.llm_proxy.hosted import HostedModels
-from agl_ray.tracer.chat_spans import RECORDED
+from agl_ray.traces.chat_spans import RECORDED
 from agl_ray.types.errors import UnknownIdError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 
 from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat
-from agl_ray.serving import Refusal
+from agl_ray.utils.access import Refusal
 
 _CODES = {401: "invalid_api_key", 403: "browser_request", 413: "request_too_large"}
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from agl_ray.llm_proxy.chat import Caller, ChatError, hung_up_error, unknown_attempt_error
 from agl_ray.llm_proxy.lite import import_litellm
 from agl_ray.store import LightningStore
-from agl_ray.store.call_spans import bare_span
-from agl_ray.tracer import chat_spans
+from agl_ray.traces import chat_spans
+from agl_ray.traces.chat_spans import bare_span
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from agl_ray.config import Config
 from agl_ray.config.schema import HostedModelConfig
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
-from agl_ray.serving import LOOPBACK
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError, ProxyLLM
+from agl_ray.utils.access import LOOPBACK
 
 if TYPE_CHECKING:
     from agl_ray.llm_proxy.endpoint import Recall
@@ -47,8 +47,8 @@ def _entry(name: str, model: HostedModelConfig) -> ModelConfig:
 
 
 def policy_recorder(config: Config, store: LightningStore, run_id: str, generate: "Generate") -> "Recorder":
-    from agl_ray.chat import ChatCodec
     from agl_ray.llm_proxy.recorder import Recorder
+    from agl_ray.model.chat import ChatCodec
     from agl_ray.model.files import model_folder
 
     codec = ChatCodec(model_folder(config.model.name, weights=False), config.sampler.max_context)

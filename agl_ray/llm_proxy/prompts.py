@@ -3,11 +3,11 @@
 import secrets
 from dataclasses import dataclass
 
-from agl_ray.chat import ChatCodec, Prompt
 from agl_ray.llm_proxy.chat import ChatError, ChatRequest
 from agl_ray.llm_proxy.formats.fields import invalid
 from agl_ray.llm_proxy.formats.openai_chat import tool_call
-from agl_ray.types.training import Message, Reply
+from agl_ray.model.chat import ChatCodec, Prompt
+from agl_ray.types.calls import Message, Reply
 
 Notices = dict[str, str]
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig, check_model_list
 from agl_ray.llm_proxy.lite import import_litellm
-from agl_ray.serving import LOOPBACK, HttpServer, access, listen, url_of
 from agl_ray.store import LightningStore
 from agl_ray.types import LLM, InputError, ProxyLLM
+from agl_ray.utils import access
+from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.http import HttpServer, listen, url_of
 
 _CALLBACKS = ("return_token_ids", "opentelemetry", "logprobs")
 _MIDDLEWARES = ("rollout_attempt", "stream_conversion")

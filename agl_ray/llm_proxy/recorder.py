@@ -10,15 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from agl_ray.chat import ChatCodec, Prompt
-from agl_ray.chat.escaping import after, unescaped
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
 from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text, read_answer
+from agl_ray.model.chat import ChatCodec, Prompt
+from agl_ray.model.chat.escaping import after, unescaped
 from agl_ray.store import LightningStore
-from agl_ray.tracer.chat_spans import response_id
+from agl_ray.traces.chat_spans import response_id
+from agl_ray.types.calls import (
+    FROZEN,
+    Call,
+    CallRecord,
+    CallReservation,
+    Ids,
+    Message,
+    Origin,
+    Reply,
+    Sampling,
+    Weights,
+)
 from agl_ray.types.statuses import Role
-from agl_ray.types.training import FROZEN, Call, CallRecord, CallTicket, Ids, Message, Origin, Reply, Sampling, Weights
 
 # (prompt, sampling, the oldest weights that will do, a key that keeps related calls on one replica) -> (reply, version)
 Generate = Callable[[Ids, Sampling, Weights, str | None], Awaitable[tuple[Reply, int]]]
@@ -31,7 +42,7 @@ class _Exchange:
     """One choice of a call in progress."""
 
     request: ChatRequest
-    ticket: CallTicket
+    reservation: CallReservation
     origin: Origin
     notices: Notices
     began: float = field(default_factory=time.time)
@@ -43,7 +54,7 @@ class _Exchange:
     @property
     def is_left_alone(self) -> bool:
         """Whether it is known already that the call will not be trained on."""
-        return self.origin.is_side_call or self.origin.is_of_other_agent(self.ticket.agent_match)
+        return self.origin.is_side_call or self.origin.is_of_other_agent(self.reservation.agent_match)
 
 
 class Recorder:
@@ -78,7 +89,7 @@ class Recorder:
         ]
         responses: list[ChatResponse] = []
         try:
-            if undeclared and (first := exchanges[0].ticket.policy_name) and first != undeclared:
+            if undeclared and (first := exchanges[0].reservation.policy_name) and first != undeclared:
                 raise _second_name(first, undeclared, self.model_name)
             for exchange in exchanges:
                 await self._prepare(exchange, caller)
@@ -94,12 +105,12 @@ class Recorder:
                 exchanges[0].notices[code] = f"A call got no reply. {error}"
             if attempt:
                 for exchange in exchanges[: len(responses)]:
-                    await self._store.withdraw_call(*attempt, exchange.ticket.sequence_id)
+                    await self._store.withdraw_call(*attempt, exchange.reservation.sequence_id)
             raise
         finally:
             for exchange in exchanges:
                 if attempt and exchange.notices:
-                    sequence_id = exchange.ticket.sequence_id
+                    sequence_id = exchange.reservation.sequence_id
                     await self._store.add_notices(*attempt, sequence_id, exchange.notices, origin.is_side_call)
 
     async def count_tokens(self, request: ChatRequest) -> int:
@@ -108,18 +119,18 @@ class Recorder:
     async def history(self, attempt: AttemptKey, sequence_id: int) -> list[Message]:
         return await self._store.get_call_messages(*attempt, sequence_id)
 
-    async def _ticket(self, caller: Caller, name: str | None, choice: int) -> CallTicket:
+    async def _ticket(self, caller: Caller, name: str | None, choice: int) -> CallReservation:
         if caller.attempt is None:
             weights = await self._store.get_weights(self._run_id)
-            return CallTicket(0, False, None, secrets.randbits(56), None, weights, {}, keeps_temperature=True)
+            return CallReservation(0, False, None, secrets.randbits(56), None, weights, {}, keeps_temperature=True)
         sent = caller.sent and replace(caller.sent, digest=f"{caller.sent.digest}/{choice}")
         try:
-            ticket = await self._store.begin_call(self._run_id, *caller.attempt, name, sent)
+            reservation = await self._store.begin_call(self._run_id, *caller.attempt, name, sent)
         except ValueError:
             raise unknown_attempt_error() from None
-        if ticket is None:
+        if reservation is None:
             raise _ended()
-        return ticket
+        return reservation
 
     async def _prepare(self, exchange: _Exchange, caller: Caller) -> None:
         request, codec = exchange.request, self.codec
@@ -138,7 +149,7 @@ class Recorder:
         if request.tool_choice == "required" or request.schema is not None:
             grammar = await asyncio.to_thread(grammar_for, codec, request, exchange.prompt)
         max_tokens, temperature = self._max_tokens(exchange), self._temperature(exchange)
-        exchange.sampling = Sampling(max_tokens, temperature, exchange.ticket.seed, codec.stop_ids, grammar)
+        exchange.sampling = Sampling(max_tokens, temperature, exchange.reservation.seed, codec.stop_ids, grammar)
 
     def _text(self, request: ChatRequest, notices: Notices) -> str:
         given = request.bare_prompt
@@ -154,7 +165,7 @@ class Recorder:
     async def _ids(self, text: str, exchange: _Exchange, caller: Caller) -> Ids:
         if isinstance(given := exchange.request.bare_prompt, list):
             return np.array(given, np.int32)
-        earlier, attempt = exchange.ticket.earlier, caller.attempt
+        earlier, attempt = exchange.reservation.earlier, caller.attempt
         if attempt and (parent := self.codec.find_continued(unescaped(text), earlier)) is not None:
             before, tail = await self._store.get_call_ids(*attempt, parent), after(text, earlier[parent].length)
             if (ids := await caller.compute(self.codec.extend, before, tail)) is not None:
@@ -170,11 +181,11 @@ class Recorder:
         return ChatError(400, "context_length_exceeded", message, "messages")
 
     def _temperature(self, exchange: _Exchange) -> float:
-        key = "temperature" if exchange.ticket.training else "val_temperature"
+        key = "temperature" if exchange.reservation.training else "val_temperature"
         ours, theirs = getattr(self._config, key), exchange.request.temperature
         if theirs is None:
             return _API_TEMPERATURE if ours is None or exchange.origin.is_side_call else ours
-        if ours is None or exchange.ticket.keeps_temperature or exchange.is_left_alone:
+        if ours is None or exchange.reservation.keeps_temperature or exchange.is_left_alone:
             return theirs if theirs >= 0.01 else 0  # dividing by less could overflow
         if theirs != ours:
             exchange.notices[key] = f"The agent's temperature {theirs} is overridden by sampler.{key}={ours}."
@@ -193,14 +204,14 @@ class Recorder:
         return min(wanted, limit)
 
     async def _sample(self, exchanges: list[_Exchange], caller: Caller) -> list[tuple[Reply, int]]:
-        ticket = exchanges[0].ticket
-        weights = FROZEN if exchanges[0].origin.role == "frozen" else ticket.weights
+        reservation = exchanges[0].reservation
+        weights = FROZEN if exchanges[0].origin.role == "frozen" else reservation.weights
         each = [
-            asyncio.ensure_future(self._generate(one.prompt.ids, one.sampling, weights, ticket.group_id))
+            asyncio.ensure_future(self._generate(one.prompt.ids, one.sampling, weights, reservation.group_id))
             for one in exchanges
         ]
         try:
-            await self._wait(asyncio.gather(*each, return_exceptions=True), ticket, caller)
+            await self._wait(asyncio.gather(*each, return_exceptions=True), reservation, caller)
         finally:
             unfinished = [task for task in each if task.cancel()]
         if caller.hung_up.done():
@@ -213,26 +224,28 @@ class Recorder:
             raise ChatError(503, "sampler_error", f"The sampler failed: {error}") from error
         return [task.result() for task in each]
 
-    async def _wait(self, work: asyncio.Future[Any], ticket: CallTicket, caller: Caller) -> None:
+    async def _wait(self, work: asyncio.Future[Any], reservation: CallReservation, caller: Caller) -> None:
         """Until the work is done, the agent hangs up or the attempt's time is over."""
 
         async def ends_within(seconds: float | None) -> bool:
             awaited: list[asyncio.Future[Any]] = [work, caller.hung_up]
             return bool((await asyncio.wait(awaited, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0])
 
-        if caller.attempt is None or ticket.deadline is None or ticket.time_limit is None:
+        if caller.attempt is None or reservation.deadline is None or reservation.time_limit is None:
             await ends_within(None)
             return
         # If one reply takes half of all the time, a timeout is the sampler's doing. It is noted before it can come.
-        if ticket.time_limit / 2 < ticket.deadline - time.time() and not await ends_within(ticket.time_limit / 2):
+        if reservation.time_limit / 2 < reservation.deadline - time.time() and not await ends_within(
+            reservation.time_limit / 2
+        ):
             slow = {"sampler_slow": "The sampler took more than half of rollout.timeout_s over one reply."}
-            await self._store.add_notices(*caller.attempt, ticket.sequence_id, slow)
-        await ends_within(ticket.deadline - time.time())
+            await self._store.add_notices(*caller.attempt, reservation.sequence_id, slow)
+        await ends_within(reservation.deadline - time.time())
 
     async def _record(
         self, exchange: _Exchange, sampled: Reply, version: int, attempt: AttemptKey | None, traced_as: str | None
     ) -> ChatResponse:
-        prompt, sampling, sequence_id = exchange.prompt, exchange.sampling, exchange.ticket.sequence_id
+        prompt, sampling, sequence_id = exchange.prompt, exchange.sampling, exchange.reservation.sequence_id
         answer = read_answer(self.codec, exchange.request, prompt, sampled, exchange.notices)
         reply, message = answer.reply, answer.message
         if attempt:
@@ -271,7 +284,7 @@ def _span_of(caller: Caller, choice: int) -> str | None:
 
 def _forked(exchange: _Exchange) -> bool:
     """Whether the last reply in the history, after earlier calls, had to be tokenised afresh."""
-    request, earlier = exchange.request, exchange.ticket.earlier
+    request, earlier = exchange.request, exchange.reservation.earlier
     history = request.messages[:-1] if request.continues else request.messages
     replies = [place for place, message in enumerate(history, 1) if message["role"] == "assistant"]
     reused = 0 if exchange.parent is None else earlier[exchange.parent].messages

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 
-from agl_ray.types.training import Channel
+from agl_ray.types.calls import Channel
 
 
 def send(folder: Path, channel: Channel, listener: int, device: torch.device) -> None:

@@ -19,7 +19,7 @@ _CALLERS = tuple(str(Path(__file__).parents[1] / package) for package in ("runne
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     """What agent code returned or raised. As a value, so that not even SystemExit can reach an event loop."""
 
     result: Any = None
@@ -28,7 +28,7 @@ class Ending:
 
 @dataclass
 class Job:
-    ending: Future[Ending]
+    ending: Future[JobResult]
     thread: threading.Thread
     task: asyncio.Task[None] | None = None
 
@@ -74,9 +74,9 @@ class Jobs:
     def _start_sync(self, function: Callable[[], Any]) -> Job:
         def run() -> None:
             try:
-                job.ending.set_result(Ending(function()))
+                job.ending.set_result(JobResult(function()))
             except BaseException as error:
-                job.ending.set_result(Ending(error=error))
+                job.ending.set_result(JobResult(error=error))
 
         job = Job(
             Future(), threading.Thread(target=contextvars.copy_context().run, args=(run,), name="agent", daemon=True)
@@ -89,9 +89,9 @@ class Jobs:
             job.task = asyncio.current_task()
             try:
                 # It may have been given up while another agent blocked the loop.
-                job.ending.set_result(Ending(None if job in self._abandoned else await function()))
+                job.ending.set_result(JobResult(None if job in self._abandoned else await function()))
             except BaseException as error:
-                job.ending.set_result(Ending(error=error))
+                job.ending.set_result(JobResult(error=error))
 
         if self._concurrency == 1:
             job = Job(Future(), threading.current_thread())

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import psutil
 
 from agl_ray.store import LightningStore
-from agl_ray.tracer.background import in_background
 from agl_ray.types import AttemptedRollout
+from agl_ray.utils.concurrency import in_background
 
 logger = logging.getLogger(__name__)
 _RENEW_S = 2.0

@@ -1,18 +1,27 @@
-"""Keeps an agent's calls on their way to the proxy."""
+"""The connections of an agent's HTTP clients: web proxies, TLS certificates, and our own proxy's outages."""
 
 import asyncio
+import functools
 import http.client
+import importlib
 import json
 import math
 import os
+import ssl
+import threading
 import time
 import urllib.request
+from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
+from agl_ray.tracer.origin import HTTP_LIBRARIES
 from agl_ray.types import NamedResources, ProxyLLM
 
 _RESTART_S = 30  # far longer than the proxy takes to restart
+# An HTTP/2 client is left alone too, since each connection writes its protocols into the context.
+_DEFAULTS = {"verify": True, "cert": None, "trust_env": True, "http2": False}
 
 
 def bypass_web_proxies() -> None:
@@ -65,3 +74,33 @@ async def _is_listening(host: str | None, port: int | None) -> bool:
         return False
     writer.close()
     return True
+
+
+def share_default_certificates() -> None:
+    """Among this process's clients with the default TLS settings. Reading them is nearly all that a client costs."""
+    for name in HTTP_LIBRARIES:
+        with suppress(ImportError):
+            library = importlib.import_module(name)
+            context = _remembered(library.create_ssl_context)
+            for transport in (library.HTTPTransport, library.AsyncHTTPTransport):
+                transport.__init__ = _defaulting_to(context, transport.__init__)
+
+
+def _remembered(create: Callable[[], ssl.SSLContext]) -> Callable[[], ssl.SSLContext]:
+    by_source, lock = functools.cache(lambda *source: create()), threading.Lock()
+
+    def context() -> ssl.SSLContext:
+        with lock:  # or each of the first rollouts would make its own
+            return by_source(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+    return context
+
+
+def _defaulting_to(context: Callable[[], ssl.SSLContext], init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def sharing(self: Any, *unnamed: Any, **options: Any) -> None:
+        if not unnamed and all(options.get(key, usual) is usual for key, usual in _DEFAULTS.items()):
+            options["verify"] = context()
+        init(self, *unnamed, **options)
+
+    return sharing

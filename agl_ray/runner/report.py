@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agl_ray.emitter import emit_reward, get_reward_value
-from agl_ray.runner.jobs import Ending, agent_frames
+from agl_ray.runner.jobs import JobResult, agent_frames
 from agl_ray.types import AttemptStatus, Span, SpanCoreFields
 from agl_ray.types.errors import RewardError, StoreUnavailableError, ToolUnavailableError
 from agl_ray.types.statuses import Fault
@@ -28,7 +28,7 @@ class Report:
         return {key: value for key, value in (("error", self.error_text), ("fault", self.fault)) if value}
 
 
-def report_on(ending: Ending, our_path: str) -> Report:
+def report_on(ending: JobResult, our_path: str) -> Report:
     if ending.error:
         return report_on_error(ending.error, fault_of(ending.error, our_path))
     try:

@@ -10,18 +10,17 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from agl_ray.litagent import LitAgent
-from agl_ray.litagent.agent import entry_point
-from agl_ray.litagent.copies import copy_agent
+from agl_ray.litagent.agent import copy_agent, entry_point
 from agl_ray.runner.base import Runner, worker_name
 from agl_ray.runner.jobs import Job, Jobs
 from agl_ray.runner.leases import Leases
 from agl_ray.runner.network import bypass_web_proxies, had_trouble, wait_for_proxies
 from agl_ray.runner.report import Report, report_on, report_on_error
-from agl_ray.serving import access
 from agl_ray.store import LightningStore
 from agl_ray.tracer import Tracer
 from agl_ray.tracer.active import active_trace
 from agl_ray.types import AttemptedRollout, ExecutionEvent, Hook, NamedResources, ProxyLLM, Rollout, RolloutMode
+from agl_ray.utils import access
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -1,9 +1,9 @@
 """The store: the durable record of rollouts, their spans and calls, and the steps that trained on them."""
 
 from agl_ray.store.base import LightningStore
-from agl_ray.store.client import LightningStoreClient
-from agl_ray.store.server import LightningStoreServer
-from agl_ray.store.sqlite import InMemoryLightningStore, LightningStoreThreaded, SqliteLightningStore
+from agl_ray.store.client_server import LightningStoreClient, LightningStoreServer
+from agl_ray.store.memory import InMemoryLightningStore, LightningStoreThreaded
+from agl_ray.store.sqlite import SqliteLightningStore
 
 __all__ = [
     "InMemoryLightningStore",

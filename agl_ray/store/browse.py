@@ -4,12 +4,13 @@ import json
 import re
 from typing import Any
 
-from agl_ray.emitter import get_reward_value
 from agl_ray.store import calls, lifecycle, outcomes, spans
 from agl_ray.store.database import Database, Row
-from agl_ray.tracer import chat_spans
+from agl_ray.traces import chat_spans
+from agl_ray.traces.rewards import get_reward_value
 from agl_ray.types import RolloutMode, RolloutStatus, Span
-from agl_ray.types.training import CallRecord, Group, Message, Turn
+from agl_ray.types.calls import CallRecord, Message
+from agl_ray.types.training import Group, Turn
 
 PAGE = 50
 MOST_COUNTED = 10_000

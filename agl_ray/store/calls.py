@@ -9,11 +9,10 @@ import numpy as np
 
 from agl_ray.store import lifecycle
 from agl_ray.store.database import Database, Row
-from agl_ray.types.errors import UnknownIdError
-from agl_ray.types.training import (
+from agl_ray.types.calls import (
     Call,
     CallRecord,
-    CallTicket,
+    CallReservation,
     CallTry,
     Ids,
     Message,
@@ -23,6 +22,7 @@ from agl_ray.types.training import (
     Weights,
     shared_length,
 )
+from agl_ray.types.errors import UnknownIdError
 
 _WHERE_ATTEMPT = "WHERE rollout_id = ? AND attempt_id = ?"
 _OF_ATTEMPT = f"FROM calls {_WHERE_ATTEMPT}"
@@ -47,7 +47,7 @@ def next_sequence_id(db: Database, rollout_id: str) -> int:
 
 def begin_call(
     db: Database, run_id: str, rollout_id: str, attempt_id: str, name: str | None = None, sent: CallTry | None = None
-) -> CallTicket | None:
+) -> CallReservation | None:
     """Reserves a call's place among the spans. None if the attempt no longer counts.
 
     `name` is the model that the call asks for, unless the config declares it.
@@ -70,7 +70,7 @@ def begin_call(
         _note_try(db, rollout_id, attempt_id, sequence_id, sent)
     timeout = rollout["config"]["timeout_seconds"]
     earlier = db.all(f"SELECT sequence_id, {', '.join(_TRANSCRIPT)} {_OF_ATTEMPT} AND received", rollout_id, attempt_id)
-    return CallTicket(
+    return CallReservation(
         sequence_id=sequence_id,
         training=rollout["mode"] == "train",
         group_id=rollout_id if is_episode else rollout["group_id"],  # an episode's group is not known yet

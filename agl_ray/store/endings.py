@@ -5,7 +5,7 @@ model, so the rollout is tried again.
 """
 
 from agl_ray.store.database import Database
-from agl_ray.tracer.chat_spans import AS_POLICY, FROM_PROXY
+from agl_ray.traces.chat_spans import AS_POLICY, FROM_PROXY
 from agl_ray.types import Attempt, AttemptStatus
 from agl_ray.types.statuses import Ending
 

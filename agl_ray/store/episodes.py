@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from agl_ray.emitter import emit_reward
-from agl_ray.rl.advantages import differ
 from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts, steps
 from agl_ray.store.database import Database, Row
+from agl_ray.traces.rewards import reward_span
 from agl_ray.types import Attempt, RolloutConfig, RolloutMode
 from agl_ray.types.episodes import BatchRule, OpenEpisode, Pool
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.statuses import Fault
+from agl_ray.types.training import differ
 
 # A pool this many times a batch is trained on as it is, so that no mix of tasks can keep a step waiting for ever.
 _OVERFLOW = {"tasks": 2, "episodes": 2, "non_dummy_tasks": 8}
@@ -101,7 +101,7 @@ def end_episode(
     rollouts.update_rollout(db, rollout_id, input=task, metadata=metadata)
     report = {"report_id": report_id}
     if error is None:
-        earned = [] if reward is None else [emit_reward(reward, propagate=False)]
+        earned = [] if reward is None else [reward_span(reward)]
         attempts.finish_attempt(db, *ids, "succeeded", last_spans=earned, metadata=report)
     else:
         attempts.finish_attempt(db, *ids, "failed", metadata=report | {"error": error, "fault": fault})

@@ -5,7 +5,8 @@ from typing import Any
 
 from agl_ray.store import calls, lifecycle, outcomes
 from agl_ray.store.database import Database, Row
-from agl_ray.types.training import CallRecord, Outcome, Turn
+from agl_ray.types.calls import CallRecord
+from agl_ray.types.training import Outcome, Turn
 
 _PAGE, _PAGE_TOKENS = 200, 100_000  # a page ends at whichever comes first
 

@@ -10,11 +10,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from agl_ray.serving import Refusal
 from agl_ray.store import wire
 from agl_ray.store.base import LightningStore
 from agl_ray.types import Attributes, Event, Link, OtelResource, Span, SpanContext, TraceStatus
 from agl_ray.types.attributes import sanitize_attributes
+from agl_ray.utils.access import Refusal
 
 PROTOBUF = "application/x-protobuf"
 ROLLOUT_ID, ATTEMPT_ID = "agentlightning.rollout_id", "agentlightning.attempt_id"

@@ -6,16 +6,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from agl_ray.adapter.tree import SpanTree, rewards_in_sequence
-from agl_ray.adapter.turns import place_rewards
-from agl_ray.emitter import find_reward_spans
-from agl_ray.emitter.tips import TIPS
-from agl_ray.store import call_spans, calls, endings, lifecycle, spans
+from agl_ray.store import calls, endings, lifecycle, spans
 from agl_ray.store.database import Database, Row
-from agl_ray.tracer.chat_spans import is_call
+from agl_ray.traces import chat_spans
+from agl_ray.traces.chat_spans import is_call
+from agl_ray.traces.reward_placement import place_rewards
+from agl_ray.traces.rewards import TIPS, find_reward_spans
+from agl_ray.traces.tree import SpanTree, rewards_in_sequence
 from agl_ray.types import Span
+from agl_ray.types.calls import Call, CallRecord
 from agl_ray.types.statuses import Ending
-from agl_ray.types.training import Call, CallRecord, Outcome, Tips, Trajectory
+from agl_ray.types.training import Outcome, Tips, Trajectory
 
 _TIPS = TypeAdapter(Tips)
 _SILENT_ENDINGS = {
@@ -78,7 +79,7 @@ def outcome_of(db: Database, rollout_id: str, status: Any) -> Outcome:
         summed_reward=sum(filter(None, rewards_in_sequence(trained, stored, others))),
         calls=len(trained),
         excluded_calls=len(rows) - len(trained),
-        foreign_calls=sum(map(is_call, stored)),
+        external_calls=sum(map(is_call, stored)),
         **{name: total(name) for name in ("truncated_calls", "forked_calls", "prompt_tokens", "sampled_tokens")},
         oldest_version=min((rows[span.sequence_id]["version"] for span in trained), default=None),
         turns=placed.turns,
@@ -126,7 +127,7 @@ def _trained_calls(
     """Those of the agents that the group's `agent_match` names, and those of the others. A judge's are in neither."""
     pattern = db.value("SELECT agent_match FROM rollouts JOIN groups USING (group_id) WHERE rollout_id = ?", rollout_id)
     recorded = [
-        call_spans.bare_span(rollout_id, attempt_id, number, row["start_time"], row["end_time"], row["traced_as"])
+        chat_spans.bare_span(rollout_id, attempt_id, number, row["start_time"], row["end_time"], row["traced_as"])
         for number, row in sorted(rows.items())
     ]
     tree = SpanTree([*stored, *recorded])

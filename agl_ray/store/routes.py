@@ -14,11 +14,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from agl_ray.dashboard import dashboard_routes, views_of_store
-from agl_ray.serving import Refusal, access, read_body
-from agl_ray.serving.bodies import strict_json
 from agl_ray.store import otlp, wire
 from agl_ray.store.base import OPERATIONS, LightningStore
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.utils import access
+from agl_ray.utils.access import Refusal
+from agl_ray.utils.http import read_body, strict_json
 
 logger = logging.getLogger(__name__)
 Handler = Callable[[Request, bytes], Awaitable[Response]]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from agl_ray.emitter import get_reward_value
-from agl_ray.store import call_spans, calls, lifecycle
+from agl_ray.store import calls, lifecycle
 from agl_ray.store.database import Database
 from agl_ray.store.paging import FilterLogic, Page, check_logic, read_page
+from agl_ray.traces import chat_spans
+from agl_ray.traces.rewards import get_reward_value
 from agl_ray.types import PaginatedResult, Span
 from agl_ray.types.spans import AnySpan
 
@@ -101,7 +102,7 @@ def _read_spans(db: Database, rollout_id: str, attempt_id: str | None) -> list[S
     spans: list[Span] = []
     for each in attempt_ids:
         spans += stored_spans(db, rollout_id, each)
-        spans += [call_spans.as_span(rollout_id, each, record) for record in calls.get_calls(db, rollout_id, each)]
+        spans += [chat_spans.as_span(rollout_id, each, record) for record in calls.get_calls(db, rollout_id, each)]
     return spans
 
 

@@ -8,11 +8,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agl_ray.emitter import emit_reward
 from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts
 from agl_ray.store.database import Database
+from agl_ray.traces.rewards import reward_span
 from agl_ray.types import RolloutConfig, RolloutMode
-from agl_ray.types.training import CallRecord, Group, Notice
+from agl_ray.types.calls import CallRecord, Notice
+from agl_ray.types.training import Group
 
 _BATCH = (
     "groups JOIN rollouts USING (group_id) "
@@ -84,7 +85,7 @@ def add_given_batch(db: Database, run_id: str, step: int, given: Sequence[tuple[
             calls.add_call(db, *ids, record)
         place = {"group_id": new_group(db, run_id, step, "train", None), "last_sequence_id": len(records)}
         db.update("rollouts", place, rollout_id=rollout.rollout_id)
-        attempts.finish_attempt(db, *ids, "succeeded", last_spans=[emit_reward(1.0, propagate=False)])
+        attempts.finish_attempt(db, *ids, "succeeded", last_spans=[reward_span(1.0)])
 
 
 def new_group(db: Database, run_id: str, step: int, mode: RolloutMode, agent_match: str | None) -> str:

@@ -17,7 +17,6 @@ from pydantic_core import to_jsonable_python
 
 from agl_ray.runner.network import bypass_web_proxies
 from agl_ray.runner.report import fault_of
-from agl_ray.serving import access
 from agl_ray.swarm.job import AgentJetJob
 from agl_ray.swarm.records import (
     COUNTED,
@@ -29,6 +28,7 @@ from agl_ray.swarm.records import (
 )
 from agl_ray.types import InputError
 from agl_ray.types.errors import RewardError
+from agl_ray.utils import access
 
 logger = logging.getLogger(__name__)
 OFFLINE, BOOTING = "ENGINE.OFFLINE", "ENGINE.BOOTING"

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agl_ray.emitter.rewards import MAX_REWARD
+from agl_ray.traces.rewards import MAX_REWARD
 
 DEFAULT_PORT = 10086
 LONGEST_WAIT_S = 20.0  # of one request for a free slot

@@ -1,26 +1,29 @@
 """Finds the attempt that a span belongs to, while many run in one process."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, Any
+from contextvars import copy_context
+from typing import Any, Protocol
 
-from agl_ray.tracer.background import in_background
 from agl_ray.types import Span
+from agl_ray.types.spans import AnySpan
+from agl_ray.utils.concurrency import TRACE, in_background
 
-if TYPE_CHECKING:
-    from agl_ray.store import LightningStore
-
-_current: ContextVar["Trace | None"] = ContextVar("agl_trace")
 _open: set["Trace"] = set()
 _lock = threading.Lock()
+
+
+class SpanSink(Protocol):
+    """Where a tracer sends finished spans. Every store is one."""
+
+    async def append_spans(self, rollout_id: str, attempt_id: str, spans: Sequence[AnySpan]) -> list[int]: ...
 
 
 class Trace:
     """The destination of one attempt's spans."""
 
-    def __init__(self, tracer: Any, store: "LightningStore | None", rollout_id: str, attempt_id: str) -> None:
+    def __init__(self, tracer: Any, store: SpanSink | None, rollout_id: str, attempt_id: str) -> None:
         self.tracer, self.rollout_id, self.attempt_id = tracer, rollout_id, attempt_id
         self.spans: list[Span] = []
         self.owns_process = True  # no code of another rollout runs beside it, unless that has a trace open
@@ -52,11 +55,11 @@ class Trace:
             for other in _open:
                 other._always_alone = False
             _open.add(self)
-        token = _current.set(self)
+        token = TRACE.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
+            TRACE.reset(token)
             with _lock:
                 _open.remove(self)
 
@@ -67,20 +70,10 @@ class Trace:
         return self._always_alone and thread not in self._older_threads
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
-    """For a server or an algorithm that shares a process with agents."""
-    token = _current.set(None)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
 def current_trace() -> Trace | None:
     """The trace that the running code is sure to belong to."""
     try:
-        return _current.get()
+        return TRACE.get()
     except LookupError:  # a thread that the agent starts does not inherit the context
         with _lock:
             return next((trace for trace in _open if trace.must_own(threading.current_thread())), None)
@@ -88,14 +81,14 @@ def current_trace() -> Trace | None:
 
 def own_trace() -> Trace | None:
     """The trace, only if the running code has inherited its context."""
-    return _current.get(None)
+    return TRACE.get(None)
 
 
 def is_lost() -> bool:
     """Whether the running thread may be working for a rollout, but nothing says which."""
     with _lock:
         elsewhere = all(trace._opener is not threading.current_thread() for trace in _open)
-        return bool(_open) and elsewhere and _current not in copy_context()
+        return bool(_open) and elsewhere and TRACE not in copy_context()
 
 
 def active_trace() -> Trace:

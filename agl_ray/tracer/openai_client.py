@@ -10,9 +10,9 @@ from openai._base_client import AsyncAPIClient, SyncAPIClient
 from openai._legacy_response import LegacyAPIResponse
 from opentelemetry.trace import StatusCode
 
-from agl_ray.tracer import chat_spans
 from agl_ray.tracer.active import Trace, current_trace, is_lost
 from agl_ray.tracer.sdk import start_span
+from agl_ray.traces import chat_spans
 
 _LOST = (
     "A model call is not recorded: its thread could belong to more than one rollout. "

@@ -7,30 +7,20 @@ wrong for calls that run side by side.
 import functools
 import importlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from agl_ray.tracer.active import Trace, own_trace
+from agl_ray.traces.tree import agent_name
 
 ORIGIN_HEADER = "x-agl-origin"
 HTTP_LIBRARIES = "httpx", "httpx2"  # under the OpenAI and Anthropic clients
-# Where frameworks put an agent's name.
-_NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
 _OUR_STATUSES = (429, 500, 503)
 
 _enclosing: ContextVar[tuple[Any, ...]] = ContextVar("agl_enclosing", default=())
 _in_judge: ContextVar[bool] = ContextVar("agl_in_judge", default=False)
-
-
-def agent_name(attributes: Mapping[str, Any]) -> str | None:
-    keys: tuple[str, ...] = _NAME_KEYS
-    if attributes.get("agentops.span.kind") == "agent":
-        keys += ("operation.name",)
-    if attributes.get("type") == "agent":
-        keys += ("agentlightning.operation.input.name",)
-    return next((str(attributes[key]) for key in keys if key in attributes), None)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """There is no Weave tracer. This says so to a program that imports one."""
 
-from agl_ray.tracer.tracers import WeaveTracer
+from typing import Any, NoReturn
 
-__all__ = ["WeaveTracer"]
+
+def WeaveTracer(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError("agl-ray has no Weave tracer. Use AgentOpsTracer or OtelTracer.")

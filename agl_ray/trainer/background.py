@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.cluster.client import is_client, on_head
 from agl_ray.store import LightningStoreClient
 from agl_ray.trainer.driver import Driver
+from agl_ray.training.backends.ray.client import is_client, on_head
 from agl_ray.types import InputError
-from agl_ray.types.training import Message
+from agl_ray.types.calls import Message
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -10,12 +10,12 @@ import httpx
 
 from agl_ray.algorithm.hosting import Hosting
 from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.cluster.jobs import lasting_folder
-from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.serving import access
+from agl_ray.runs.folder import RunFolder, lasting_folder
 from agl_ray.types import InputError, RunError
-from agl_ray.types.training import Message, Metrics
+from agl_ray.types.calls import Message
+from agl_ray.types.training import Metrics
+from agl_ray.utils import access
+from agl_ray.utils.concurrency import run_coroutine
 
 _COLUMNS = ("rollout_id", "group_id", "mode", "status", "step", "task", "reward", "attempts", "error")
 

@@ -11,19 +11,18 @@ from agl_ray.algorithm.base import Algorithm, FastAlgorithm
 from agl_ray.algorithm.baseline import Baseline
 from agl_ray.algorithm.hosting import Hosting, agent_match_of
 from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.cluster.client import is_client
 from agl_ray.execution import ClientServerExecutionStrategy, ExecutionStrategy, SharedMemoryExecutionStrategy
 from agl_ray.litagent.imports import AgentName, resolve_in_driver, stop_importing_script
 from agl_ray.llm_proxy import LLMProxy
-from agl_ray.loop.blocking import run_coroutine
 from agl_ray.runner import LitAgentRunner, Runner
-from agl_ray.runner.crew import Crew, Supervisor
+from agl_ray.runner.pool import WorkerPool, WorkerSpec
 from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
-from agl_ray.tracer.active import untraced
 from agl_ray.trainer.background import BackgroundRun, fit_on_head
 from agl_ray.trainer.components import build
+from agl_ray.training.backends.ray.client import is_client
 from agl_ray.types import Dataset, Hook, InputError, NamedResources
+from agl_ray.utils.concurrency import run_coroutine, untraced
 
 _STRATEGIES: dict[str, type] = {"cs": ClientServerExecutionStrategy, "shm": SharedMemoryExecutionStrategy}
 
@@ -123,8 +122,8 @@ class Trainer:
         """Like `fit`, but it returns once every part is up, and the run goes on."""
         if not isinstance(algorithm := self.algorithm, WeightTraining):
             raise InputError("start: only an algorithm that trains weights runs in the background. Use fit.")
-        crew = self._crew(agent, train_dataset, val_dataset)
-        return BackgroundRun(algorithm, self._hosting(algorithm, crew), train_dataset, val_dataset)
+        worker_spec = self._worker_spec(agent, train_dataset, val_dataset)
+        return BackgroundRun(algorithm, self._hosting(algorithm, worker_spec), train_dataset, val_dataset)
 
     def dev(
         self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
@@ -149,7 +148,7 @@ class Trainer:
                 "Set it only there."
             )
 
-    def _crew(self, agent: Any, train: Any, val: Any) -> Crew | None:
+    def _worker_spec(self, agent: Any, train: Any, val: Any) -> WorkerSpec | None:
         stop_importing_script()
         if isinstance(train, str) or isinstance(val, str):
             raise InputError("A data set is a list of tasks, not a string. Read the file, and pass its rows.")
@@ -157,19 +156,19 @@ class Trainer:
             return None
         if (resolved := resolve_in_driver(agent)) is not None:
             resolved.set_trainer(self)
-        return Crew(agent if isinstance(agent, AgentName) else resolved, self.runner, self.hooks)
+        return WorkerSpec(agent if isinstance(agent, AgentName) else resolved, self.runner, self.hooks)
 
     def _run(self, algorithm: Algorithm | None, agent: Any, train: Any, val: Any) -> None:
-        crew = self._crew(agent, train, val)
+        worker_spec = self._worker_spec(agent, train, val)
         if self.strategy.role == "runner":
             algorithm = None
         if isinstance(algorithm, WeightTraining):
-            self._train_weights(algorithm, crew, train, val)
+            self._train_weights(algorithm, worker_spec, train, val)
             return
-        with self.strategy.running(crew, self.store) as (store, runners):
+        with self.strategy.running(worker_spec, self.store) as (store, runners):
             if algorithm is None:
                 with suppress(KeyboardInterrupt):
-                    while not (runners.failed.wait(0.1) or (crew and runners.finished.is_set())):
+                    while not (runners.failed.wait(0.1) or (worker_spec and runners.finished.is_set())):
                         pass
                 return
             self._bind(algorithm, store)
@@ -191,8 +190,8 @@ class Trainer:
             self.llm_proxy.wants_token_ids = trains_on_ids
             algorithm.set_llm_proxy(self.llm_proxy)
 
-    def _train_weights(self, algorithm: WeightTraining, crew: Crew | None, train: Any, val: Any) -> None:
-        hosting = self._hosting(algorithm, crew)
+    def _train_weights(self, algorithm: WeightTraining, worker_spec: WorkerSpec | None, train: Any, val: Any) -> None:
+        hosting = self._hosting(algorithm, worker_spec)
         if is_client():
             fit_on_head(algorithm, hosting, train, val)
             return
@@ -202,7 +201,7 @@ class Trainer:
             self.store = LightningStoreClient(url) if url else SqliteLightningStore(run.store)
             algorithm.set_store(self.store)
 
-    def _hosting(self, algorithm: WeightTraining, crew: Crew | None) -> dict[str, Any]:
+    def _hosting(self, algorithm: WeightTraining, worker_spec: WorkerSpec | None) -> dict[str, Any]:
         """Such an algorithm places the store, the proxy and the runners itself. These are the fields of `Hosting`."""
         strategy = self.strategy
         if not isinstance(strategy, ClientServerExecutionStrategy) or self.max_rollouts is not None:
@@ -215,18 +214,19 @@ class Trainer:
         self._bind(algorithm, self.store)
         alone = strategy.role == "algorithm"
         return {
-            "crew": None if alone else crew,
+            "worker_spec": None if alone else worker_spec,
             "workers": self.n_runners if self._runners_given else None,
             "store": self.store if self._store_given else None,
             "store_host": strategy.server_host,
             "store_port": strategy.server_port if alone else strategy.chosen_port,
             "proxy": self.llm_proxy,
-            "agent_match": agent_match_of(self.adapter) or getattr(crew and crew.agent, "trained_agents", None),
+            "agent_match": agent_match_of(self.adapter)
+            or getattr(worker_spec and worker_spec.agent, "trained_agents", None),
             "resources": self.initial_resources or {},
         }
 
 
-def _finish(work: Any, runners: Supervisor) -> None:
+def _finish(work: Any, runners: WorkerPool) -> None:
     """Runs the algorithm's coroutine, until a runner fails for good."""
 
     async def until_runners_fail() -> None:

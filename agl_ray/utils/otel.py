@@ -1,6 +1,6 @@
 """Tags, links and flat attributes."""
 
-from agl_ray.emitter.links import (
+from agl_ray.traces.links import (
     extract_links_from_attributes,
     extract_tags_from_attributes,
     make_link_attributes,

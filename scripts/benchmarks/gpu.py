@@ -15,15 +15,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from agl_ray.engines import EngineSettings, start_engine
-from agl_ray.learner.meter import matmul_rate, useful_flops
-from agl_ray.learner.policy import Policy
-from agl_ray.learner.selfcheck import skip_empty_blocks, why_no_trees
-from agl_ray.learner.sharding import Rank, gather_weights, join_ranks, reshard, shard
 from agl_ray.model.loading import load_model, pick_device, pick_dtype
-from agl_ray.rl.packs import Sample
-from agl_ray.rl.plan import plan_packs
-from agl_ray.types.training import Call, Sampling
+from agl_ray.training.learner.meter import matmul_rate, useful_flops
+from agl_ray.training.learner.policy import Policy
+from agl_ray.training.learner.selfcheck import skip_empty_blocks, why_no_trees
+from agl_ray.training.learner.sharding import Rank, gather_weights, join_ranks, reshard, shard
+from agl_ray.training.rl.packs import Sample, plan_packs
+from agl_ray.training.sampler import EngineSettings, start_engine
+from agl_ray.types.calls import Call, Sampling
 
 MODEL = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 EPISODES = {"groups": 4, "size": 8, "briefing": 600, "turns": 8, "reply": 24}

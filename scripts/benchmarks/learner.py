@@ -6,10 +6,10 @@ from figures import SEEDS, precision, report, spread
 from shapes import groups
 
 from agl_ray.config import load_config
-from agl_ray.learner.learner import Learner
-from agl_ray.learner.meter import matmul_rate, useful_flops
-from agl_ray.learner.sharding import Rank
 from agl_ray.model.loading import pick_device, pick_dtype
+from agl_ray.training.learner.learner import Learner
+from agl_ray.training.learner.meter import matmul_rate, useful_flops
+from agl_ray.training.learner.sharding import Rank
 
 SHAPES = {
     "one_turn": {"count": 16, "size": 4, "briefing": 45, "turns": 1, "reply": 24, "observation": 0},

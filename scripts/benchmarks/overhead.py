@@ -15,10 +15,11 @@ from figures import SEEDS, precision, report, spread
 from training import rollouts_by_step, train
 
 from agl_ray.config import load_config
-from agl_ray.engines import EngineSettings, start_engine
-from agl_ray.learner.learner import Learner
-from agl_ray.learner.sharding import Rank
-from agl_ray.types.training import Credit, Sampling, Trajectory
+from agl_ray.training.learner.learner import Learner
+from agl_ray.training.learner.sharding import Rank
+from agl_ray.training.sampler import EngineSettings, start_engine
+from agl_ray.types.calls import Sampling
+from agl_ray.types.training import Credit, Trajectory
 
 CONFIG = "configs/hello.yaml"
 

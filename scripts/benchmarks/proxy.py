@@ -16,7 +16,7 @@ import aiohttp
 from proxy_servers import MODEL
 from servers import server
 
-from agl_ray.loop.view import FolderView
+from agl_ray.runs.view import FolderView
 from agl_ray.swarm import SwarmClient
 
 EPISODES, IN_FLIGHT, ROUNDS, SECONDS = 1000, 64, 3, 5

@@ -16,14 +16,14 @@ import torch
 from figures import SEEDS, precision, report, spread
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
-from agl_ray.engines import EngineSettings, start_engine
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import load_model, pick_device, pick_dtype
-from agl_ray.types.training import Sampling
+from agl_ray.training.sampler import EngineSettings, start_engine
+from agl_ray.types.calls import Sampling
 
 FOLDER = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
 REPLY = 24
-# Groups, their size, tokens that all share, tokens that a group shares, and turns.
+# PlacementGroups, their size, tokens that all share, tokens that a group shares, and turns.
 LOADS = {"groups": (16, 4, 32, 12, 1), "chats": (1, 8, 32, 568, 8)}
 SAMPLING = {"max_new_tokens": REPLY, "min_new_tokens": REPLY, "do_sample": True, "top_k": 0, "pad_token_id": 0}
 

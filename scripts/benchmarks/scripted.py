@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from ray import cloudpickle
 
-from agl_ray.cluster import replicas
-from agl_ray.types.training import Reply, Sampling
+from agl_ray.training.backends.ray import sampler
+from agl_ray.training.sampler import Replica
+from agl_ray.types.calls import Reply, Sampling
 
 
 def script_engine(reply_ids: Callable[[Sampling], list[int]]) -> None:
@@ -27,6 +28,6 @@ def script_engine(reply_ids: Callable[[Sampling], list[int]]) -> None:
         def check_health(self):
             pass
 
-    replicas.start_engine = InstantEngine
-    for module in (replicas, sys.modules[__name__]):  # so that a replica's process gets the replacement
+    sampler.start_replica = lambda settings, fetch: Replica(InstantEngine(settings), settings.model, fetch)
+    for module in (sampler, sys.modules[__name__]):  # so that a replica's process gets the replacement
         cloudpickle.register_pickle_by_value(module)

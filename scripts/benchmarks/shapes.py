@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from agl_ray.rl.packs import Sample
-from agl_ray.types.training import Call
+from agl_ray.training.rl.packs import Sample
+from agl_ray.types.calls import Call
 
 
 def groups(count: int, size: int, briefing: int, turns: int, reply: int, observation: int, seed: int) -> list[Sample]:

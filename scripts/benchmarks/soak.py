@@ -15,9 +15,10 @@ from scripted import script_engine
 
 import agl_ray as agl
 from agl_ray.dashboard import dashboard_app
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.view import FolderView
-from agl_ray.serving import LOOPBACK, HttpServer
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.view import FolderView
+from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.http import HttpServer
 from tests.support.models import write_tiny_model
 
 STEPS, GROUPS, GROUP_SIZE = 200, 50, 10

@@ -15,7 +15,7 @@ import psutil
 from figures import report
 
 from agl_ray.config.tasks import check_tasks, load_tasks
-from agl_ray.loop.project import _describe
+from agl_ray.runs.history import _describe
 
 COUNT = 1_000_000
 PEERS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from agl_ray.cli.export import export_run
-from agl_ray.types.training import Call
+from agl_ray.types.calls import Call
 
 
 def command(config: str, run: Path, *overrides: str) -> list[str]:

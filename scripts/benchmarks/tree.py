@@ -8,10 +8,10 @@ from pathlib import Path
 from training import rollouts_by_step, train
 
 from agl_ray.config import load_config
-from agl_ray.learner.learner import Learner
-from agl_ray.learner.sharding import Rank
-from agl_ray.rl.packs import Sample
-from agl_ray.types.training import Call
+from agl_ray.training.learner.learner import Learner
+from agl_ray.training.learner.sharding import Rank
+from agl_ray.training.rl.packs import Sample
+from agl_ray.types.calls import Call
 
 CONFIG = "configs/scienceworld_cpu.yaml"
 # The published EMPO2 task, prompts and group size. Episodes are shorter, so that one row a call takes only minutes.

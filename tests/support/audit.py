@@ -9,12 +9,12 @@ from contextlib import closing
 import torch
 from safetensors.torch import load_file
 
-from agl_ray.algorithm.by_name import algorithm_of
+from agl_ray.algorithm.registry import algorithm_of
 from agl_ray.config import load_config
-from agl_ray.learner.learner import Learner
-from agl_ray.learner.sharding import Rank, gather_weights
-from agl_ray.loop.run_folder import RunFolder
+from agl_ray.runs.folder import RunFolder
 from agl_ray.store import SqliteLightningStore
+from agl_ray.training.learner.learner import Learner
+from agl_ray.training.learner.sharding import Rank, gather_weights
 from tests.support.runs import read_lines
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch.distributed.checkpoint as dcp
 import transformers.models.llama.modeling_llama  # noqa: F401 (once, and not in every child)
 
-from agl_ray.loop.checkpoints import Checkpoints
-from agl_ray.loop.step import Step
+from agl_ray.runs.checkpoints import Checkpoints
+from agl_ray.training.context import Step
 from tests.support import agents
 from tests.support.fitting import fitter
 from tests.support.local import LocalBackend

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from agl_ray.loop.run_folder import RunFolder
+from agl_ray.runs.folder import RunFolder
 from tests.support.audit import acknowledged, audit
 from tests.support.models import write_tiny_model
 from tests.support.runs import AGL, is_running, started, wait_until, write_project

@@ -2,23 +2,23 @@
 
 from contextlib import closing
 
-from agl_ray.algorithm.by_name import algorithm_of
+from agl_ray.algorithm.empo2.algorithm import Explorations
+from agl_ray.algorithm.registry import algorithm_of
 from agl_ray.cli.export import export_run
 from agl_ray.config import load_config
-from agl_ray.loop.batches import Batches
-from agl_ray.loop.explorations import Explorations
-from agl_ray.loop.launch import launch
-from agl_ray.loop.loop import train
-from agl_ray.loop.project import Project
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.terminal import Terminal
+from agl_ray.runs.console import RunConsole
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.history import Project
+from agl_ray.runs.resume import launch
 from agl_ray.store import SqliteLightningStore
+from agl_ray.training.batches import Batches
+from agl_ray.training.loop import train
 from tests.support.local import local_backend
 from tests.support.runs import read_lines
 
 
 async def train_here(config, folder, agent, tasks, val=None, generate=None, stopping=None):
-    run, terminal = RunFolder(folder), Terminal(config.train.steps)
+    run, terminal = RunFolder(folder), RunConsole(config.train.steps)
     project = Project.of(config, agent, tasks, val)
     with launch(run, config, project), closing(SqliteLightningStore(run.store)) as store:
         async with local_backend(config, run, store, agent, generate) as backend:

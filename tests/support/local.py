@@ -5,16 +5,16 @@ from contextlib import asynccontextmanager
 
 import uvicorn
 
-from agl_ray.engines import EngineSettings, start_replica
-from agl_ray.learner.learner import Learner
-from agl_ray.learner.sharding import Rank
+from agl_ray.algorithm.empo2.memory import Memory
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_resource
-from agl_ray.memory.memory import Memory
 from agl_ray.runner import LitAgentRunner
-from agl_ray.serving import listen
 from agl_ray.tracer import AgentOpsTracer
-from agl_ray.types.training import Weights
+from agl_ray.training.learner.learner import Learner
+from agl_ray.training.learner.sharding import Rank
+from agl_ray.training.sampler import EngineSettings, start_replica
+from agl_ray.types.calls import Weights
+from agl_ray.utils.http import listen
 
 
 @asynccontextmanager

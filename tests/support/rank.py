@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from agl_ray.learner.learner import Learner
-from agl_ray.learner.sharding import Rank
+from agl_ray.training.learner.learner import Learner
+from agl_ray.training.learner.sharding import Rank
 from tests.support.batches import backward, gradient_of, learner_config, mixed_batch, step
 
 CASES = {

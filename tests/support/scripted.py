@@ -3,7 +3,7 @@
 import numpy as np
 
 import agl_ray as agl
-from agl_ray.types.training import Call, CallRecord, Transcript
+from agl_ray.types.calls import Call, CallRecord, Transcript
 
 
 def record(number, messages, text, ids=(7, 8), logprobs=(-0.1, -6.0), **more):

@@ -15,8 +15,8 @@ from agl_ray.config.load import config_keys
 from agl_ray.llm_proxy import routes as proxy_routes
 from agl_ray.store import InMemoryLightningStore
 from agl_ray.store.routes import store_app
-from agl_ray.swarm.server.engine import Engine
 from agl_ray.swarm.server.routes import SwarmRoutes
+from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.swarm.server.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -87,7 +87,7 @@ def _commands():
 
 
 def _routes():
-    apps = {"store": store_app(InMemoryLightningStore()), "swarm": SwarmRoutes(Engine(Settings(None, []))).app()}
+    apps = {"store": store_app(InMemoryLightningStore()), "swarm": SwarmRoutes(RunScheduler(Settings(None, []))).app()}
     for name, server in apps.items():
         for route in (each for each in server.routes if not each.path.startswith(("/dashboard", "/{"))):
             yield from (f"{name} {method} {route.path}" for method in (route.methods or {"ANY"}) - {"HEAD"})

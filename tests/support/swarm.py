@@ -4,19 +4,19 @@ import asyncio
 import threading
 from contextlib import closing, contextmanager, suppress
 
-from agl_ray.algorithm.by_name import algorithm_of
+from agl_ray.algorithm.registry import algorithm_of
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
-from agl_ray.loop.episodes import Episodes
-from agl_ray.loop.launch import launch
-from agl_ray.loop.loop import train
-from agl_ray.loop.project import Project
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.terminal import Terminal
-from agl_ray.serving import HttpServer
+from agl_ray.runs.console import RunConsole
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.history import Project
+from agl_ray.runs.resume import launch
 from agl_ray.store import SqliteLightningStore
-from agl_ray.swarm.server.engine import Engine
 from agl_ray.swarm.server.routes import SwarmRoutes
+from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.swarm.server.settings import Settings
+from agl_ray.training.loop import train
+from agl_ray.training.sources.swarm import Episodes
+from agl_ray.utils.http import HttpServer
 from tests.support import agents
 from tests.support.local import LocalBackend, generate_with, serving
 
@@ -29,17 +29,17 @@ class _Ended(BaseException):
 def local_swarm(folder, model, *overrides, generate=None, port=0):
     """Yields the URL. The run is in `folder`, and starts with the first job or claim."""
     tiny = ["model.precision=fp32", "sampler.max_tokens=6", "train.batch_size=2", "algorithm.group_size=2"]
-    engine = Engine(settings := Settings(None, [f"model.name={model}", f"run.dir={folder}", *tiny, *overrides]))
+    engine = RunScheduler(settings := Settings(None, [f"model.name={model}", f"run.dir={folder}", *tiny, *overrides]))
     leaving = threading.Event()
 
-    async def learn(config, run, store, desk):
+    async def learn(config, run, store, state):
         backend = LocalBackend(config, run, store, agents.letters)
         app = policy_app(config, ProxySettings(), store, run.id, generate or generate_with(backend.replica))
         async with serving(app) as url:
             run.register("proxy", 0, url)
             await backend.publish(run.checkpoints.newest_step())
-            terminal = Terminal(config.train.steps)
-            with closing(Episodes(config, run, backend, terminal, None, desk)) as episodes:
+            terminal = RunConsole(config.train.steps)
+            with closing(Episodes(config, run, backend, terminal, None, state)) as episodes:
                 await train(config, algorithm_of(config).assign_credit, episodes, backend, run, terminal)
 
     def one_run(order):
@@ -48,7 +48,7 @@ def local_swarm(folder, model, *overrides, generate=None, port=0):
         order.config = config = settings.fitted(order.job, order.fresh, gpus=0)
         run, project = RunFolder(folder), Project.of(config, None, None, None)
         with launch(run, config, project), closing(SqliteLightningStore(run.store)) as store:
-            asyncio.run(learn(config, run, store, order.desk))
+            asyncio.run(learn(config, run, store, order.state))
         return run.checkpoints.newest_step() >= config.train.steps
 
     def serve():

@@ -24,8 +24,8 @@ from tinker.proto import tinker_public_pb2 as wire
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from agl_ray.engines import EngineSettings, start_engine
-from agl_ray.types.training import Sampling
+from agl_ray.training.sampler import EngineSettings, start_engine
+from agl_ray.types.calls import Sampling
 
 _PASS_TOKENS = 1024
 _POLL_S = 20

@@ -7,16 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from agl_ray.algorithm.hosting import Hosting
-from agl_ray.algorithm.tinker.config import Config, choose_tasks, to_native
+from agl_ray.algorithm.tinker.config import Config, to_native
+from agl_ray.algorithm.tinker.env import choose_tasks
 from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config.schema import WorkersConfig
 from agl_ray.llm_proxy import LLMProxy
-from agl_ray.loop.backend import Backend, Plan
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.loop.terminal import Terminal
-from agl_ray.rl.advantages import Advantages, grpo_advantages, scored
+from agl_ray.runs.console import RunConsole
+from agl_ray.runs.folder import RunFolder
+from agl_ray.training.backends.base import Backend, Plan
+from agl_ray.training.rl.advantages import Advantages, grpo_advantages
 from agl_ray.types import InputError
-from agl_ray.types.training import Group
+from agl_ray.types.training import Group, scored
 
 _SERVICE_VARIABLES = ("TINKER_API_KEY", "TINKER_CREDENTIAL_CMD", "TINKER_BASE_URL")
 _WITHOUT_EFFECT = ("compute_post_kl", "enable_trace", "wandb_project", "wandb_name")
@@ -90,11 +91,11 @@ class Tinker(WeightTraining):
             )
         super()._check_backend(plan)
 
-    def _backend(self, plan: Plan, terminal: Terminal) -> AbstractContextManager[Backend]:
+    def _backend(self, plan: Plan, console: RunConsole) -> AbstractContextManager[Backend]:
         if not self._on_service:
-            return super()._backend(plan, terminal)
+            return super()._backend(plan, console)
         from agl_ray.algorithm.tinker.service_backend import service_backend
-        from agl_ray.learner.tinker_learner import TinkerSettings
+        from agl_ray.training.backends.tinker.learner import TinkerSettings
 
         given = self.tinker_config
         settings = TinkerSettings(
@@ -106,4 +107,4 @@ class Tinker(WeightTraining):
             seed=plan.config.run.seed,
             load_checkpoint_path=given.load_checkpoint_path,
         )
-        return service_backend(plan, given.base_url, settings, terminal)
+        return service_backend(plan, given.base_url, settings, console)

@@ -6,27 +6,28 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from agl_ray.engines import Replica
-from agl_ray.engines.tinker_engine import TinkerEngine
 from agl_ray.execution import ClientServerExecutionStrategy
-from agl_ray.learner.tinker_learner import TinkerLearner, TinkerSettings, connect, disconnect
 from agl_ray.llm_proxy.policy_endpoint import policy_app, policy_resource
-from agl_ray.loop.backend import Plan
-from agl_ray.loop.blocking import run_coroutine
-from agl_ray.loop.terminal import Terminal
-from agl_ray.rl.updates import Update, combine_metrics
-from agl_ray.runner.crew import Supervisor
-from agl_ray.serving import HttpServer
+from agl_ray.runner.pool import WorkerPool
+from agl_ray.runs.console import RunConsole
 from agl_ray.store import LightningStore, LightningStoreServer
+from agl_ray.training.backends.base import Plan
+from agl_ray.training.backends.tinker.engine import TinkerEngine
+from agl_ray.training.backends.tinker.learner import TinkerLearner, TinkerSettings, connect, disconnect
+from agl_ray.training.rl.updates import Update, combine_metrics
+from agl_ray.training.sampler import Replica
 from agl_ray.types import RunError
-from agl_ray.types.training import Metrics, Weights
+from agl_ray.types.calls import Weights
+from agl_ray.types.training import Metrics
+from agl_ray.utils.concurrency import run_coroutine
+from agl_ray.utils.http import HttpServer
 
 _POLL_S = 0.1
 
 
 @contextmanager
 def service_backend(
-    plan: Plan, base_url: str | None, settings: TinkerSettings, terminal: Terminal
+    plan: Plan, base_url: str | None, settings: TinkerSettings, console: RunConsole
 ) -> Iterator["ServiceBackend"]:
     config, run = plan.config, plan.run
     with ExitStack() as stack:
@@ -37,13 +38,13 @@ def service_backend(
         opened = stack.enter_context(run.open_store(config.store.url))
         # What is queued would be taken at once, on a replay's weights.
         run_coroutine(opened.discard_unfinished_steps(run.id, keep_finished=True))
-        store, runners = stack.enter_context(strategy.running(plan.crew, opened))
+        store, runners = stack.enter_context(strategy.running(plan.worker_spec, opened))
         if isinstance(store, LightningStoreServer):
             run.register("store", 0, store.endpoint)
-        terminal.activity("connecting to Tinker")
+        console.activity("connecting to Tinker")
         service = connect(base_url)
         stack.push(lambda kind, *_: disconnect(service, "errored" if kind else "success"))
-        backend = ServiceBackend(plan, store, runners, service, settings, terminal)
+        backend = ServiceBackend(plan, store, runners, service, settings, console)
         proxy = HttpServer(
             policy_app(config, plan.proxy, store, run.id, backend.generate), plan.proxy.host, plan.proxy.port, "proxy"
         )
@@ -61,13 +62,13 @@ class ServiceBackend:
         self,
         plan: Plan,
         store: LightningStore,
-        runners: Supervisor,
+        runners: WorkerPool,
         service: Any,
         settings: TinkerSettings,
-        terminal: Terminal,
+        console: RunConsole,
     ) -> None:
         self.store = store
-        self._run, self._runners, self._terminal = plan.run, runners, terminal
+        self._run, self._runners, self._console = plan.run, runners, console
         self._learner = TinkerLearner(service, settings, plan.run.checkpoints.newest())
         self._engine = TinkerEngine(service, settings.model_name)
         self._path = self._learner.export("start")  # not the base model, after a resume or from a checkpoint
@@ -95,7 +96,7 @@ class ServiceBackend:
         metrics = combine_metrics([await asyncio.to_thread(self._learner.step, trajectories, each) for each in updates])
         self._updated = bool(metrics["train/updated"])
         for notice in (*self._learner.notices, *self._engine.notices):
-            self._terminal.warn_once(notice, notice)
+            self._console.warn_once(notice, notice)
         return metrics
 
     async def save(self, folder: Path) -> None:

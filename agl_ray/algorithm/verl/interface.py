@@ -8,17 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agl_ray.algorithm.by_name import algorithm_of
 from agl_ray.algorithm.hosting import Hosting
+from agl_ray.algorithm.registry import algorithm_of
 from agl_ray.algorithm.verl.translate import in_verl_terms, translate
 from agl_ray.algorithm.weight_training import WeightTraining, read_model
-from agl_ray.cluster.jobs import lasting_folder
 from agl_ray.config import ConfigSource, load_config
 from agl_ray.config.load import check_tree, read_tree, search_folders
 from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.contrib import EnvAgentLightningTrainer, EnvAgentModeDaemon
-from agl_ray.loop.run_folder import RunFolder
-from agl_ray.rl.advantages import Advantages
+from agl_ray.runs.folder import RunFolder, lasting_folder
+from agl_ray.training.rl.advantages import Advantages
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group
 

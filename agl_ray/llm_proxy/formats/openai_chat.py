@@ -18,8 +18,8 @@ from agl_ray.llm_proxy.formats.fields import (
     unsupported,
 )
 from agl_ray.llm_proxy.formats.tools import MAX_TOOLS, read_response_format, read_tool_choice, read_tools
-from agl_ray.tracer.chat_spans import RECORDED
-from agl_ray.types.training import Message
+from agl_ray.traces.chat_spans import RECORDED
+from agl_ray.types.calls import Message
 
 MAX_CHOICES = 64
 Decode = Callable[[list[int]], str]

@@ -10,7 +10,7 @@ from pydantic import Field
 from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.formats.fields import MAX_MESSAGES, Fields, Json, check, invalid, named_event, unsupported
 from agl_ray.llm_proxy.formats.openai_chat import tool_call
-from agl_ray.types.training import Message
+from agl_ray.types.calls import Message
 
 _LOGPROBS = "message.output_text.logprobs"
 _INSTRUCTED = "-i"  # ends the id of a response whose first message is its instructions, which are not inherited

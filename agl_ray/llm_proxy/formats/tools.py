@@ -9,7 +9,7 @@ from jsonschema import Draft7Validator, SchemaError
 from pydantic import Field
 
 from agl_ray.llm_proxy.formats.fields import Fields, Json, check, invalid, unsupported
-from agl_ray.types.training import Tool
+from agl_ray.types.calls import Tool
 
 MAX_TOOLS = 512
 

@@ -13,10 +13,12 @@ from starlette.types import Receive, Scope, Send
 from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.errors import error_response
 from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, RETRY_HEADER
-from agl_ray.loop.episodes import Opening
-from agl_ray.serving import Refusal, access, read_body, wait_for_disconnect
-from agl_ray.swarm.server.engine import Engine
+from agl_ray.swarm.server.scheduler import RunScheduler
+from agl_ray.training.sources.swarm import ServedRun
 from agl_ray.types.episodes import OpenEpisode
+from agl_ray.utils import access
+from agl_ray.utils.access import Refusal
+from agl_ray.utils.http import read_body, wait_for_disconnect
 
 _BAD_KEY = "The API key is of no open episode: it has ended, has expired or never was. Begin another episode."
 _PASSED_HEADERS = ("anthropic-version", RETRY_HEADER)
@@ -28,8 +30,8 @@ def key_digest(key: str) -> str:
 
 
 class Relay:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._token = engine, access.token()
+    def __init__(self, scheduler: RunScheduler) -> None:
+        self._scheduler, self._token = scheduler, access.token()
 
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
@@ -46,8 +48,8 @@ class Relay:
             await error_response(request, error)(scope, receive, send)
 
     async def _relay(self, request: Request, send: Send) -> None:
-        opening, digests = self._engine.opening, list(map(key_digest, access.shown_keys(request.headers)))
-        if opening is None and not self._engine.ending:
+        opening, digests = self._scheduler.opening, list(map(key_digest, access.shown_keys(request.headers)))
+        if opening is None and not self._scheduler.ending:
             raise ChatError(503, "not_ready", "The model is not being served yet.")
         episode = opening and await self._touch(opening, digests)
         if not (opening and episode):
@@ -69,7 +71,7 @@ class Relay:
             work.cancel()  # which hangs up on the proxy in turn, so that the reply is not trained on
             hung_up.cancel()
 
-    async def _touch(self, opening: Opening, digests: list[str]) -> OpenEpisode | None:
+    async def _touch(self, opening: ServedRun, digests: list[str]) -> OpenEpisode | None:
         try:
             for digest in digests:
                 if episode := await opening.store.touch_episode(opening.run_id, digest):
@@ -78,7 +80,9 @@ class Relay:
             raise ChatError(503, "store_error", f"The store does not answer: {error!r}") from None
         return None
 
-    async def _forward(self, opening: Opening, episode: OpenEpisode, request: Request, body: bytes, send: Send) -> None:
+    async def _forward(
+        self, opening: ServedRun, episode: OpenEpisode, request: Request, body: bytes, send: Send
+    ) -> None:
         attempt = f"/rollout/{episode.rollout_id}/attempt/{episode.attempt_id}"
         url = f"{opening.proxy_url}{attempt}{quote(request.scope['path'])}"
         passed = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
@@ -104,7 +108,7 @@ class Relay:
                 raise
             await send({"type": "http.response.body"})
 
-    async def _note_no_reply(self, opening: Opening, episode: OpenEpisode) -> None:
+    async def _note_no_reply(self, opening: ServedRun, episode: OpenEpisode) -> None:
         """So that the episode is not blamed if it now fails."""
         ids = episode.rollout_id, episode.attempt_id
         notice = {"proxy_error": "A call got no reply. The proxy was restarting, or had too many calls."}

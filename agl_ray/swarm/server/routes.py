@@ -17,17 +17,19 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from agl_ray.emitter.rewards import MAX_REWARD
-from agl_ray.loop.episodes import Opening
-from agl_ray.serving import Refusal, access, read_body
 from agl_ray.store.wire import name_the_field
 from agl_ray.swarm.job import JobValues
 from agl_ray.swarm.records import LONGEST_WAIT_S, WorkflowOutput
-from agl_ray.swarm.server.engine import Engine
 from agl_ray.swarm.server.relay import Relay, key_digest
+from agl_ray.swarm.server.scheduler import RunScheduler
+from agl_ray.traces.rewards import MAX_REWARD
+from agl_ray.training.sources.swarm import ServedRun
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.statuses import Fault
 from agl_ray.types.tasks import MAX_TASK_BYTES, encode_task
+from agl_ray.utils import access
+from agl_ray.utils.access import Refusal
+from agl_ray.utils.http import read_body
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
@@ -86,9 +88,9 @@ class _NotNow(Refusal):
 
 
 class SwarmRoutes:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, scheduler: RunScheduler) -> None:
         self.last_request = time.monotonic()
-        self._engine, self._token = engine, access.token()
+        self._scheduler, self._token = scheduler, access.token()
         self._claims = asyncio.Lock()  # only the first in line asks the store
 
     def app(self) -> Starlette:
@@ -104,7 +106,7 @@ class SwarmRoutes:
             self.abort_episode: _Abort,
             self.can_continue_episode: _OfEpisode,
         }
-        relay = Relay(self._engine)
+        relay = Relay(self._scheduler)
         health = Route("/health", lambda _: JSONResponse({"status": "ok"}))
         lost = {"detail": "There is no such route. A model's base URL ends in /v1.", "code": None}
         unknown = Route("/{path:path}", lambda _: JSONResponse(lost, 404), methods=["GET", "POST"])
@@ -137,50 +139,50 @@ class SwarmRoutes:
             error = Refusal(404 if isinstance(error, UnknownIdError) else 400, detail)
         elif not isinstance(error, Refusal):
             # The store is restarting, or the run ended under the request.
-            passing = isinstance(error, ConnectionError) or not self._engine.opening
+            passing = isinstance(error, ConnectionError) or not self._scheduler.opening
             if not passing:
                 logger.error("The swarm server could not answer a request.", exc_info=error)
             error = Refusal(503 if passing else 500, f"The server failed: {error!r}")
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
         return JSONResponse({"detail": str(error), "code": getattr(error, "code", None)}, error.status, headers)
 
-    def _opening(self) -> Opening:
-        engine = self._engine
-        if opening := engine.opening:
+    def _opening(self) -> ServedRun:
+        scheduler = self._scheduler
+        if opening := scheduler.opening:
             return opening
-        if engine.order:
+        if scheduler.order:
             raise _NotNow(503, "booting", "The run is starting or stopping.")
-        if engine.ending:
-            raise _NotNow(409, "stopped", engine.ending)
+        if scheduler.ending:
+            raise _NotNow(409, "stopped", scheduler.ending)
         raise _NotNow(503, "offline", "No run has started. Waiting for a client to start one with its job.")
 
     async def sync_train_config(self, body: _Sync, request: Request) -> Json:
-        return {"notices": self._engine.sync(body.job)}
+        return {"notices": self._scheduler.sync(body.job)}
 
     async def start_engine(self, body: _Start, request: Request) -> Json:
-        notices = self._engine.start(body.job, body.force_restart, body.request_id)
-        return {"notices": notices, "job": self._engine.job}
+        notices = self._scheduler.start(body.job, body.force_restart, body.request_id)
+        return {"notices": notices, "job": self._scheduler.job}
 
     async def stop_engine(self, body: _Empty, request: Request) -> Json:
-        self._engine.stop()
+        self._scheduler.stop()
         return {}
 
     async def get_engine_status(self, body: _Empty, request: Request) -> Json:
-        order, state, details = self._engine.order, "OFFLINE", {}
+        order, state, details = self._scheduler.order, "OFFLINE", {}
         if order:
-            state = "WEIGHT_EXPORTING" if order.desk.closing.is_set() else "BOOTING"
+            state = "WEIGHT_EXPORTING" if order.state.closing.is_set() else "BOOTING"
             config = order.config
             details = {"model": config.model.name, "batch_size": config.train.batch_size}
             details["num_repeat"] = config.algorithm.group_size
-        if order and (opening := order.desk.opening):
+        if order and (opening := order.state.opening):
             pool = await opening.store.get_pool(opening.run_id, opening.rule)
             details |= {"step": pool.version, "run_dir": str(opening.folder)}
             if state == "BOOTING":
                 state = "WEIGHT_SYNCING" if pool.learning else "ROLLING_POST" if pool.full else "ROLLING"
-        return {"engine_status": f"ENGINE.{state}", "ending": None if order else self._engine.ending, **details}
+        return {"engine_status": f"ENGINE.{state}", "ending": None if order else self._scheduler.ending, **details}
 
     async def get_rollout_stat(self, body: _Empty, request: Request) -> Json:
-        if not (opening := self._engine.opening):
+        if not (opening := self._scheduler.opening):
             return {}
         pool = await opening.store.get_pool(opening.run_id, opening.rule)
         return {
@@ -193,9 +195,11 @@ class SwarmRoutes:
         }
 
     async def claim_episode(self, body: _Claim, request: Request) -> Json:
-        engine = self._engine
-        if (body.job or engine.synced or engine.settings.names_model) and not (engine.order or engine.ending):
-            engine.start(body.job)
+        scheduler = self._scheduler
+        if (body.job or scheduler.synced or scheduler.settings.names_model) and not (
+            scheduler.order or scheduler.ending
+        ):
+            scheduler.start(body.job)
         key = f"agl-{secrets.token_urlsafe(24)}"
         deadline = time.monotonic() + LONGEST_WAIT_S
         async with self._claims:
@@ -203,13 +207,13 @@ class SwarmRoutes:
                 opening = self._opening()
                 mode = "train" if body.episode_type == "train" else opening.eval_mode
                 claim = body.client_uuid, body.request_id, key_digest(key), mode, body.discard_episode_timeout
-                closing = engine.order is None or engine.order.desk.closing.is_set()
+                closing = scheduler.order is None or scheduler.order.state.closing.is_set()
                 if not closing and (name := await opening.store.claim_episode(opening.run_id, opening.rule, *claim)):
                     return {
                         "episode_uuid": name,
                         "base_url": f"{request.base_url}v1",
                         "api_key": key,
-                        "job": engine.job,
+                        "job": scheduler.job,
                     }
                 if time.monotonic() > deadline:
                     break

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.algorithm.weight_training import read_model
-from agl_ray.cluster.jobs import lasting_folder
 from agl_ray.config import Config
 from agl_ray.config.load import check_tree, read_tree, search_folders
 from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.runs.folder import lasting_folder
 from agl_ray.swarm.job import AgentJetJob, JobValues
 from agl_ray.types import InputError
 

@@ -1,5 +1,0 @@
-"""Between messages and token ids."""
-
-from agl_ray.chat.codec import ChatCodec, Prompt
-
-__all__ = ["ChatCodec", "Prompt"]

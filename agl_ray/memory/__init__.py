@@ -1,1 +1,0 @@
-"""EMPO2's memory, as a plain class."""

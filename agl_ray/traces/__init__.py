@@ -1,0 +1,1 @@
+"""Pure functions that read what an attempt recorded: its spans, its rewards and how it ended."""

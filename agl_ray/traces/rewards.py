@@ -1,0 +1,69 @@
+"""Rewards as span attributes: writing them and reading them back."""
+
+import numbers
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from agl_ray.types import Attributes, SpanCoreFields
+from agl_ray.types.attributes import as_attributes, filter_and_unflatten_attributes
+from agl_ray.types.errors import RewardError
+
+S = TypeVar("S", bound=SpanCoreFields)
+OBSERVATION, RESPONSE_ID = "agl.observation", "gen_ai.response.id"
+MAX_REWARD = 1e100  # far beyond any use, and small enough that sums and squares stay finite
+REWARD = "agentlightning.reward"  # a reward's attributes, and the name of an operation that is a judge
+ANNOTATION = "agentlightning.annotation"
+TIPS = "agl.tips"
+
+
+class RewardPart(BaseModel):
+    name: str
+    value: float
+
+
+def get_reward_value(span: SpanCoreFields) -> float | None:
+    """The span's primary reward, or None if it is no reward span."""
+    value = (span.attributes or {}).get(f"{REWARD}.0.value")
+    return None if value is None else _finite_number(value)
+
+
+def get_rewards_from_span(span: SpanCoreFields) -> list[RewardPart]:
+    return [RewardPart(**part) for part in filter_and_unflatten_attributes(span.attributes or {}, REWARD)]
+
+
+def is_reward_span(span: SpanCoreFields) -> bool:
+    return get_reward_value(span) is not None
+
+
+def find_reward_spans(spans: Sequence[S]) -> list[S]:
+    return list(filter(is_reward_span, spans))
+
+
+def find_final_reward(spans: Sequence[SpanCoreFields]) -> float | None:
+    return next((value for span in reversed(spans) if (value := get_reward_value(span)) is not None), None)
+
+
+def reward_attributes(parts: Mapping[str, Any]) -> Attributes:
+    return as_attributes({REWARD: [{"name": name, "value": _finite_number(value)} for name, value in parts.items()]})
+
+
+def _finite_number(value: Any) -> float:
+    if getattr(value, "ndim", None) == 0:  # a numpy or torch scalar
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise RewardError(f"A reward must be a number, not {type(value).__name__}: {value!r:.200}")
+    number: Any = value
+    if not -MAX_REWARD <= number <= MAX_REWARD:  # true of NaN too
+        raise RewardError(f"A reward must be a finite number within ±{MAX_REWARD}, not {value}.")
+    return float(value)
+
+
+def reward_span(reward: float) -> SpanCoreFields:
+    """The span of a reward that is given now."""
+    now = time.time()
+    return SpanCoreFields(
+        name=ANNOTATION, attributes=reward_attributes({"primary": reward}), start_time=now, end_time=now
+    )

@@ -1,0 +1,109 @@
+"""What encloses what in an attempt, and which call each reward belongs to."""
+
+import bisect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+from agl_ray.traces.chat_spans import is_call
+from agl_ray.traces.rewards import REWARD, get_reward_value, is_reward_span
+from agl_ray.types import Span
+
+ANY_AGENT = "*"
+# Where frameworks put an agent's name.
+_NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
+OPERATION = "agentlightning.operation"
+OPERATION_NAME = f"{OPERATION}.name"
+
+
+class SpanTree:
+    def __init__(self, spans: Sequence[Span], *, repair: bool = True) -> None:
+        """`repair` puts a span at the top under the tightest one that encloses it in time."""
+        by_id = {span.span_id: span for span in spans}
+        self._parents = {span.span_id: by_id.get(span.parent_id or "") for span in spans}
+        if not repair:
+            return
+        roots = [span for span in spans if self.parent(span) is None]
+        loose = roots if len(roots) != 1 else [span for span in spans if self.parent(span) is roots[0]]
+        holders = sorted((span for span in spans if _duration(span) > 0 and not is_call(span)), key=_duration)
+        for span in loose:
+            for holder in holders:
+                if _encloses(holder, span) and all(above is not span for above in self.ancestors(holder)):
+                    self._parents[span.span_id] = holder
+                    break
+
+    def parent(self, span: Span) -> Span | None:
+        return self._parents[span.span_id]
+
+    def ancestors(self, span: Span) -> Iterator[Span]:
+        """Nearest first."""
+        seen = {span.span_id}
+        while (above := self.parent(span)) and above.span_id not in seen:
+            seen.add(above.span_id)
+            yield (span := above)
+
+    def matching_agent(self, call: Span, pattern: str | None) -> str | None:
+        """The name of the nearest enclosing agent, or None if `pattern` is not found in it."""
+        name = next(filter(None, (agent_name(span.attributes) for span in self.ancestors(call))), None)
+        if pattern is None:
+            return name or ANY_AGENT
+        return name if name and re.search(pattern, name) else None
+
+    def of_other_agents(self, calls: Sequence[Span], pattern: str | None) -> list[Span]:
+        return [call for call in calls if not self.matching_agent(call, pattern) and not self.is_judge(call)]
+
+    def is_judge(self, call: Span) -> bool:
+        return any(
+            is_reward_span(above) or above.attributes.get(OPERATION_NAME) == REWARD for above in self.ancestors(call)
+        )
+
+
+def rewards_in_time(calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = ()) -> list[float | None]:
+    """Each reward goes to the latest of `calls` that ended before it.
+
+    It replaces one that the call has, unless a call of `others`, which are other agents', came between them.
+    """
+    return _attach(calls, spans, others, lambda call: call.end_time or 0, lambda span: span.start_time or 0)
+
+
+def rewards_in_sequence(
+    calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = ()
+) -> list[float | None]:
+    """The same by sequence id, which holds when the clocks of proxy and agent differ."""
+    return _attach(calls, spans, others, attrgetter("sequence_id"), attrgetter("sequence_id"))
+
+
+def _attach(
+    calls: Sequence[Span],
+    spans: Sequence[Span],
+    others: Sequence[Span],
+    end: Callable[[Span], float],
+    moment: Callable[[Span], float],
+) -> list[float | None]:
+    rewards: dict[int, float] = {}
+    own, everyones = sorted(calls, key=end), sorted([*calls, *others], key=end)
+    for span in sorted(spans, key=moment):
+        if (value := get_reward_value(span)) is not None and (ended := bisect.bisect_right(own, moment(span), key=end)):
+            call, latest = own[ended - 1], everyones[bisect.bisect_right(everyones, moment(span), key=end) - 1]
+            if call is latest or id(call) not in rewards:
+                rewards[id(call)] = value
+    return [rewards.get(id(call)) for call in calls]
+
+
+def _duration(span: Span) -> float:
+    return (span.end_time or 0) - (span.start_time or 0)
+
+
+def _encloses(outer: Span, inner: Span) -> bool:
+    within = (outer.start_time or 0) <= (inner.start_time or 0) and (inner.end_time or 0) <= (outer.end_time or 0)
+    return within and _duration(outer) > _duration(inner)
+
+
+def agent_name(attributes: Mapping[str, Any]) -> str | None:
+    keys: tuple[str, ...] = _NAME_KEYS
+    if attributes.get("agentops.span.kind") == "agent":
+        keys += ("operation.name",)
+    if attributes.get("type") == "agent":
+        keys += ("agentlightning.operation.input.name",)
+    return next((str(attributes[key]) for key in keys if key in attributes), None)

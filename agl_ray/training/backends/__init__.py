@@ -1,0 +1,1 @@
+"""Backends start a run's components, and sample and train for the loop."""

@@ -1,0 +1,232 @@
+"""The learner's ranks as actors, and the handle that replaces them all if one dies."""
+
+import asyncio
+import itertools
+import re
+import secrets
+import shutil
+import socket
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import RayError
+
+from agl_ray.config import Config
+from agl_ray.runs.checkpoints import Checkpoints, step_of
+from agl_ray.store import LightningStore
+from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
+from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
+from agl_ray.training.backends.ray.errors import as_run_error, is_death, is_out_of_memory, plain_text
+from agl_ray.training.backends.ray.watchdog import Deaths
+from agl_ray.training.rl.updates import Update
+from agl_ray.types.calls import Channel
+from agl_ray.types.training import Metrics, Trajectory
+from agl_ray.utils.imports import collector_paused
+
+_BATCH_WAIT_S = 5  # longer means that its node has gone
+_LOST_PEER = re.compile("gloo|nccl|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
+_IDLE_CHECK_S = 1.0
+
+
+class LearnerActor:
+    def __init__(self, context: ActorContext, config: Config, index: int, store: LightningStore) -> None:
+        self._heartbeat = Heartbeat(context, "learner", index)
+        self._context, self._config, self._index, self._store = context, config, index, store
+        self._listener: int | None = None
+        self._calls = itertools.count()
+
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def listen(self) -> tuple[str, int]:
+        """Where ranks on several nodes meet, or the members of a broadcast."""
+        address = ray.util.get_node_ip_address()
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port, self._listener = listener.getsockname()[1], listener.detach()
+        return address, port
+
+    def load(
+        self, meeting: str | tuple[str, int], checkpoint: Path | None, sharers: int, oom_retries: int
+    ) -> list[str]:
+        """`meeting` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
+        with collector_paused():
+            take_cores(sharers)
+            from agl_ray.training.learner.learner import Learner
+            from agl_ray.training.learner.sharding import Rank
+
+        context, rank = self._context, Rank(self._index, self._config.learner.ranks)
+        if isinstance(meeting, str):
+            rank = replace(rank, rendezvous=context.scratch / meeting)
+        else:
+            rank = replace(rank, rendezvous=meeting, listener=self._listener)
+        if not isinstance(meeting, str) or self._config.sampler.weight_transfer == "nccl":
+            rank = replace(rank, interface=_cluster_interface())
+        with self._working():
+            context.adopt_model()
+            checkpoint = checkpoint and context.fetch(checkpoint)
+            with collector_paused():
+                self._learner = Learner(self._config, rank, checkpoint, oom_retries)
+        return self._learner.notices
+
+    def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update], version: int) -> Metrics:
+        """Trains on the workers' batches. What they lack, or the object store has lost, is read from the store."""
+        with self._working():
+            trajectories: dict[str, Trajectory] = {}
+            for batch in ray.wait(batches, num_returns=len(batches), timeout=_BATCH_WAIT_S)[0] if batches else ():
+                with suppress(RayError):
+                    trajectories |= ray.get(batch, timeout=_BATCH_WAIT_S)
+            if missing := sorted({rollout_id for update in updates for rollout_id in update} - trajectories.keys()):
+                trajectories |= asyncio.run(self._store.get_trajectories(missing))
+            self._learner.version = version
+            metrics = self._learner.learn(trajectories, updates)
+        return metrics | {"rollouts/reloaded": len(missing)}
+
+    def export(self, folder: Path) -> None:
+        with self._working(), self._context.writing(folder) as place:
+            self._learner.export(place)
+
+    def broadcast(self, folder: Path, channel: Channel) -> None:
+        from agl_ray.model.broadcast import send
+        from agl_ray.model.loading import pick_device
+
+        assert self._listener is not None
+        with self._working():
+            send(self._context.fetch(folder), channel, self._listener, pick_device())
+
+    def save(self, folder: Path) -> None:
+        with self._working(), self._context.writing(folder) as place:
+            self._learner.save(place)
+
+    def offload(self) -> None:
+        with self._working():
+            self._learner.offload()
+
+    def onload(self) -> None:
+        with self._working():
+            self._learner.onload()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        call = next(self._calls)
+        self._heartbeat.progress = lambda: f"{call}/{self._learner.packs_done if call else 0}"
+        try:
+            yield
+        finally:
+            self._heartbeat.progress = lambda: None
+            return_free_memory()
+
+
+def _cluster_interface() -> str:
+    """Left alone, gloo takes whatever the host name resolves to, which is often loopback."""
+    ours = ray.util.get_node_ip_address()
+    return next(name for name, each in psutil.net_if_addrs().items() if ours in {one.address for one in each})
+
+
+class _RankLost(Exception):
+    def __init__(self, index: int, error: BaseException, in_step: bool = False) -> None:
+        self.index, self.error, self.starved = index, error, in_step and is_out_of_memory(error)
+
+
+class Learners:
+    def __init__(
+        self, start_actor: Callable[[int], Any], count: int, sharers: int, checkpoints: Checkpoints, deaths: Deaths
+    ) -> None:
+        self.notices: list[str] = []
+        self._start_actor, self._count, self._sharers = start_actor, count, sharers
+        self._checkpoints, self._deaths = checkpoints, deaths
+        self._ranks = [start_actor(index) for index in range(count)]
+        self._loaded = False
+        self._oom_retries = 0  # how often a step has run out of memory
+        self._unsaved: dict[int, Sequence[Update]] = {}  # by the version that they were applied to
+        self._turn = asyncio.Lock()
+
+    async def step(self, batches: list[Any], updates: Sequence[Update], version: int) -> Metrics:
+        metrics = await self.call("step", batches, updates, version)
+        saved = self._checkpoints.newest_step()
+        self._unsaved = {each: done for each, done in self._unsaved.items() if each >= saved} | {version: updates}
+        return metrics
+
+    async def write(self, method: str, folder: Path) -> None:
+        """Ranks that died half way have left files, which must not mix with the new ones."""
+
+        def empty() -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+
+        await self.call(method, folder, prepare=empty)
+
+    async def broadcast(
+        self, folder: Path, receivers: int, timeout_s: float, receive: Callable[[Channel], Awaitable[Any]]
+    ) -> str | None:
+        """From rank 0. Returns what went wrong, and leaves a death for the next call to find."""
+        async with self._turn:
+            try:
+                host, port = await self._ranks[0].listen.remote()
+            except RayError as error:
+                return plain_text(error)
+            channel = Channel(host, port, receivers, timeout_s)
+            ends = self._ranks[0].broadcast.remote(folder, channel), receive(channel)
+            results = await asyncio.gather(*ends, return_exceptions=True)
+        return next((plain_text(each) for each in results if isinstance(each, BaseException)), None)
+
+    async def call(self, method: str, *arguments: Any, prepare: Callable[[], None] = lambda: None) -> Any:
+        """Rank 0's result, however often the ranks have to be replaced first."""
+        async with self._turn:
+            while True:
+                try:
+                    await self._load()
+                    prepare()
+                    return (await self._on_all(method, *arguments))[0]
+                except _RankLost as loss:
+                    self._replace(loss)
+
+    async def tend(self) -> None:
+        """Finds a death between steps, so that the ranks are back by the time that they are needed."""
+        while True:
+            await asyncio.sleep(_IDLE_CHECK_S)
+            await self.call("node")
+
+    async def _load(self) -> None:
+        if self._loaded:
+            return
+        meeting: Any = f"rendezvous-{secrets.token_hex(4)}"
+        if len(set(await self._on_all("node"))) > 1:
+            (meeting,) = await self._on_all("listen", ranks=1)
+        checkpoint = self._checkpoints.newest()  # read once, since the loop may be promoting the next
+        try:
+            self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers, self._oom_retries))[0]
+        finally:
+            if checkpoint and not checkpoint.exists():
+                raise _RankLost(0, FileNotFoundError(f"{checkpoint} gave way to a newer one while it was loaded."))
+        for version, updates in self._unsaved.items():
+            if not checkpoint or version >= step_of(checkpoint):
+                await self._on_all("step", [], updates, version)
+        self._loaded = True
+
+    def _replace(self, loss: _RankLost) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)
+        self._oom_retries += loss.starved
+        news = "ran out of memory, and starts again with half as much for activations." if loss.starved else None
+        self._deaths.note("learner", loss.index, loss.error, news=news)
+        self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
+
+    async def _on_all(self, method: str, *arguments: Any, ranks: int | None = None) -> list[Any]:
+        """The first failure is raised at once, since the others would wait for that rank."""
+        calls = [asyncio.ensure_future(getattr(rank, method).remote(*arguments)) for rank in self._ranks[:ranks]]
+        with as_run_error("The learner"):
+            try:
+                return await asyncio.gather(*calls)
+            except RayError as error:
+                lost_peer = self._count > 1 and _LOST_PEER.search(repr(getattr(error, "cause", "")))
+                if not (is_death(error) or lost_peer or (method == "step" and is_out_of_memory(error))):
+                    raise
+                await asyncio.wait(calls, timeout=1)  # a peer's complaint may come before the news of the death
+                errors = {n: each for n, call in enumerate(calls) if call.done() and (each := call.exception())}
+                index = max(errors, key=lambda n: (is_out_of_memory(errors[n]), is_death(errors[n])))
+                raise _RankLost(index, errors[index], method == "step") from None

@@ -1,0 +1,118 @@
+"""Sends an agent, its runner and its hooks to a Ray worker."""
+
+import importlib.util
+import io
+import os
+import pickle
+import site
+import sys
+import sysconfig
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ray import cloudpickle
+
+from agl_ray.litagent import LitAgent
+from agl_ray.litagent.imports import SCRIPT_MODULE, AgentName, ScriptReachedFit
+from agl_ray.runner.pool import WorkerSpec
+from agl_ray.types import Hook, InputError
+
+
+@dataclass(frozen=True)
+class PickledWorkerSpec:
+    """With the surroundings in which the driver imported it."""
+
+    pickled: bytes
+    script: str | None  # the file to take the definitions of `__main__` from
+    import_path: list[Path]
+    working_folder: Path
+    arguments: list[str]
+    sent_folder: Path | None = None  # the one that `rollout.runtime_env` sends as its working_dir
+
+    @classmethod
+    def of(cls, worker_spec: WorkerSpec) -> "PickledWorkerSpec":
+        """By value if that works, since it also carries what the script set up after its imports. Else by name."""
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        by_name: list[tuple[type, ...]] = [(), (type, FunctionType), (type, FunctionType, LitAgent, Hook)]
+        for kinds in by_name if script else by_name[:1]:
+            try:
+                _Pickler(data := io.BytesIO(), kinds).dump(worker_spec)
+            except Exception as error:
+                failure = error
+                continue
+            paths = [path for entry in sys.path if not _is_installed(path := Path(entry).absolute())]
+            return cls(
+                data.getvalue(), str(Path(script).resolve()) if script and kinds else None, paths, Path.cwd(), sys.argv
+            )
+        raise InputError(
+            f"agent: it cannot be sent to the workers ({failure}). Create clients and locks inside the rollout, "
+            "or define the agent at the top level of a file."
+        )
+
+    def unpack(self) -> WorkerSpec:
+        """A path in the folder that Ray has sent is looked for in its copy, where the worker starts."""
+        start = Path.cwd()
+        sent = self.sent_folder or (None if self.working_folder.is_dir() else self.working_folder)
+
+        def here(path: Path) -> Path:
+            return start / path.relative_to(sent) if sent and path.is_relative_to(sent) else path
+
+        if here(self.working_folder).is_dir():
+            os.chdir(here(self.working_folder))
+        own = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if "runtime_resources" in entry]
+        sys.path[:] = dict.fromkeys([*own, *(str(here(path)) for path in self.import_path), *sys.path])
+        sys.argv = self.arguments
+        script = _import_script(str(here(Path(self.script)))) if self.script else None
+        worker_spec = _Unpickler(io.BytesIO(self.pickled), script).load()
+        if not isinstance(agent := worker_spec.agent, AgentName):
+            return worker_spec
+        file, _, attribute = agent.name.rpartition(":")
+        name = f"{here(Path(file))}:{attribute}" if file.endswith(".py") else agent.name
+        return replace(worker_spec, agent=replace(agent, name=name, folders=tuple(map(here, agent.folders))))
+
+
+def _is_installed(path: Path) -> bool:
+    """Such folders stay behind: a worker may have other packages, and another Python."""
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return any(path.is_relative_to(library) for library in libraries)
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    """Writes only the name of a global of `__main__` that is of one of `kinds`."""
+
+    def __init__(self, file: io.BytesIO, kinds: tuple[type, ...]) -> None:
+        super().__init__(file)
+        self._names = {
+            id(value): name
+            for name, value in vars(sys.modules["__main__"]).items()
+            if isinstance(value, kinds)
+            and (getattr(value, "__module__", None) == "__main__" or not isinstance(value, type | FunctionType))
+        }
+
+    def persistent_id(self, value: Any) -> str | None:
+        return self._names.get(id(value))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, script: ModuleType | None) -> None:
+        super().__init__(file)
+        self._script = script
+
+    def persistent_load(self, name: str) -> Any:
+        if not hasattr(self._script, name):
+            raise InputError(
+                f"agent: a worker that imports your script finds no {name}. Define it outside `if __name__`."
+            )
+        return getattr(self._script, name)
+
+
+def _import_script(path: str) -> ModuleType:
+    specification = importlib.util.spec_from_file_location(SCRIPT_MODULE, path)
+    assert specification and specification.loader
+    sys.modules[SCRIPT_MODULE] = module = importlib.util.module_from_spec(specification)
+    with suppress(ScriptReachedFit):
+        specification.loader.exec_module(module)
+    return module

@@ -1,0 +1,153 @@
+"""Decides what each part reserves, and refuses at once a run that cannot fit."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+
+from agl_ray.config import Config
+from agl_ray.runs.folder import HOSTED
+from agl_ray.types import InputError
+
+# The parts take turns, so they reserve little: these only keep a node from being overrun.
+LIGHT_CPU = 0.05  # store, proxy, a worker
+MODEL_CPU = 0.25  # a learner rank, a sampler replica
+DRIVER_BUNDLE = 0  # store and proxy; learner rank r has bundle 1 + r
+_PLACEMENT_TIMEOUT_S = 30
+_RELEASE_WAIT_S = 3  # a run that has just ended takes a moment to hand its resources back
+
+
+@dataclass(frozen=True)
+class Layout:
+    engine: Literal["vllm", "torch"]
+    gpus: bool
+    shares_gpus: bool  # replica r then runs in the bundle of learner rank r
+    overlaps: bool  # sampling goes on while the learner works
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the sampler sleeps while the learner works. On a CPU that frees its memory."""
+        return self.shares_gpus or not (self.gpus or self.overlaps)
+
+    def sharers(self, config: Config, of_its_kind: int) -> int:
+        """How many processes a rank or a replica divides a node's cores with."""
+        return of_its_kind if self.takes_turns or self.gpus else config.learner.ranks + config.sampler.replicas
+
+    def describe(self, config: Config) -> str:
+        device = "shared GPUs" if self.shares_gpus else "their own GPUs" if self.gpus else "the CPU"
+        return (
+            f"Training {config.model.name} on {device}: learner ranks {config.learner.ranks}, "
+            f"{self.engine} replicas {config.sampler.replicas}, workers {config.rollout.workers}."
+        )
+
+
+@dataclass(frozen=True)
+class PlacementGroups:
+    main: PlacementGroup
+    workers: PlacementGroup | None  # apart, since they spread over nodes while the ranks stay close
+
+
+def check_engine(config: Config) -> None:
+    config.sampler.check_engine()
+    if (key := _key_for_own_vllm(config)) and config.sampler.share_gpus is True:
+        raise InputError(f"{key}: such replicas need GPUs of their own. Leave out sampler.share_gpus.")
+
+
+def _key_for_own_vllm(config: Config) -> str | None:
+    """One that needs vLLM, on GPUs that are not the learner's."""
+    if config.sampler.tensor_parallel > 1:
+        return "sampler.tensor_parallel"
+    return "sampler.weight_transfer" if config.sampler.weight_transfer == "nccl" else None
+
+
+def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, float]) -> Layout:
+    """Raises InputError, with the sums, if the run needs more than is `free`."""
+    ranks, replicas, workers = config.learner.ranks, config.sampler.replicas, config.rollout.workers
+    gpus, share = total.get("GPU", 0) > 0, config.sampler.share_gpus
+    split, apart = config.sampler.tensor_parallel, _key_for_own_vllm(config)
+    shares = gpus and not apart and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
+    needed_gpus = max(ranks, replicas) if shares else ranks + replicas * split
+    if gpus and needed_gpus > free.get("GPU", 0):
+        raise InputError(
+            f"This run needs {needed_gpus} GPUs: learner.ranks={ranks} {'shared with' if shares else '+'} "
+            f"sampler.replicas={replicas}{f' x sampler.tensor_parallel={split}' * (split > 1)}. "
+            f"The cluster has {free.get('GPU', 0):g} free of {total['GPU']:g}. "
+            f"Lower those keys{'' if shares or apart else ', set sampler.share_gpus=true'} or add GPUs."
+        )
+    if shares and replicas > ranks:
+        raise InputError(
+            f"sampler.replicas={replicas} cannot share the GPUs of learner.ranks={ranks}: each needs one to itself. "
+            "Raise learner.ranks or lower sampler.replicas."
+        )
+    needed_cpus = round((2 + workers) * LIGHT_CPU + (ranks + replicas) * MODEL_CPU, 4)
+    if needed_cpus > round(free.get("CPU", 0), 4):
+        raise InputError(
+            f"This run needs {needed_cpus:g} CPUs: (store + proxy + rollout.workers={workers}) x {LIGHT_CPU} + "
+            f"(learner.ranks={ranks} + sampler.replicas={replicas}) x {MODEL_CPU}. "
+            f"The cluster has {free.get('CPU', 0):g} free of {total.get('CPU', 0):g}. Lower those keys or add CPUs."
+        )
+    engine = config.sampler.engine_on(gpus)
+    if apart and engine != "vllm":
+        raise InputError(f"{apart}: only vLLM can do that. Set sampler.engine=vllm, or leave the key out.")
+    return Layout(engine, gpus, shares, config.train.max_staleness > 0)
+
+
+def check_split(config: Config, gpus_by_node: Sequence[int]) -> None:
+    replicas, split = config.sampler.replicas, config.sampler.tensor_parallel
+    if any(gpus_by_node) and sum(gpus // split for gpus in gpus_by_node) < replicas:
+        raise InputError(
+            f"sampler.tensor_parallel={split}: each of sampler.replicas={replicas} needs that many GPUs on one node, "
+            f"and the nodes have {', '.join(map(str, gpus_by_node))}. Lower those keys."
+        )
+
+
+def fit_to_cluster(config: Config) -> Layout:
+    total = ray.cluster_resources()
+    plan_layout(config, total, total)
+    check_split(config, [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]])
+    try:
+        return plan_layout(config, total, ray.available_resources())
+    except InputError:
+        time.sleep(_RELEASE_WAIT_S)
+        return plan_layout(config, total, ray.available_resources())
+
+
+@contextmanager
+def reserve(config: Config, layout: Layout, name: str) -> Iterator[PlacementGroups]:
+    """The first bundle is on the driver's node, where the run folder is. Ray moves the others if their node is lost."""
+    ranks, workers = config.learner.ranks, config.rollout.workers
+    bundles = [{"CPU": 2 * LIGHT_CPU}, *[{"CPU": MODEL_CPU, **({"GPU": 1} if layout.gpus else {})}] * ranks]
+    labels = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}] + [{}] * ranks
+    name += os.environ.get(HOSTED, "")
+    light = [{"CPU": LIGHT_CPU}] * workers
+    with (
+        _reserved(bundles, name=f"{name}-main", strategy="PACK", bundle_label_selector=labels) as main,
+        _reserved(light, name=f"{name}-workers", strategy="SPREAD") if workers else nullcontext() as spread,
+    ):
+        yield PlacementGroups(main, spread)
+
+
+def release(mark: str) -> None:
+    """Removes the groups with `mark` in their name. If an actor made them, Ray keeps them until its job ends."""
+    for group_id, group in placement_group_table().items():
+        if mark in group["name"] and group["state"] != "REMOVED":
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
+
+
+@contextmanager
+def _reserved(bundles: list[dict[str, float]], **options: Any) -> Iterator[PlacementGroup]:
+    group = placement_group(bundles, **options)
+    try:
+        if not group.wait(_PLACEMENT_TIMEOUT_S):
+            raise InputError(
+                f"The cluster has the resources in total, but no nodes for these bundles: {bundles}. "
+                f"The driver's node needs {2 * LIGHT_CPU} free CPUs, for the store and the proxy."
+            )
+        yield group
+    finally:
+        remove_placement_group(group)

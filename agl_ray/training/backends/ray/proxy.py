@@ -1,0 +1,63 @@
+"""The proxy as an actor, and its handle. Each node that runs agents has one, so that none listens beyond loopback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from agl_ray.config import Config
+from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
+from agl_ray.store import LightningStore
+from agl_ray.training.backends.ray.actor_process import serve_http
+from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
+from agl_ray.training.backends.ray.errors import as_run_error
+from agl_ray.training.backends.ray.memory import ActorMemory
+from agl_ray.utils import access
+from agl_ray.utils.imports import collector_paused
+
+
+class ProxyActor:
+    def __init__(
+        self,
+        context: ActorContext,
+        index: int,
+        config: Config,
+        settings: ProxySettings,
+        store: LightningStore,
+        memory: ActorMemory | None,
+        token: str | None,
+    ) -> None:
+        heartbeat = Heartbeat(context, "proxy", index)
+        access.adopt(token)
+        context.adopt_model(weights=False)
+        with collector_paused():
+            from agl_ray.training.backends.ray.sampler import Sampler
+
+            sampler, recall = Sampler(context, config.sampler.replicas), memory.recall if memory else None
+            app = policy_app(config, settings, store, context.run_id, sampler.generate, recall, sampler.last_outage)
+        self._url = serve_http(heartbeat, "proxy", app, settings.host, settings.port, "/health")
+
+    def ready(self) -> str:
+        return self._url
+
+
+class Proxies:
+    def __init__(self, start_actor: Callable[[int, str], Any], home: str) -> None:
+        """`start_actor` takes an index and a node."""
+        self._start_actor, self._home = start_actor, home
+        self._actors = {home: start_actor(0, home)}
+
+    async def driver_node_url(self) -> str:
+        with as_run_error("The proxy"):
+            return await self._actors[self._home].ready.remote()
+
+    async def nearer_urls(self, node: str) -> dict[str, str]:
+        """Raises RayError if the node is lost meanwhile."""
+        if node not in self._actors:
+            self._actors[node] = self._start_actor(len(self._actors), node)
+        url = await self._actors[node].ready.remote()
+        return {await self.driver_node_url(): url}
+
+    def end(self) -> None:
+        for actor in self._actors.values():
+            ray.kill(actor)

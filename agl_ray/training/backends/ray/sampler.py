@@ -1,0 +1,270 @@
+"""The sampler as a Ray Serve app: its replicas, and the handle by which proxy and driver reach them."""
+
+import asyncio
+import functools
+import logging
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.schema import ApplicationStatus
+from ray.util.placement_group import PlacementGroup, placement_group_table
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from agl_ray.training.backends.base import Plan
+from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
+from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
+from agl_ray.training.backends.ray.placement import DRIVER_BUNDLE, MODEL_CPU, Layout
+from agl_ray.training.backends.ray.sampler_calls import BatchReceiver, CallBatcher, ReplicaRouter
+from agl_ray.training.sampler import EngineSettings, start_replica
+from agl_ray.types import RunError
+from agl_ray.types.calls import Channel, Ids, Reply, Sampling, Weights
+from agl_ray.types.training import Metrics
+from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.imports import collector_paused
+
+LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
+MAX_IN_FLIGHT = 4096  # Serve's default of 5 would starve the batch
+_ORPHAN_CHECK_S = 3
+_DEPLOYMENT = "sampler"
+_TRIES = 10
+_SERVE_LOCK = threading.Lock()  # two runs of one process must not both start Serve
+
+
+class EngineHost(BatchReceiver):
+    """A replica in the process that runs its engine."""
+
+    def __init__(
+        self,
+        context: ActorContext,
+        settings: EngineSettings,
+        sharers: int,
+        group: PlacementGroup,
+        index: int | None = None,
+    ) -> None:
+        super().__init__()
+        if index is None:
+            _leave_with(group)
+            _listen_where_ray_does()
+            index = serve.get_replica_context().rank.rank
+        heartbeat = Heartbeat(context, "sampler", index)
+        heartbeat.progress = time.monotonic_ns  # the learner's turn may be long
+        while settings.shares_gpu and context.on_driver_node("exists", context.run.scratch / LEARNER_HAS_GPU):
+            time.sleep(0.5)
+        heartbeat.progress = lambda: "starting"
+        context.adopt_model()
+        with collector_paused():
+            take_cores(sharers)
+            self._replica = start_replica(settings, lambda path: str(context.fetch(Path(path))))
+        self._answered = self._checks = 0
+        heartbeat.progress = lambda: f"busy {self._answered}" if self._replica.is_busy else self._checks
+
+    async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
+        result = await self._replica.generate(prompt, sampling, at_least)
+        self._answered += 1
+        return result
+
+    async def serve(self, weights: Weights, channel: Channel | None = None) -> None:
+        await self._replica.serve(weights, channel)
+        how = " by broadcast" if channel else ""
+        print(f"Serving version {weights.version}{how}, after {self._answered} calls in all.", flush=True)
+
+    async def sleep(self) -> None:
+        await self._replica.sleep()
+        return_free_memory()
+
+    async def notices(self) -> list[str]:
+        return [notice for engine in self._replica.engines for notice in engine.notices]
+
+    async def take_times(self) -> Metrics:
+        return self._replica.take_times()
+
+    async def check_health(self) -> None:
+        self._checks += 1
+        for engine in self._replica.engines:
+            engine.check_health()
+
+
+class BundleGuest(BatchReceiver):
+    """A replica on a learner's GPU. Serve cannot place one in our bundles, so it owns an actor that is there."""
+
+    def __init__(self, context: ActorContext, settings: EngineSettings, sharers: int, group: PlacementGroup) -> None:
+        super().__init__()
+        _leave_with(group)
+        _listen_where_ray_does()
+        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
+        index = serve.get_replica_context().rank.rank
+        bundle = PlacementGroupSchedulingStrategy(group, DRIVER_BUNDLE + 1 + index)
+        actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=bundle)(EngineHost)
+        self._host = actor.options(max_concurrency=2 * MAX_IN_FLIGHT).remote(context, settings, sharers, group, index)
+        ray.get(self._host.check_health.remote())
+
+    async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
+        async with self._slots:  # the host's other slots stay free for `serve`, which these calls may be waiting for
+            reply = self._host.generate.remote(prompt, sampling, at_least)
+            try:
+                return await reply
+            except asyncio.CancelledError:
+                ray.cancel(reply)
+                raise
+
+    async def serve(self, weights: Weights) -> None:
+        await self._host.serve.remote(weights)
+
+    async def sleep(self) -> None:
+        await self._host.sleep.remote()
+
+    async def notices(self) -> list[str]:
+        return await self._host.notices.remote()
+
+    async def take_times(self) -> Metrics:
+        return await self._host.take_times.remote()
+
+    async def check_health(self) -> None:
+        await self._host.check_health.remote()
+
+
+def _listen_where_ray_does() -> None:
+    """Once our constructor returns, Serve opens a gRPC port on every interface, even if Ray keeps to loopback."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", LOOPBACK))
+
+
+def _leave_with(group: PlacementGroup) -> None:
+    """A Serve app outlives a driver that is killed, and would hold its GPUs. The placement group does not."""
+    app = serve.get_replica_context().app_name
+
+    def watch() -> None:
+        while placement_group_table(group).get("state", "REMOVED") != "REMOVED":
+            time.sleep(_ORPHAN_CHECK_S)
+        serve.delete(app, _blocking=False)
+
+    threading.Thread(target=watch, name="agl-orphan", daemon=True).start()
+
+
+class Sampler:
+    def __init__(self, context: ActorContext, replicas: int) -> None:
+        self._context, self._replicas = context, replicas
+        self.name = f"{context.tag}-{context.launch}"
+        self._last_outage = 0.0
+
+    def last_outage(self) -> float:
+        """The moment of `time.monotonic` at which a call last had to wait for a replica to be replaced."""
+        return self._last_outage
+
+    @functools.cached_property
+    def _handle(self) -> Any:
+        return serve.get_app_handle(self.name)
+
+    @functools.cached_property
+    def _lanes(self) -> CallBatcher:
+        return CallBatcher(self._handle, self._replicas)
+
+    async def generate(
+        self, prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None
+    ) -> tuple[Reply, int]:
+        for _ in range(_TRIES - 1):
+            try:
+                return await self._lanes.generate((prompt, sampling, at_least), group)
+            except (RayActorError, DeploymentUnavailableError):  # the replica died; Serve starts another
+                self._last_outage = time.monotonic()
+                await asyncio.sleep(1)
+        return await self._lanes.generate((prompt, sampling, at_least), group)
+
+    async def tell_all(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls every live replica. One that is missed catches up from the weights named in its next request."""
+        results = [each for each in await self._broadcast(method, arguments) if not isinstance(each, RayActorError)]
+        if errors := [result for result in results if isinstance(result, BaseException)]:
+            raise RunError(f"The sampler failed in `{method}`: {errors[0]}")
+        return results
+
+    async def _broadcast(self, method: str, arguments: tuple[Any, ...]) -> list[Any]:
+        while True:
+            with suppress(DeploymentUnavailableError):  # none is live; Serve starts another
+                return await self._handle.broadcast(method, *arguments).results_async(return_exceptions=True)
+            await asyncio.sleep(1)
+
+    def close(self) -> None:
+        """Ends the handle's reports to Serve's controller."""
+        if (handle := vars(self).pop("_handle", None)) is not None:
+            handle.shutdown()
+
+    def delete(self) -> None:
+        """Also the apps of this run's earlier launches."""
+        with _SERVE_LOCK:
+            for name in serve.status().applications:
+                if name.startswith(self._context.tag):
+                    serve.delete(name)
+
+    async def deploy(self, plan: Plan, layout: Layout, group: PlacementGroup) -> None:
+        """Returns when every replica is up."""
+        config = plan.config
+        gpus = config.sampler.tensor_parallel * (layout.gpus and not layout.shares_gpus)
+        options: dict[str, Any] = {
+            "name": _DEPLOYMENT,
+            "num_replicas": self._replicas,
+            "max_ongoing_requests": MAX_IN_FLIGHT,
+            "ray_actor_options": {"num_cpus": MODEL_CPU, "num_gpus": gpus},
+            "request_router_config": {"request_router_class": ReplicaRouter},
+            "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+            "max_constructor_retry_count": 3,
+            "health_check_period_s": 2,
+            "health_check_timeout_s": 2 * config.run.silence_s,  # the watchdog comes first, and names the cause
+            "graceful_shutdown_wait_loop_s": 0.1,
+            "graceful_shutdown_timeout_s": 2,
+        }
+        settings = EngineSettings(
+            layout.engine,
+            config.model.name,
+            config.model.precision,
+            plan.max_context,
+            config.sampler.gpu_memory,
+            layout.shares_gpus,
+            config.sampler.tensor_parallel,
+            config.model.name if config.has_frozen_model else None,
+        )
+        deployment: Any = serve.deployment(**options)(BundleGuest if layout.shares_gpus else EngineHost)
+        app = deployment.bind(self._context, settings, layout.sharers(config, self._replicas), group)
+        await asyncio.to_thread(self._submit, app)
+        deadline = time.monotonic() + config.run.stall_s
+        while True:
+            state = (await asyncio.to_thread(serve.status)).applications.get(self.name)
+            if state and state.status == ApplicationStatus.RUNNING:
+                return
+            if state and state.status == ApplicationStatus.DEPLOY_FAILED:
+                why = "\n".join(each.message for each in state.deployments.values()) or state.message
+                raise RunError(f"The sampler did not start; see {plan.run.logs}.\n{why}")
+            # The watchdog minds a replica once it has a process.
+            if time.monotonic() > deadline and (placed := _count_placed(plan)) < self._replicas:
+                raise RunError(
+                    f"Within run.stall_s, the cluster found room for {placed} of sampler.replicas={self._replicas}. "
+                    f"Each needs {MODEL_CPU} CPUs and {gpus} GPUs free on one node."
+                )
+            await asyncio.sleep(0.2)
+
+    def _submit(self, app: Any) -> None:
+        logging.getLogger("ray.serve").addFilter(_errors_only)  # Serve resets the level itself
+        with _SERVE_LOCK:
+            serve.start(proxy_location="Disabled")
+            serve.run_many(
+                [serve.RunTarget(app, self.name, route_prefix=None)],
+                wait_for_ingress_deployment_creation=False,
+                wait_for_applications_running=False,
+            )
+
+
+def _count_placed(plan: Plan) -> int:
+    return sum(entry["role"] == "sampler" for entry in plan.run.processes())
+
+
+def _errors_only(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

@@ -1,0 +1,241 @@
+"""Rollout workers as actors, and their handles."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable, Set
+from contextlib import suppress
+from typing import Any
+from uuid import uuid4
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from agl_ray.litagent.imports import resolve_agent
+from agl_ray.runner import LitAgentRunner
+from agl_ray.runner.base import worker_name
+from agl_ray.runner.network import bypass_web_proxies, share_default_certificates
+from agl_ray.runner.pool import DIED, DONE
+from agl_ray.runner.reaper import reap_after_this_process
+from agl_ray.runs.console import RunConsole
+from agl_ray.store import LightningStore
+from agl_ray.training.backends.ray.actor_process import return_free_memory
+from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
+from agl_ray.training.backends.ray.errors import as_run_error, is_death, plain_text
+from agl_ray.training.backends.ray.pickling import PickledWorkerSpec
+from agl_ray.training.backends.ray.watchdog import Deaths
+from agl_ray.types import AttemptedRollout
+from agl_ray.types.training import Trajectory
+from agl_ray.utils import access
+
+_REPORT_EVERY_S = 0.25
+# Whether it is busy, its stuck agents, how many rollouts it has finished, and those of them that are for training.
+Report = tuple[bool, int, int, list[str]]
+_POLL_S = 0.25
+_IDLE_POLL_S = 3.0  # for retries that are queued while the loop is learning
+_COLLECT_S = 1.0
+
+StartWorker = Callable[[int, str, bool], Any]  # (index, id, whether on the driver's node) -> actor
+ProxiesOf = Callable[[str], Awaitable[dict[str, str]]]  # node -> what `WorkerActor.work` takes
+
+
+class WorkerActor:
+    def __init__(
+        self,
+        context: ActorContext,
+        index: int,
+        worker_id: str,
+        packed: PickledWorkerSpec,
+        store: LightningStore,
+        token: str | None,
+        secrets: dict[str, str],
+    ) -> None:
+        self._heartbeat = Heartbeat(context, "worker", index)
+        reap_after_this_process()
+        os.environ.update(secrets)
+        access.adopt(token)
+        bypass_web_proxies()  # before the agent's module can make a client
+        share_default_certificates()
+        worker_spec = packed.unpack()
+        assert isinstance(worker_spec.runner, LitAgentRunner)
+        self._store, self._runner = store, worker_spec.runner
+        self._runner.init(resolve_agent(worker_spec.agent), hooks=worker_spec.hooks)
+        self._runner.init_worker(worker_id, store)
+        self._work: asyncio.Task[None] | None = None
+        self._finished: list[AttemptedRollout] = []
+        self._ticks = 0
+
+    async def ready(self) -> str:
+        """Its node."""
+        loop = asyncio.get_running_loop()
+
+        def tick() -> None:
+            self._ticks += 1
+
+        def progress() -> int:  # none if an async agent blocks this loop
+            loop.call_soon_threadsafe(tick)
+            return self._ticks
+
+        self._heartbeat.progress = progress
+        return ray.get_runtime_context().get_node_id()
+
+    async def work(self, proxies: dict[str, str]) -> tuple[Report, dict[str, Trajectory]]:
+        """Returns in a moment, and goes on until the queue is empty. `proxies` maps the run's URL to this node's.
+
+        Trajectories are returned, not `put`: the caller then owns them, and they outlive this process.
+        """
+        self._runner.nearer_urls = proxies
+        work = self._work = self._work or asyncio.create_task(self._runner.run_queue(self._finished.append))
+        await asyncio.wait([work], timeout=_REPORT_EVERY_S)
+        if work.done():
+            self._work = None
+            work.result()
+            if self._finished:
+                return_free_memory()
+        training = [rollout.rollout_id for rollout in self._finished if rollout.mode == "train"]
+        report = self._work is not None, self._runner.jobs.stuck, len(self._finished), training
+        self._finished.clear()
+        return report, await self._store.get_trajectories(training) if training else {}
+
+
+class RolloutWorkers:
+    def __init__(
+        self,
+        start_actor: StartWorker,
+        count: int,
+        spreads: bool,
+        proxies_of: ProxiesOf,
+        store: LightningStore,
+        deaths: Deaths,
+        console: RunConsole,
+    ) -> None:
+        self._start_actor, self._spreads, self._proxies_of = start_actor, spreads, proxies_of
+        self._store, self._deaths, self._console = store, deaths, console
+        self._up = [asyncio.Event() for _ in range(count)]
+        self._wanted = [asyncio.Event() for _ in range(count)]
+        self._released = False  # nothing runs during a replay, whose weights are old
+        self._busy: set[int] = set()
+        self._news = asyncio.Event()
+        self._batches: dict[str, tuple[Any, int]] = {}  # by rollout: a reference to its batch, and the step
+        self._step = 0
+
+    async def tend(self) -> None:
+        await asyncio.gather(*map(self._tend, range(len(self._up))))
+
+    async def ready(self) -> None:
+        for up in self._up:
+            await up.wait()
+
+    async def roll_out(self) -> None:
+        self._released = True
+        for wanted in self._wanted:
+            wanted.set()
+        await self._await_news()
+
+    async def take_batches(self, rollout_ids: Set[str], kept_steps: int) -> list[Any]:
+        """References to the trajectories, which stay in the object store. Those that no step takes are let go."""
+        deadline = time.monotonic() + _COLLECT_S
+        while self._busy and not rollout_ids <= self._batches.keys() and time.monotonic() < deadline:
+            await self._await_news()
+        taken = {self._batches.pop(name)[0] for name in rollout_ids & self._batches.keys()}
+        self._step += 1
+        self._batches = {name: held for name, held in self._batches.items() if held[1] >= self._step - kept_steps}
+        return list(taken)
+
+    async def _await_news(self) -> None:
+        self._news.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), _POLL_S)
+
+    async def _tend(self, index: int) -> None:
+        on_driver_node = not self._spreads
+        while True:
+            worker_id, started = f"{index}-{uuid4().hex[:6]}", False
+            actor = self._start_actor(index, worker_id, on_driver_node)
+            with as_run_error(f"Worker {index}"):
+                try:
+                    proxies = await self._proxies_of(await actor.ready.remote())
+                    self._up[index].set()
+                    started = True
+                    await self._keep_busy(index, actor, proxies)
+                except RayError as error:
+                    if is_death(error):
+                        # Once it works, the agent may be at fault, and rollout.max_attempts bounds that.
+                        self._deaths.note("worker", index, error, strike=not started)
+                    elif started or on_driver_node:
+                        raise
+                    else:
+                        on_driver_node = True
+                        self._warn_of_return(error)
+            self._busy.discard(index)
+            ray.kill(actor)
+            await self._store.release_worker(worker_name(worker_id), died=True)
+
+    async def _keep_busy(self, index: int, actor: Any, proxies: dict[str, str]) -> None:
+        """Returns when it is idle but for agents that are stuck."""
+        while True:
+            if index not in self._busy:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wanted[index].wait(), _IDLE_POLL_S)
+            if not self._released:
+                await actor.ready.remote()
+                continue
+            self._wanted[index].clear()
+            self._busy.add(index)
+            # Never retried by Ray: a second run would sample other tokens. The store retries instead.
+            report, batch = actor.work.options(num_returns=2).remote(proxies)
+            busy, stuck, finished, training = await report
+            self._batches |= dict.fromkeys(training, (batch, self._step))
+            if not busy:
+                self._busy.discard(index)
+            if finished:
+                self._news.set()
+            if stuck and not busy:
+                return
+
+    def _warn_of_return(self, error: RayError) -> None:
+        self._console.warn_once(
+            "agent at home",
+            "A worker could not load the agent, and moves to the driver's node. To spread the workers, send the "
+            f"agent's files with rollout.runtime_env.working_dir.\n{plain_text(error).splitlines()[-1]}",
+        )
+
+
+class _Host:
+    def __init__(self) -> None:
+        reap_after_this_process()
+        self._stop = threading.Event()
+
+    def work(self, worker_spec: PickledWorkerSpec, store: LightningStore, worker_id: int) -> None:
+        asyncio.run(worker_spec.unpack().work(store, worker_id, self._stop))
+
+    def stop(self) -> None:
+        self._stop.set()
+
+
+class ActorWorker:
+    """On the driver's node, since store and proxy listen on its loopback."""
+
+    def __init__(self, worker_spec: PickledWorkerSpec, store: LightningStore, worker_id: int) -> None:
+        self.worker_id = worker_id
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        shell: Any = ray.remote(_Host)
+        self._actor = shell.options(num_cpus=0, scheduling_strategy=here, max_concurrency=2).remote()
+        self._work = self._actor.work.remote(worker_spec, store, worker_id)
+
+    def ending(self) -> str | None:
+        if not ray.wait([self._work], timeout=0)[0]:
+            return None
+        try:
+            ray.get(self._work)
+        except RayError as error:
+            return str(error) if isinstance(error, RayTaskError) else DIED
+        return DONE
+
+    def ask_to_stop(self) -> None:
+        self._actor.stop.remote()
+
+    def end(self) -> None:
+        ray.kill(self._actor)

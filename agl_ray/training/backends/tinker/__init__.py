@@ -1,0 +1,1 @@
+"""The sampler and the learner of a Tinker service, for the local backend."""

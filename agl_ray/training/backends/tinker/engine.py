@@ -1,0 +1,90 @@
+"""The engine that samples from a Tinker service, through its SDK."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from agl_ray.types import InputError, RunError
+from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+
+if TYPE_CHECKING:
+    import tinker
+
+# The protocol's seeds are unsigned and the SDK checks none. These fit every integer type a server may keep them in.
+SEED_RANGE = 2**31
+_NO_END_TOKEN = "The Tinker service leaves the end token out of its replies, so the choice to stop is not trained."
+
+
+@contextmanager
+def service_errors(action: str, cure: str | None = None) -> Iterator[None]:
+    """Turns a failure of the service into a RunError. Given a `cure`, a request it rejects is an InputError."""
+    import tinker
+
+    try:
+        yield
+    except Exception as error:  # besides its own errors, the SDK raises ValueError, RuntimeError and AssertionError
+        if isinstance(error, tinker.RequestFailedError):
+            rejected = error.category == tinker.types.RequestErrorCategory.User
+        else:
+            rejected = isinstance(error, tinker.APIStatusError) and error.status_code in (400, 403, 404, 422)
+        reason = str(error).rstrip(".") or type(error).__name__
+        if rejected and cure:
+            raise InputError(f"The Tinker service refused to {action}: {reason}. {cure}") from error
+        raise RunError(f"The Tinker service failed to {action}: {reason}.") from error
+
+
+class TinkerEngine:
+    """Starts on the base model. Only the constructor blocks: the SDK does its work on a thread of its own."""
+
+    def __init__(self, service: "tinker.ServiceClient", base_model: str) -> None:
+        self.notices: list[str] = []
+        self.seconds: Counter[str] = Counter()
+        self._service = service
+        with service_errors(f"sample from {base_model}", cure="Set model_name to a model that it serves."):
+            self._client = service.create_sampling_client(base_model=base_model).result()
+
+    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+        import tinker
+
+        if sampling.grammar:
+            raise NotImplementedError("a Tinker service cannot force a tool call or a JSON schema")
+        parameters = tinker.SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            seed=sampling.seed % SEED_RANGE,
+            stop=list(sampling.stop_ids),  # even if empty: None would stop at the model's own end token
+            top_k=-1,
+            top_p=1,
+        )
+        with service_errors("sample"):
+            response = await self._client.sample(tinker.ModelInput.from_ints(prompt.tolist()), 1, parameters)
+            (sequence,) = response.sequences
+        ids, logprobs = sequence.tokens, sequence.logprobs or []
+        if not ids or len(logprobs) != len(ids):
+            missing = f"{len(logprobs)} logprobs for {len(ids)} tokens" if ids else "no token ids"
+            raise RunError(
+                f"The Tinker service replied with {missing}. Training needs the id and logprob of every sampled token: "
+                "use a server that returns both."
+            )
+        if sequence.stop_reason == "stop" and ids[-1] not in sampling.stop_ids and _NO_END_TOKEN not in self.notices:
+            self.notices.append(_NO_END_TOKEN)
+        return Reply(ids, logprobs, sequence.stop_reason)
+
+    async def load(self, source: str | Channel) -> None:
+        """`source` is the `tinker://` path of sampler weights."""
+        assert isinstance(source, str)
+        with service_errors(f"load {source}"):
+            # On a thread, because the SDK takes a lock before it hands out the future.
+            created = await asyncio.to_thread(self._service.create_sampling_client, model_path=source)
+            self._client = await created
+
+    async def sleep(self) -> None:
+        """The devices are the service's, so there is nothing to free."""
+
+    def check_health(self) -> None:
+        """A request that fails costs only itself, so there is no lasting fault to report."""
+
+    def close(self) -> None:
+        """Leaves the service client open, since the learner shares it."""

@@ -1,0 +1,310 @@
+"""One rank of the learner. Every rank gets the same calls, with the same arguments, in the same order."""
+
+import gc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from agl_ray.config import Config
+from agl_ray.model.chat.grammar import Grammars
+from agl_ray.model.files import model_folder
+from agl_ray.model.loading import pick_device, pick_dtype
+from agl_ray.training.learner.costs import Costs
+from agl_ray.training.learner.critic import Critic
+from agl_ray.training.learner.meter import Meter, useful_flops
+from agl_ray.training.learner.network import Network
+from agl_ray.training.learner.objective import policy_loss
+from agl_ray.training.learner.sharding import Rank, join_ranks
+from agl_ray.training.rl.gae import with_advantages
+from agl_ray.training.rl.losses import clipped_value_loss, kl_estimate, truncated_importance
+from agl_ray.training.rl.packs import Floats, Pack, Sample, samples_of
+from agl_ray.training.rl.updates import Update, combine_metrics
+from agl_ray.types.training import Metrics, Trajectory
+
+_TOKEN_MEANS = (
+    "policy/entropy",
+    "policy/clip_fraction",
+    "policy/kl",
+    "policy/masked_fraction",
+    "policy/capped_fraction",
+)
+
+
+class Learner:
+    def __init__(self, config: Config, rank: Rank, checkpoint: Path | None = None, oom_retries: int = 0) -> None:
+        """`oom_retries` is how often the run's learner has run out of memory."""
+        self._config, self._rank, algorithm = config, rank, config.algorithm
+        self._device, self._base = pick_device(), model_folder(config.model.name)
+        self._grammars, self._policy_loss = Grammars(self._base), policy_loss(algorithm)
+        self.version = 0  # calls from older weights get importance weights, and say nothing of the sampler's accuracy
+        self.packs_done = 0
+        join_ranks(rank, self._device)
+        self._actor = Network(config, "policy", config.learner.packing == "tree", checkpoint)
+        self.policy, reason = self._actor.module, self._actor.why_no_trees
+        self._tree = config.learner.packing == "tree" and not reason
+        self.notices = [f"The learner packs flat rows, not prefix trees, for this model: {reason}."] if reason else []
+        # With LoRA, the reference is the policy without its adapters.
+        frozen = algorithm.kl_coef and not self._actor.lora
+        self._reference = Network(config, "reference", self._tree) if frozen else None
+        self._kl_loss_coef = 0 if algorithm.kl_in_reward else algorithm.kl_coef
+        self.critic = None
+        if algorithm.name == "ppo":
+            width = self.policy.model.get_output_embeddings().in_features
+            self.critic = Critic(config, width, self._tree, checkpoint and checkpoint / "critic")
+        self._networks = list(
+            filter(None, [self._actor, self._reference, self.critic.network if self.critic else None])
+        )
+        self._dtype = pick_dtype(config.model.precision, self._device)
+        self._costs = Costs(config.learner, self._networks, self._dtype, self._device, oom_retries)
+        self._meter = Meter(self._device, self._dtype, rank.count)
+
+    def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
+        """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
+        # So a checkpoint needs no random state: a loss of the user's draws the same numbers when a step is replayed.
+        torch.manual_seed(int(np.random.SeedSequence([self._config.run.seed, self.version]).generate_state(1)[0]))
+        self._meter.reset()
+        batches, metrics = self.prepare(trajectories, updates)
+        return metrics | combine_metrics([self._update(batch) for batch in batches]) | self._meter.metrics()
+
+    def prepare(
+        self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]
+    ) -> tuple[list[list[Sample]], Metrics]:
+        """The samples of each update, with whatever must be computed before the weights move."""
+        algorithm, metrics = self._config.algorithm, Metrics()
+        batches = {id(update): samples_of(trajectories, update) for update in updates}  # epochs repeat an update
+        if self.critic and (every := [sample for batch in batches.values() for sample in batch]):
+            values, penalties = self._read(every, self._values_and_penalties)
+            estimated, metrics = with_advantages(every, values, penalties, algorithm.gamma, algorithm.lam)
+            if algorithm.kl_in_reward and algorithm.kl_coef:
+                metrics["policy/kl"] = float(np.concatenate(penalties).mean()) / algorithm.kl_coef
+            batches = _swapped(batches, dict(zip(every, estimated, strict=True)))
+
+        def needs_own_logprobs(sample: Sample) -> bool:
+            if self._is_stale(sample):  # a lone update reads them as it goes
+                return len(updates) > 1
+            # GSPO's clip is narrower than the rounding by which the sampler differs.
+            return algorithm.loss == "gspo" and self._is_fresh(sample)
+
+        for batch in list(batches.values()):
+            if needy := list(filter(needs_own_logprobs, self._useful(batch))):
+                (logprobs,) = self._read(needy, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
+                pairs = zip(needy, logprobs, strict=True)
+                batches = _swapped(batches, {sample: replace(sample, old_logprobs=own) for sample, own in pairs})
+        return [batches[id(update)] for update in updates], metrics
+
+    def backward(self, every: Sequence[Sample]) -> Metrics:
+        """Leaves the gradient of an update's loss in the parameters."""
+        samples = self._useful(every)
+        flat = sum(len(sample.inputs) for sample in samples)
+        metrics: Metrics = {"tokens/flat": flat, "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat}
+        # With nothing to learn from, one call is still scored, so that stale weights would show in the gap.
+        if not samples:
+            return metrics | self._pass_over(_newest(every), learn=False) | {"tokens/computed": 0}
+        altered = any(sample.call.temperature != 1 or sample.call.grammar for sample in samples)
+        if self._config.algorithm.name == "sft" and altered:
+            # Cross-entropy is of the plain distribution, but the gap shows only in the sampler's.
+            gap = self._pass_over(_newest(samples), learn=False).get("policy/logprob_gap", math.nan)
+            plain = [replace(sample, call=replace(sample.call, temperature=1.0, grammar=None)) for sample in samples]
+            return metrics | self._pass_over(plain, learn=True) | {"policy/logprob_gap": gap}
+        return metrics | self._pass_over(samples, learn=True)
+
+    def export(self, folder: Path) -> None:
+        """Writes the weights for the sampler, in the precision that it computes in."""
+        self._actor.write_model(folder)
+
+    def save(self, folder: Path) -> None:
+        self._actor.save(folder)
+        if self._rank.index == 0 and not self._actor.lora:
+            AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
+        if self.critic:
+            self.critic.save(folder / "critic")
+
+    def offload(self) -> None:
+        """Leaves the GPU to the sampler."""
+        for network in self._networks:
+            network.move(torch.device("cpu"))
+        if self._device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def onload(self) -> None:
+        for network in self._networks:
+            network.move(self._device)
+
+    @property
+    def _warming_up(self) -> bool:
+        return bool(self.critic) and self.version < self._config.critic.warmup_steps
+
+    def _is_fresh(self, sample: Sample) -> bool:
+        return sample.call.version >= self.version and not sample.call.off_policy
+
+    def _is_stale(self, sample: Sample) -> bool:
+        """Whether it needs importance weights. Imitation does not, and an off-policy call has its own ratio."""
+        return (
+            sample.call.version < self.version and not sample.call.off_policy and self._config.algorithm.name != "sft"
+        )
+
+    def _useful(self, samples: Sequence[Sample]) -> list[Sample]:
+        return [sample for sample in samples if self._config.algorithm.computes_every_rollout or sample.advantage]
+
+    def _update(self, samples: Sequence[Sample]) -> Metrics:
+        """`train/updated` is 0 if the policy had no gradient, or no finite one."""
+        metrics, norms = self.backward(samples), {}
+        with self._meter.timing("optimizer"):
+            if metrics["tokens/computed"] and not self._warming_up:
+                before = self._actor.some_weights()
+                norms["train/grad_norm"] = self._actor.update()
+                if math.isfinite(norms["train/grad_norm"]):
+                    changed = self._actor.some_weights() != before
+                    metrics["train/weights_changed"] = float(changed.float().mean())
+            if metrics["tokens/computed"] and self.critic:
+                norms["critic/grad_norm"] = self.critic.update()
+        metrics |= norms | {"train/updated": int(math.isfinite(norms.get("train/grad_norm", math.nan)))}
+        if not all(map(math.isfinite, norms.values())):
+            metrics["train/nonfinite_gradient"] = 1
+        if self._warming_up:
+            metrics["critic/warming_up"] = 1
+        return {key: value for key, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
+
+    def _pass_over(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
+        packs = self._plan(samples)
+        sums = torch.zeros(5 + len(_TOKEN_MEANS), dtype=torch.float64)
+        with torch.set_grad_enabled(learn), self._meter.timing("forward_backward"):
+            for pack in packs[self._rank.index]:
+                sums += self._run_pack(pack)
+            dist.all_reduce(sums)
+        if learn:
+            self._meter.count_packs([self._costs.recomputed_blocks(pack) for of_rank in packs for pack in of_rank])
+        if learn and not self._warming_up:
+            self._meter.flops += useful_flops(self.policy, samples)
+        if learn and self.critic and self.critic.network:
+            self._meter.flops += useful_flops(self.critic.network.module, samples, head=False)
+        loss, value_loss, tokens, fresh_tokens, gap, *totals = sums.tolist()
+        nodes = sum(pack.nodes for of_rank in packs for pack in of_rank)
+        metrics: Metrics = {"tokens/computed": nodes, "train/loss": loss} if learn else {}
+        if tokens:
+            metrics |= {key: total / tokens for key, total in zip(_TOKEN_MEANS, totals, strict=True)}
+        if fresh_tokens:
+            metrics["policy/logprob_gap"] = gap / fresh_tokens
+        if learn and self.critic:
+            metrics["critic/loss"] = value_loss
+        if not self._kl_loss_coef:
+            metrics.pop("policy/kl", None)
+        if not any(sample.call.off_policy for sample in samples):
+            metrics.pop("policy/masked_fraction", None)
+        if not any(map(self._is_stale, samples)):
+            metrics.pop("policy/capped_fraction", None)
+        return metrics
+
+    def _run_pack(self, pack: Pack) -> Tensor:
+        """Adds the pack's gradient. Returns its losses, and the sums over its tokens that `_pass_over` unpacks."""
+        algorithm, targets = self._config.algorithm, pack.targets
+        for network in self._networks:
+            network.module.recomputed_blocks = self._costs.recomputed_blocks(pack)
+        old, advantages, weights = map(self._tensor, (targets.old_logprobs, targets.advantages, targets.weights))
+        owners, masks = self._tensor(targets.owners), self._masks(pack)
+        reference = self._reference_logprobs(pack, masks) if self._kl_loss_coef else None
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
+            logprobs, entropies, hidden = self.policy(pack, masks)
+        entropies = entropies if algorithm.entropy_coef else entropies.detach()
+
+        def tokens_of(holds: Callable[[Sample], bool]) -> Tensor:
+            return self._tensor(np.array(list(map(holds, targets.samples))))[owners]
+
+        masked = tokens_of(lambda each: each.call.off_policy) & (logprobs < (algorithm.off_policy_floor or -math.inf))
+        stale, sampled = tokens_of(self._is_stale), self._tensor(targets.sampled_logprobs)
+        old = torch.where(stale & tokens_of(lambda each: each.old_logprobs is None), logprobs.detach(), old)
+        importance, capped = truncated_importance(torch.where(stale, old, sampled), sampled, algorithm.importance_cap)
+        losses, clipped = self._policy_loss(logprobs, old, advantages * ~masked, owners)
+        kl = torch.zeros_like(logprobs) if reference is None else kl_estimate(logprobs, reference)
+        loss = (weights * (importance * losses + self._kl_loss_coef * kl - algorithm.entropy_coef * entropies)).sum()
+        value_loss = torch.zeros_like(loss)
+        if self.critic:
+            goals = self._tensor(targets.old_values), self._tensor(targets.returns), self._config.critic.clip
+            value_loss = (weights * clipped_value_loss(self.critic.values(pack, hidden), *goals)).sum()
+        if torch.is_grad_enabled():
+            # FSDP averages over ranks, but the weights already make it a mean.
+            ((loss + value_loss) * self._rank.count).backward()
+        fresh = tokens_of(self._is_fresh)
+        gaps = fresh * (logprobs - sampled).abs()
+        self.packs_done += 1
+        per_token = torch.stack([torch.ones_like(kl), fresh, gaps, entropies, clipped, kl, masked, capped])
+        return torch.cat([loss[None], value_loss[None], per_token[:, weights > 0].sum(1)]).detach().cpu()
+
+    @torch.no_grad()
+    def _read(self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]]) -> list[list[Floats]]:
+        """For each figure that `score` gives at a pack's targets, an array for each sample. All ranks get all."""
+        ends = np.cumsum([len(sample.call.output_ids) for sample in samples])
+        places = {
+            each: np.arange(end - len(each.call.output_ids), end) for each, end in zip(samples, ends, strict=True)
+        }
+        table = None
+        for pack in self._plan(samples)[self._rank.index]:
+            with self._meter.timing("forward_backward"):
+                figures = torch.stack(score(pack)).float().cpu()
+            self.packs_done += 1
+            table = torch.zeros(len(figures), ends[-1]) if table is None else table
+            if pack.nodes:
+                table[:, np.concatenate([places[sample] for sample in pack.targets.samples])] = figures
+        assert table is not None
+        dist.all_reduce(table)
+        return [np.split(row, ends[:-1]) for row in table.numpy()]
+
+    def _values_and_penalties(self, pack: Pack) -> list[Tensor]:
+        assert self.critic
+        algorithm = self._config.algorithm
+        if not (algorithm.kl_in_reward and algorithm.kl_coef):
+            values = self.critic.values(
+                pack, None if self.critic.network else self.policy(pack, only_hidden=True).hidden
+            )
+            return [values, torch.zeros_like(values)]
+        masks = self._masks(pack)
+        logprobs, _, hidden = self.policy(pack, masks)
+        return [
+            self.critic.values(pack, hidden),
+            algorithm.kl_coef * (logprobs - self._reference_logprobs(pack, masks)),
+        ]
+
+    @torch.no_grad()
+    def _reference_logprobs(self, pack: Pack, masks: Tensor | None) -> Tensor:
+        if self._reference:
+            return self._reference.module(pack, masks).logprobs
+        assert self._actor.lora
+        with self._actor.lora.switched_off():
+            return self.policy(pack, masks).logprobs
+
+    def _plan(self, samples: Sequence[Sample]) -> list[list[Pack]]:
+        with self._meter.timing("packing"):
+            return self._costs.plan(samples, self._tree, dense=self._tree and self.policy.has_dense_masks)
+
+    def _masks(self, pack: Pack) -> Tensor | None:
+        """What the sampler could choose from at each output token, if a grammar bound any of the calls."""
+        calls = [sample.call for sample in pack.targets.samples]
+        if not any(call.grammar for call in calls):
+            return None
+        width = -(-self.policy.config.vocab_size // 8)
+        rows = [
+            self._grammars.masks(call.grammar, call.output_ids)[:, :width]
+            if call.grammar
+            else np.full((len(call.output_ids), width), 255, np.uint8)
+            for call in calls
+        ]
+        return self._tensor(np.concatenate(rows))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _swapped(batches: dict[int, list[Sample]], changed: Mapping[Sample, Sample]) -> dict[int, list[Sample]]:
+    return {key: [changed.get(sample, sample) for sample in batch] for key, batch in batches.items()}
+
+
+def _newest(samples: Sequence[Sample]) -> list[Sample]:
+    return sorted(samples, key=lambda sample: (sample.call.off_policy, -sample.call.version))[:1]

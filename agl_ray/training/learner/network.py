@@ -1,0 +1,140 @@
+"""A sharded model with its optimiser: the policy, a separate critic, or the frozen reference."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from agl_ray.config import Config
+from agl_ray.model.files import model_folder
+from agl_ray.model.loading import load_model, pick_device, pick_dtype, save_model
+from agl_ray.training.learner.lora import Lora
+from agl_ray.training.learner.policy import Policy
+from agl_ray.training.learner.rounding import add_dither, add_remainder, remainder_of
+from agl_ray.training.learner.selfcheck import check_head, skip_empty_blocks, why_no_trees
+from agl_ray.training.learner.sharding import gather_weights, reshard, shard
+
+Role = Literal["policy", "critic", "reference"]
+
+
+class Network:
+    def __init__(self, config: Config, role: Role, tree: bool, checkpoint: Path | None = None) -> None:
+        device, adapted = pick_device(), role != "reference" and config.model.lora_rank > 0
+        folder = checkpoint / "model" if checkpoint and not adapted else model_folder(config.model.name)
+        # For a GPU, the file's own precision spares host memory; `shard` widens it.
+        self.module = module = Policy(load_model(folder, "auto" if device.type == "cuda" else torch.float32))
+        module.requires_grad_(role != "reference")
+        if role == "critic":  # it has no use for the output layer, unless that is also its embedding
+            module.model.get_output_embeddings().requires_grad_(False)
+            module.model.get_input_embeddings().requires_grad_(True)
+        self.why_no_trees = None
+        if role == "policy":
+            check_head(module)
+            self.why_no_trees = why_no_trees(module) if tree else None
+        self.lora = None
+        if adapted:
+            self.lora = Lora(module.model, config.model, config.run.seed, checkpoint and checkpoint / "adapter")
+        if tree and not self.why_no_trees:
+            skip_empty_blocks(module, device)
+        self.dtype = pick_dtype(config.model.precision, device)
+        shard(module, device, self.dtype)
+        # Adapters start at random or at zero, and so lose nothing to rounding.
+        self._is_rounded = self.dtype == torch.bfloat16 and role != "reference" and not adapted
+        if self._is_rounded:
+            self._start_master_weights(checkpoint)
+        self.optimizer = None
+        if role != "reference":
+            lr = config.critic.lr if role == "critic" else config.train.lr
+            self.optimizer = Optimizer(self.trained(), lr, config, checkpoint and checkpoint / "optimizer")
+
+    @torch.no_grad()
+    def _start_master_weights(self, checkpoint: Path | None) -> None:
+        trained = self.trained()
+        if checkpoint and (checkpoint / "remainders").is_dir():
+            dcp.load(remainders := self._remainders(), checkpoint_id=checkpoint / "remainders")
+            for name, weights in trained.items():
+                add_remainder(weights, remainders[name])
+            return
+        for name, weights in trained.items():
+            add_dither(name, weights)
+
+    def _remainders(self) -> dict[str, Tensor]:
+        return {name: remainder_of(weights) for name, weights in self.trained().items()}
+
+    @property
+    def bytes_held(self) -> int:
+        """By all ranks together. A trained weight has a gradient, two moments and a copy to compute with."""
+        return sum(each.numel() * (18 if each.requires_grad else 6) for each in self.module.parameters())
+
+    def trained(self) -> dict[str, Tensor]:
+        reshard(self.module)
+        return {name: each for name, each in self.module.model.named_parameters() if each.requires_grad}
+
+    def some_weights(self) -> Tensor:
+        """A copy of the same few trained weights each time: this rank's first, of several matrices."""
+        matrices = [each.detach() for each in self.trained().values() if each.dim() == 2][1:]  # less the embedding
+        shards = (
+            each.to_local() if isinstance(each, DTensor) else each for each in matrices[:: len(matrices) // 16 + 1]
+        )
+        return torch.cat([shard.flatten()[:1024] for shard in shards])
+
+    def update(self) -> float:
+        assert self.optimizer
+        reshard(self.module)
+        return self.optimizer.update()
+
+    def save(self, folder: Path) -> None:
+        """Writes `model/` as it is sampled or `adapter/`, and what else training needs, for any number of ranks."""
+        assert self.optimizer
+        if self.lora is None:
+            self.write_model(folder / "model")
+        elif adapters := gather_weights(self.trained(), torch.float32):
+            self.lora.write(adapters, folder / "adapter", self.dtype)
+        if self._is_rounded:
+            dcp.save(self._remainders(), checkpoint_id=folder / "remainders")
+        dcp.save(self.optimizer.state(), checkpoint_id=folder / "optimizer")
+
+    def write_model(self, folder: Path) -> None:
+        """The weights that the learner computes with. They are sampled, validated and exported as they are."""
+        reshard(self.module)
+        if state := gather_weights(self.module.model.state_dict(keep_vars=True), self.dtype):
+            save_model(self.module.model, self.lora.merged(state) if self.lora else state, self.dtype, folder)
+        dist.barrier()
+
+    def move(self, device: torch.device) -> None:
+        reshard(self.module)
+        self.module.to(device)
+        for state in self.optimizer.state().values() if self.optimizer else ():
+            state.update({name: tensor.to(device) for name, tensor in state.items()})
+
+
+class Optimizer:
+    """AdamW, behind a clip of the gradient's norm."""
+
+    def __init__(self, parameters: dict[str, Tensor], lr: float, config: Config, saved: Path | None) -> None:
+        self._parameters, self._max_norm = parameters, config.train.max_grad_norm
+        betas, decay = (0.9, config.train.adam_beta2), config.train.weight_decay
+        self._adam = torch.optim.AdamW(parameters.values(), lr, betas, weight_decay=decay, fused=True)
+        for parameter in parameters.values():  # made now, so that every checkpoint has the same shape
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        if saved:
+            dcp.load(self.state(), checkpoint_id=saved)
+
+    def update(self) -> float:
+        """Applies the gradient if its norm, which is returned, is finite. That is global, so all ranks decide alike."""
+        parameters: Iterable[Tensor] = self._parameters.values()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self._max_norm)
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        if norm.isfinite():
+            self._adam.step()
+        self._adam.zero_grad()
+        return float(norm)
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        return {name: self._adam.state[parameter] for name, parameter in self._parameters.items()}

@@ -1,0 +1,43 @@
+"""What every engine does. tests/unit/test_engines.py holds each to it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    kind: Literal["vllm", "torch"]
+    model: str
+    precision: str
+    max_context: int
+    gpu_memory: float
+    shares_gpu: bool
+    tensor_parallel: int = 1
+    frozen_model: str | None = None  # served beside the policy, and never updated
+
+
+class Engine(Protocol):
+    """`load` and `sleep` are called only while nothing is being generated."""
+
+    notices: list[str]
+    seconds: Counter[str]  # spent on "prefill" and "decode", if it can tell them apart. The reader may clear it
+
+    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+        """Samples from all that the grammar allows, at the given temperature. Cancelling it stops the work."""
+
+    async def load(self, source: str | Channel) -> None:
+        """Wakes if asleep, takes a folder's weights, and forgets all that was computed with the old ones.
+
+        vLLM can also take them from a broadcast.
+        """
+
+    async def sleep(self) -> None:
+        """Frees the device until the next `load`."""
+
+    def check_health(self) -> None:
+        """Raises if the engine can serve no more."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,171 @@
+"""The engine that needs only torch: continuous batching over a transformers model."""
+
+import asyncio
+import gc
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from agl_ray.model.chat.grammar import Grammars
+from agl_ray.model.files import model_folder
+from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
+from agl_ray.training.sampler.base import EngineSettings
+from agl_ray.training.sampler.decoding import Batch, Request, sample
+from agl_ray.training.sampler.packed_linear import pack_linear_layers
+from agl_ray.training.sampler.separate_batch import SeparateBatch
+from agl_ray.training.sampler.shared_batch import SharedBatch
+from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+
+# A pass costs almost as much for one request as for dozens, so an idle engine lets a burst arrive before it starts.
+_QUIET_S = 0.03
+_LONGEST_GATHER_S = 1.0
+_CPU_MEMORY_SHARE = 0.2
+_CHECK_BYTES = 2**26
+
+
+class TorchEngine:
+    def __init__(self, settings: EngineSettings) -> None:
+        self.notices: list[str] = []
+        self.seconds: Counter[str] = Counter()
+        self._settings = settings
+        self._device = pick_device()
+        self._dtype = pick_dtype(settings.precision, self._device)
+        self._thread = ThreadPoolExecutor(1, "torch-engine")  # the model and the batch are touched only there
+        self._waiting: deque[Request] = deque()
+        self._futures: dict[Request, asyncio.Future[Reply]] = {}
+        self._decoder: asyncio.Task[None] | None = None
+        self._model: Any = None
+        self._shares = True
+        self.batch: Batch | None = None
+        self._grammars = Grammars(model_folder(settings.model))
+        self._thread.submit(self._start, str(model_folder(settings.model))).result()
+
+    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+        matcher = await asyncio.to_thread(self._grammars.matcher, sampling.grammar) if sampling.grammar else None
+        request = Request(prompt, sampling, matcher)
+        self._futures[request] = future = asyncio.get_running_loop().create_future()
+        self._waiting.append(request)
+        if self._decoder is None or self._decoder.done():
+            self._decoder = asyncio.create_task(self._decode())
+        return await future
+
+    async def load(self, source: str | Channel) -> None:
+        assert isinstance(source, str)
+        await self.sleep()
+        await asyncio.wrap_future(self._thread.submit(self._load, source))
+
+    async def sleep(self) -> None:
+        if self._decoder:
+            await asyncio.wait([self._decoder])  # it may still be clearing out cancelled requests
+        await asyncio.wrap_future(self._thread.submit(self._unload))
+
+    def check_health(self) -> None:
+        """A pass that fails costs only its own requests, so there is no lasting fault to report."""
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _decode(self) -> None:
+        began, seen = time.monotonic(), 0
+        while seen < len(self._waiting) and time.monotonic() - began < _LONGEST_GATHER_S:
+            seen = len(self._waiting)
+            await asyncio.sleep(_QUIET_S)
+        while self._futures:
+            abandoned = {request for request, future in self._futures.items() if future.cancelled()}
+            self._waiting = deque(request for request in self._waiting if request not in abandoned)
+            ended = await asyncio.wrap_future(self._thread.submit(self._step, abandoned))
+            for request, result in ended.items():
+                future = self._futures.pop(request)
+                if future.cancelled():
+                    continue
+                if isinstance(result, Reply):
+                    future.set_result(result)
+                else:
+                    future.set_exception(result)
+
+    @torch.inference_mode()
+    def _step(self, abandoned: set[Request]) -> dict[Request, Reply | Exception]:
+        """One token for every running request. Returns those that ended."""
+        batch = self.batch
+        assert batch, "a sleeping engine gets no requests"
+        ended: dict[Request, Reply | Exception] = dict.fromkeys(abandoned, RuntimeError("The caller has left."))
+        try:
+            for request in abandoned.intersection(batch.requests):
+                batch.remove(request)
+            ended |= self._admit(batch)
+            if running := list(batch.requests):
+                began, before = time.perf_counter(), batch.computed_tokens
+                tokens, logprobs = sample(batch.forward(), running)
+                spent, decoding = time.perf_counter() - began, len(running) / (batch.computed_tokens - before)
+                self.seconds.update({"decode": spent * decoding, "prefill": spent * (1 - decoding)})
+                replies = map(Request.append, running, tokens, logprobs)
+                finished = {request: reply for request, reply in zip(running, replies, strict=True) if reply}
+                ended |= finished
+                for request in reversed(finished):
+                    batch.remove(request)
+        except Exception as error:
+            ended = dict.fromkeys(batch.requests, error) | ended
+            batch.clear()
+        return ended
+
+    def _admit(self, batch: Batch) -> dict[Request, Exception]:
+        """As many as there is room for. Returns those whose memory could not be had."""
+        refused: dict[Request, Exception] = {}
+        while self._waiting:
+            try:
+                if not batch.admit(self._waiting[0]):
+                    break
+            except RuntimeError as error:
+                refused[self._waiting[0]] = error
+            self._waiting.popleft()
+        return refused
+
+    def _start(self, folder: str) -> None:
+        """Loads the model, and checks on a small case that shared decoding gives what the model itself gives."""
+        self._model = load_model(folder, self._dtype).to(self._device)
+        prompts = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8, 9], [5, 6, 7, 3, 4])]
+        try:
+            with torch.inference_mode():
+                expected = self._model(torch.tensor(np.stack(prompts), device=self._device).long()).logits[:, -1]
+                self._pack()
+                batch = SharedBatch(self._model, _CHECK_BYTES)
+                for prompt in prompts:
+                    batch.admit(Request(prompt, Sampling(1, 1.0, 0, ())))
+                gap = (batch.forward().float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
+            if not gap < (1e-3 if self._dtype == torch.float32 else 0.25):
+                raise NotImplementedError(f"its logprobs move by {gap:.2g} when requests share a pass")
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AttributeError, TypeError) as error:
+            self.notices.append(f"The torch engine decodes this model's requests one by one, which is slow: {error}.")
+            self._shares = False
+            self._load(folder)
+        else:
+            self.batch = self._new_batch()
+
+    def _load(self, folder: str) -> None:
+        self._model = load_model(folder, self._dtype).to(self._device)
+        self._pack()
+        self.batch = self._new_batch()
+
+    def _pack(self) -> None:
+        if self._shares and self._device.type == "cpu":
+            pack_linear_layers(self._model)
+
+    def _unload(self) -> None:
+        self._model = self.batch = None
+        if self._device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _new_batch(self) -> Batch:
+        if not self._shares:
+            return SeparateBatch(self._model)
+        memory = device_memory(self._device)
+        if self._device.type == "cpu":
+            return SharedBatch(self._model, int(memory * _CPU_MEMORY_SHARE))
+        return SharedBatch(self._model, int(memory * self._settings.gpu_memory) - self._model.get_memory_footprint())

@@ -1,0 +1,1 @@
+"""Where training batches come from: tasks, a swarm's clients, or demonstrations."""

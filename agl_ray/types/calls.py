@@ -1,0 +1,184 @@
+"""The records of a model call, as they pass between sampler, proxy and store."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agl_ray.types.statuses import Role
+
+
+@dataclass(frozen=True)
+class _FromList:
+    """Over HTTP an array is a list."""
+
+    dtype: type
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        item = core_schema.int_schema(ge=0, lt=2**31) if self.dtype is np.int32 else core_schema.float_schema()
+        return core_schema.no_info_after_validator_function(
+            lambda values: np.array(values, self.dtype), core_schema.list_schema(item)
+        )
+
+
+Ids = Annotated[NDArray[np.int32], _FromList(np.int32)]
+Logprobs = Annotated[NDArray[np.float32], _FromList(np.float32)]
+Message = dict[str, Any]  # as in OpenAI's chat format, with text as its content
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]  # a JSON schema
+
+    def as_openai(self) -> dict[str, Any]:
+        return {"type": "function", "function": vars(self)}
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int  # the steps trained so far
+    path: str | None  # a Hugging Face folder; None is the model that the run began with
+
+
+FROZEN = Weights(-1, None)  # asks a replica for the model that the run began with, however far the run has come
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Where the members of one broadcast of weights meet."""
+
+    host: str
+    port: int
+    receivers: int
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    seed: int
+    stop_ids: tuple[int, ...]
+    grammar: str | None = None  # only tokens that it allows are sampled
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Sampled tokens, with the end token if one was sampled. Logprobs are taken after temperature and grammar."""
+
+    ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One model call, exactly as it was sampled."""
+
+    prompt_ids: Ids
+    output_ids: Ids
+    logprobs: Logprobs
+    temperature: float
+    version: int
+    finish_reason: FinishReason
+    grammar: str | None = None
+    off_policy: bool = False  # `prompt_ids` are not those that it was sampled from, but those of `train_messages`
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Identifies the text of a call's prompt and reply, so that a later call can continue from its ids."""
+
+    length: int  # characters
+    digest: str
+    messages: int
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who made a call, as far as its request says. For what is None, the attempt's spans decide."""
+
+    role: Role = "policy"
+    in_judge: bool | None = None
+    agent: str | None = None  # empty outside all named agents
+
+    @property
+    def is_side_call(self) -> bool:
+        """Whether it is no part of the agent's own work, as a judge's or a simulated user's is not."""
+        return self.role != "policy" or bool(self.in_judge)
+
+    def is_of_other_agent(self, agent_match: str | None) -> bool:
+        if agent_match is None or self.agent is None:
+            return False
+        return not (self.agent and re.search(agent_match, self.agent))
+
+
+@dataclass(frozen=True)
+class CallTry:
+    """One sending of a request. An SDK that got no reply sends the same again, with a higher `retry`."""
+
+    digest: str
+    retry: int
+
+
+@dataclass(frozen=True, eq=False)
+class CallRecord:
+    """A call together with what the agent sent and read."""
+
+    sequence_id: int
+    call: Call
+    messages: list[Message]
+    text: str
+    transcript: Transcript
+    forked: bool  # its history held a reply whose sampled ids could not be reused
+    start_time: float
+    end_time: float
+    traced_as: str | None = None  # "trace id-span id-parent id", if the agent's tracer saw the call too
+    reply: Message | None = None  # what the agent got, if `text` was read as reasoning or tool calls
+    tools: list[Tool] = field(default_factory=list)
+    train_prompt_ids: Ids | None = None  # of the request's `train_messages`
+    origin: Origin = Origin()
+
+    @property
+    def answer(self) -> Message:
+        return self.reply or {"role": "assistant", "content": self.text}
+
+
+@dataclass(frozen=True)
+class CallReservation:
+    """The store's leave for an attempt to make one call, and what the proxy must know to make it."""
+
+    sequence_id: int
+    training: bool
+    group_id: str | None
+    seed: int
+    deadline: float | None
+    weights: Weights
+    earlier: dict[int, Transcript]  # by sequence id
+    keeps_temperature: bool = False  # the agent's own, in a swarm's evaluation
+    agent_match: str | None = None
+    policy_name: str | None = None  # the first undeclared name that the attempt called
+    time_limit: float | None = None  # of the whole attempt, in seconds
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that was overridden, cut or dropped, and how often."""
+
+    code: str
+    message: str
+    count: int
+
+
+def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    """The length of the longest common prefix."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

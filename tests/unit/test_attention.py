@@ -1,0 +1,37 @@
+"""Our two attentions in bf16, on scores as large as those of models with biased keys."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from agl_ray.model.attention import _attention
+from agl_ray.training.learner.tree_attention import TreeAttention
+from agl_ray.training.sampler.attention_groups import plan_attention_groups
+from agl_ray.training.sampler.shared_batch import _Reader
+
+LENGTH = 100
+
+
+def in_the_learner(layer, query, key, value):
+    chain = TreeAttention(SimpleNamespace(num_hidden_layers=1), torch.full((LENGTH,), LENGTH), torch.arange(LENGTH))
+    return chain(layer, query, key, value)
+
+
+def in_the_engine(layer, query, key, value):
+    cache = torch.stack([key.transpose(0, 1), value.transpose(0, 1)], 1)
+    (cohort,) = plan_attention_groups([np.arange(LENGTH)], [0])
+    return _Reader(cohort, torch.arange(LENGTH), cache[None]).attend(query, cache, None)
+
+
+@pytest.mark.parametrize("attend", [in_the_learner, in_the_engine])
+def test_large_scores_are_not_rounded(attend):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, LENGTH, 32).bfloat16()
+    query[..., 0], key[..., 0] = 40, 40  # so every score is near 280, where bf16 has steps of 2
+    expected = scaled_dot_product_attention(query.double(), key.double(), value.double(), is_causal=True)
+    output, _ = _attention(SimpleNamespace(layer_idx=0), query, key, value, None, agl_attend=attend)
+    assert output.dtype == torch.bfloat16
+    assert (output.transpose(1, 2) - expected).norm() / expected.norm() < 0.01

@@ -1,0 +1,263 @@
+"""One contract for both engines, then what is particular to the torch engine. With a GPU these run there."""
+
+import asyncio
+import importlib.util
+import json
+import socket
+from collections import Counter
+from unittest import mock
+
+import jsonschema
+import numpy as np
+import pytest
+import torch
+
+from agl_ray.model.chat import ChatCodec
+from agl_ray.model.chat.grammar import json_rule
+from agl_ray.training.sampler import EngineSettings, Replica, start_engine
+from agl_ray.types.calls import Channel, Sampling, Weights
+from tests.support.models import END, VOCABULARY, plain_distributions, plain_logprobs, plain_model, write_tiny_model
+
+pytestmark = pytest.mark.anyio
+NO_VLLM = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+EXACT = 2e-3  # vLLM's kernels add up in another order; other weights or another temperature are off by about 1
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(2, VOCABULARY, count).astype(np.int32)
+
+
+def sampling(max_tokens=8, temperature=1.0, seed=0, stop_ids=()):
+    return Sampling(max_tokens, temperature, seed, stop_ids)
+
+
+def start(folder, kind="torch", precision="fp32"):
+    return start_engine(EngineSettings(kind, str(folder), precision, 512, gpu_memory=0.3, shares_gpu=True))
+
+
+def assert_plain(model, prompt, reply, temperature=1.0):
+    np.testing.assert_allclose(reply.logprobs, plain_logprobs(model, prompt, reply.ids, temperature), atol=EXACT)
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module", params=["torch", pytest.param("vllm", marks=[pytest.mark.vllm, NO_VLLM])])
+async def running(request, tiny):
+    engine = start(tiny(), request.param)
+    yield engine
+    engine.close()
+
+
+@pytest.fixture
+async def engine(running, tiny):
+    await running.load(str(tiny()))
+    return running
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return plain_model(tiny())
+
+
+@pytest.fixture(scope="module")
+def other_weights(tmp_path_factory):
+    return [write_tiny_model(tmp_path_factory.mktemp("weights"), seed=seed) for seed in (1, 2, 3)]
+
+
+@pytest.mark.vllm
+@NO_VLLM
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs two GPUs, or none")
+async def test_vllm_split_in_two_samples_and_reloads_as_one(tiny, model, other_weights):
+    engine = start_engine(EngineSettings("vllm", str(tiny()), "fp32", 512, 0.3, shares_gpu=False, tensor_parallel=2))
+    try:
+        assert_plain(model, ids(40), await engine.generate(ids(40), sampling()))
+        with socket.socket() as dead, pytest.raises(RuntimeError, match="broadcast"):
+            dead.bind(("127.0.0.1", 0))
+            await engine.load(Channel(*dead.getsockname(), receivers=2, timeout_s=1))
+        await engine.load(str(other_weights[0]))
+        assert_plain(plain_model(other_weights[0]), ids(40), await engine.generate(ids(40), sampling()))
+    finally:
+        engine.close()
+
+
+class TestContract:
+    @pytest.mark.parametrize("temperature", [1.0, 0.5, 1.6])
+    async def test_logprobs_are_the_models_after_temperature(self, engine, model, temperature):
+        reply = await engine.generate(ids(20), sampling(12, temperature))
+        assert (len(reply.ids), reply.finish_reason) == (12, "length")
+        assert_plain(model, ids(20), reply, temperature)
+
+    async def test_temperature_zero_takes_the_likeliest_token(self, engine, model):
+        reply = await engine.generate(ids(20), sampling(temperature=0))
+        assert reply.ids == plain_distributions(model, ids(20), reply.ids).argmax(-1).tolist()
+        assert_plain(model, ids(20), reply)
+
+    async def test_tokens_come_from_the_whole_distribution(self, engine, model):
+        count = 600
+        replies = await asyncio.gather(*(engine.generate(ids(4), sampling(1, seed=seed)) for seed in range(count)))
+        drawn = Counter(reply.ids[0] for reply in replies)
+        probabilities, tokens = plain_distributions(model, ids(4), [0])[0].detach().exp().sort(descending=True)
+        # By fifths of the probability mass: top-p or top-k would empty the last.
+        fifths = (probabilities.cumsum(0) * 5).long().clamp(max=4)
+        expected = torch.zeros(5).index_add(0, fifths, probabilities) * count
+        observed = torch.zeros(5).index_add(0, fifths, torch.tensor([float(drawn[token]) for token in tokens.tolist()]))
+        assert ((observed - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 degrees, p = 0.001
+
+    async def test_a_grammar_binds_the_reply_and_the_learners_masks_give_its_logprobs(self, engine, model, tiny):
+        schema = {"properties": {"pet": {"enum": ["cat", "hen"]}, "n": {"type": "boolean"}}, "required": ["pet", "n"]}
+        grammar = f"start: {json_rule(schema | {'type': 'object', 'additionalProperties': False})}"
+        bound = [Sampling(60, 0.8, seed, (END,), grammar) for seed in range(6)]
+        free, *replies = await asyncio.gather(*(engine.generate(ids(9), each) for each in [sampling(), *bound]))
+        assert_plain(model, ids(9), free)
+        codec = ChatCodec(tiny())
+        for reply in replies:
+            assert reply.ids[-1] == END
+            jsonschema.validate(json.loads(codec.decode(reply.ids[:-1])), schema)
+            allowed = np.unpackbits(codec.grammars.masks(grammar, reply.ids), axis=1, bitorder="little")
+            weights = (
+                plain_distributions(model, ids(9), reply.ids, 0.8).detach().exp().numpy() * allowed[:, :VOCABULARY]
+            )
+            expected = np.log(weights[np.arange(len(reply.ids)), reply.ids] / weights.sum(1))
+            np.testing.assert_allclose(reply.logprobs, expected, atol=EXACT)
+        assert len({tuple(reply.ids) for reply in replies}) > 1
+
+    async def test_a_stop_id_ends_the_reply_and_is_kept(self, engine):
+        free = await engine.generate(ids(9), sampling(10))
+        stop = free.ids[4]
+        reply = await engine.generate(ids(9), sampling(10, stop_ids=(stop,)))
+        assert (reply.ids, reply.finish_reason) == (free.ids[: free.ids.index(stop) + 1], "stop")
+        at_the_limit = await engine.generate(ids(9), sampling(len(reply.ids), stop_ids=(stop,)))
+        assert at_the_limit.finish_reason == "stop"
+
+    async def test_a_reply_may_fill_the_context(self, engine, model):
+        reply = await engine.generate(ids(509), sampling(3))
+        assert len(reply.ids) == 3
+        assert_plain(model, ids(509), reply)
+
+    async def test_a_reply_depends_on_its_seed_and_not_on_the_batch(self, engine, model):
+        prompts = [np.concatenate([ids(40)[: 10 * (n % 5)], ids(1 + n % 7, n // 2)]) for n in range(24)]
+
+        async def late(n):
+            await asyncio.sleep(0.02 * (n // 6))
+            return await engine.generate(prompts[n], sampling(3 + 5 * (n % 6), seed=n))
+
+        together = await asyncio.gather(*map(late, range(24)))
+        for prompt, reply in zip(prompts, together, strict=True):
+            assert_plain(model, prompt, reply)
+        assert (await late(5)).ids == together[5].ids
+        assert (await engine.generate(prompts[5], sampling(28, seed=99))).ids != together[5].ids
+
+    async def test_a_later_turn_is_right_on_top_of_a_cached_one(self, engine, model):
+        prompt = ids(70)
+        for turn in range(3):
+            reply = await engine.generate(prompt, sampling(seed=turn))
+            assert_plain(model, prompt, reply)
+            prompt = np.concatenate([prompt, reply.ids, ids(30, turn + 1)]).astype(np.int32)
+
+    @pytest.mark.parametrize("sleeps", [False, True])
+    async def test_no_cache_outlives_its_weights(self, engine, other_weights, sleeps):
+        await engine.generate(ids(200), sampling())
+        for folder in other_weights:
+            if sleeps:
+                await engine.sleep()
+            await engine.load(str(folder))
+            assert_plain(plain_model(folder), ids(200), await engine.generate(ids(200), sampling()))
+
+    async def test_a_cancelled_request_disturbs_neither_the_others_nor_a_load(self, engine, model, other_weights):
+        cancelled = asyncio.create_task(engine.generate(ids(5), sampling(500)))
+        kept = asyncio.create_task(engine.generate(ids(8), sampling(40)))
+        await engine.generate(ids(3), sampling(2))
+        assert cancelled.cancel()
+        assert_plain(model, ids(8), await kept)
+        await engine.load(str(other_weights[0]))
+        assert_plain(plain_model(other_weights[0]), ids(5), await engine.generate(ids(5), sampling()))
+        engine.check_health()
+
+    async def test_a_replica_stamps_each_reply_with_the_weights_that_sampled_it(self, engine, tiny, other_weights):
+        replica = Replica(engine, str(tiny()))
+        versions = [Weights(0, None), *(Weights(n + 1, str(folder)) for n, folder in enumerate(other_weights))]
+
+        async def ask(n):
+            await asyncio.sleep(0.03 * n)
+            return await replica.generate(ids(40), sampling(30, seed=n), versions[n // 3])
+
+        results = await asyncio.gather(*map(ask, range(12)))
+        for n, (reply, version) in enumerate(results):
+            assert version >= n // 3
+            assert_plain(plain_model(versions[version].path or tiny()), ids(40), reply)
+        assert results[0][1] == 0
+
+
+class TestTorchEngine:
+    async def test_a_shared_prefix_is_prefilled_once(self, tiny):
+        engine = start(tiny())
+        prompts = [np.concatenate([ids(100), np.full(10, 2 + task)]).astype(np.int32) for task in range(3)]
+        replies = await asyncio.gather(*(engine.generate(prompts[n % 3], sampling(5, seed=n)) for n in range(12)))
+        # The system prompt, each task, the last prompt token of the nine other members, and four more for each reply.
+        assert engine.batch.computed_tokens == (computed := 100 + 3 * 10 + 9 + 12 * 4)
+        await engine.generate(np.concatenate([prompts[0], replies[0].ids, ids(6)]).astype(np.int32), sampling(1))
+        assert engine.batch.computed_tokens == computed + 1 + 6
+
+    async def test_a_short_request_joins_a_running_batch_and_leaves_first(self, tiny):
+        engine = start(tiny())
+        long = asyncio.create_task(engine.generate(ids(5), sampling(500)))
+        while not engine.batch.computed_tokens:
+            await asyncio.sleep(0.001)
+        await engine.generate(ids(7, 1), sampling(2))
+        assert not long.done()
+        long.cancel()
+        await engine.sleep()
+
+    @pytest.mark.parametrize(("kind", "shares"), [("windowed", True), ("capped", False), ("convolution", False)])
+    async def test_other_architectures(self, tiny, kind, shares):
+        engine, prompts = start(tiny(kind)), [ids(12), ids(12), ids(20), ids(3, 1)]
+        replies = await asyncio.gather(*(engine.generate(p, sampling(9, seed=n)) for n, p in enumerate(prompts)))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_plain(plain_model(tiny(kind)), prompt, reply)
+        assert any("one by one" in notice for notice in engine.notices) != shares
+
+    async def test_requests_wait_when_the_cache_is_full(self, tiny, model):
+        from agl_ray.training.sampler.shared_batch import SharedBatch
+
+        engine = start(tiny())
+        engine.batch, widths = SharedBatch(engine._model, memory_bytes=2**16), []
+        engine._model.register_forward_pre_hook(lambda *_: widths.append(len(engine.batch.requests)))
+        prompts = [np.append(np.int32(10 + n), ids(29)) for n in range(10)]  # they share nothing
+        replies = await asyncio.gather(*(engine.generate(prompt, sampling()) for prompt in prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_plain(model, prompt, reply)
+        assert max(widths) == 3  # of 38 tokens each, in 128 slots
+
+    async def test_memory_that_cannot_be_had_fails_only_its_request_and_a_failed_pass_allocates_none(
+        self, tiny, model, monkeypatch
+    ):
+        from agl_ray.training.sampler.shared_batch import SharedBatch
+
+        engine = start(tiny())
+        engine.batch = SharedBatch(engine._model, memory_bytes=2**16)
+        monkeypatch.setattr(SharedBatch, "_allocate", mock.Mock(side_effect=torch.OutOfMemoryError("no room")))
+        requests = (engine.generate(ids(length), sampling()) for length in (200, 20))
+        too_long, fitting = await asyncio.gather(*requests, return_exceptions=True)
+        assert isinstance(too_long, torch.OutOfMemoryError)
+        assert_plain(model, ids(20), fitting)
+        with engine._model.register_forward_hook(mock.Mock(side_effect=ValueError)), pytest.raises(ValueError):
+            await engine.generate(ids(30), sampling())
+        assert_plain(model, ids(30), await engine.generate(ids(30), sampling()))
+
+    async def test_diverged_weights_are_an_error_that_says_so(self, tiny, tmp_path):
+        broken = plain_model(tiny())
+        broken.model.norm.weight.data.fill_(torch.nan)
+        broken.save_pretrained(tmp_path)
+        engine = start(tiny())
+        await engine.load(str(tmp_path))
+        with pytest.raises(FloatingPointError, match=r"Lower train\.lr"):
+            await engine.generate(ids(5), sampling(stop_ids=(END,)))
+
+    async def test_bf16_stays_close(self, tiny, model):
+        engine = start(tiny(), precision="bf16")
+        reply = await engine.generate(ids(30), sampling(30))
+        assert not engine.notices
+        assert 1e-4 < np.abs(reply.logprobs - plain_logprobs(model, ids(30), reply.ids)).mean() < 0.05
