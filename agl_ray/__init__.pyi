@@ -22,6 +22,7 @@ from .algorithm import (
     GiGPO as GiGPO,
     algo as algo,
 )
+from .config.schema import Section as Section
 from .emitter import (
     emit_annotation as emit_annotation,
     emit_exception as emit_exception,
@@ -73,6 +74,7 @@ from .tracer import (
     get_active_tracer as get_active_tracer,
 )
 from .trainer import BackgroundRun as BackgroundRun, Trainer as Trainer
+from .training.rl.objective import LossTerm as LossTerm
 from .types import (
     LLM as LLM,
     Attempt as Attempt,

@@ -1,23 +1,23 @@
 """Where a Trainer's runners run, and how they reach the store."""
 
+import asyncio
 import copy
 import logging
 import os
-import secrets
-import sys
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from agl_ray.litagent.agent import copy_agent
 from agl_ray.runner import LitAgentRunner
-from agl_ray.runner.handles import ForkedWorker, ThreadWorker
-from agl_ray.runner.pool import WorkerHandle, WorkerPool, WorkerSpec
+from agl_ray.runner.handles import ThreadWorker
+from agl_ray.runner.pool import RunnerBundle, WorkerHandle, WorkerPool, WorkerSpec, no_runner
 from agl_ray.store import LightningStore, LightningStoreClient, LightningStoreServer
-from agl_ray.store.client_server import DEFAULT_PORT
-from agl_ray.types import InputError
+from agl_ray.store.client_server import DEFAULT_PORT, serving
+from agl_ray.training.backends.local import worker_processes
+from agl_ray.types import ExecutionEvent, InputError
 from agl_ray.utils.access import LOOPBACK
 from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import url_of
@@ -27,15 +27,24 @@ _ROLES = ("both", "algorithm", "runner")
 ThreadingEvent = threading.Event
 
 
-class ExecutionStrategy(ABC):
-    role = "both"
-    n_runners: int
+AlgorithmBundle = Callable[[LightningStore, ExecutionEvent], Coroutine[Any, Any, None]]  # (store, stop)
 
-    @abstractmethod
-    def running(
-        self, worker_spec: WorkerSpec | None, store: LightningStore
-    ) -> AbstractContextManager[tuple[LightningStore, WorkerPool]]:
-        """Starts the runners. Yields the store that the algorithm should use, and their supervisor."""
+
+async def no_algorithm(store: LightningStore, event: ExecutionEvent) -> None:
+    """The bundle of a Trainer that only runs an agent."""
+    while not event.is_set():
+        await asyncio.sleep(0.1)
+
+
+class ExecutionStrategy:
+    """Decides where a Trainer's algorithm and runners run. A subclass needs only `execute`."""
+
+    role = "both"
+    n_runners = 1
+
+    def execute(self, algorithm: AlgorithmBundle, runner: RunnerBundle, store: LightningStore) -> None:
+        """Runs both, and sets the runners' event once the algorithm has ended."""
+        raise NotImplementedError(f"{type(self).__name__} must override execute.")
 
 
 class ClientServerExecutionStrategy(ExecutionStrategy):
@@ -71,10 +80,7 @@ class ClientServerExecutionStrategy(ExecutionStrategy):
     def server_port(self) -> int:
         return DEFAULT_PORT if self.chosen_port is None else self.chosen_port
 
-    @contextmanager
-    def running(
-        self, worker_spec: WorkerSpec | None, store: LightningStore
-    ) -> Iterator[tuple[LightningStore, WorkerPool]]:
+    def execute(self, algorithm: AlgorithmBundle, runner: RunnerBundle, store: LightningStore) -> None:
         with ExitStack() as stack:
             shared = isinstance(store, LightningStoreClient | LightningStoreServer)
             if not shared and not self.managed_store and self.role != "algorithm":
@@ -87,11 +93,12 @@ class ClientServerExecutionStrategy(ExecutionStrategy):
                 stack.enter_context(serving(store))
             elif not shared and self.managed_store:
                 store = self._serve(stack, store)
-            if worker_spec is None or self.role == "algorithm":
-                yield store, WorkerPool(_no_member, store)
-                return
-            supervisor = WorkerPool(_starter(stack, worker_spec, store, shared), store)
-            yield store, stack.enter_context(supervisor.running(self.n_runners, self.graceful_timeout))
+            pool = None
+            if runner is not no_runner and self.role != "algorithm":
+                pool = stack.enter_context(
+                    worker_processes(runner, store, self.n_runners, shared, self.graceful_timeout)
+                )
+            _run_beside(pool, algorithm, store)
 
     def _serve(self, stack: ExitStack, store: LightningStore) -> LightningStore:
         try:
@@ -110,52 +117,45 @@ class SharedMemoryExecutionStrategy(ExecutionStrategy):
     def __init__(self, n_runners: int = 1, main_thread: str = "runner", graceful_delay: float = 5.0) -> None:
         self.n_runners, self.main_thread, self.graceful_delay = n_runners, main_thread, graceful_delay
 
-    @contextmanager
-    def running(
-        self, worker_spec: WorkerSpec | None, store: LightningStore
-    ) -> Iterator[tuple[LightningStore, WorkerPool]]:
+    def execute(self, algorithm: AlgorithmBundle, runner: RunnerBundle, store: LightningStore) -> None:
+        if runner is no_runner:
+            return _run_beside(None, algorithm, store)
+
         def start(index: int) -> WorkerHandle:
-            assert worker_spec
-            if self.n_runners == 1:
-                return ThreadWorker(worker_spec, store, index)
-            runner = copy.copy(worker_spec.runner)
-            if isinstance(runner, LitAgentRunner):
-                runner.tracer = copy.copy(runner.tracer)
-            return ThreadWorker(
-                replace(worker_spec, agent=copy_agent(worker_spec.agent)[0], runner=runner), store, index
-            )
+            if self.n_runners > 1 and isinstance(runner, WorkerSpec):
+                return ThreadWorker(_own_copy(runner), store, index)
+            return ThreadWorker(runner, store, index)
 
-        with WorkerPool(start, store).running(self.n_runners if worker_spec else 0, self.graceful_delay) as supervisor:
-            yield store, supervisor
+        with WorkerPool(start, self.n_runners, store).running(self.graceful_delay) as pool:
+            _run_beside(pool, algorithm, store)
 
 
-@contextmanager
-def serving(server: LightningStoreServer) -> Iterator[LightningStoreServer]:
-    """A server that was already running stays up."""
-    if server.is_running():
-        yield server
+def _own_copy(worker: WorkerSpec) -> WorkerSpec:
+    runner = copy.copy(worker.runner)
+    if isinstance(runner, LitAgentRunner):
+        runner.tracer = copy.copy(runner.tracer)
+    return replace(worker, agent=copy_agent(worker.agent)[0], runner=runner)
+
+
+def _run_beside(pool: WorkerPool | None, algorithm: AlgorithmBundle, store: LightningStore) -> None:
+    """Runs the algorithm on the caller's thread, until it ends or a runner fails for good."""
+    if algorithm is no_algorithm:
+        with suppress(KeyboardInterrupt):
+            (pool.finished if pool else threading.Event()).wait()
         return
-    run_coroutine(server.start())
+    work = algorithm(store, threading.Event())
+
+    async def until_a_runner_fails() -> None:
+        task = asyncio.ensure_future(work)
+        while not (task.done() or (pool and pool.error)):
+            await asyncio.wait([task], timeout=0.2)
+        if task.done():
+            task.result()
+
     try:
-        yield server
-    finally:
-        run_coroutine(server.stop())
-
-
-def _no_member(index: int) -> WorkerHandle:
-    raise AssertionError("there are no runners to start")
-
-
-def _starter(
-    stack: ExitStack, worker_spec: WorkerSpec, store: LightningStore, shared: bool
-) -> Callable[[int], WorkerHandle]:
-    """On a `shared` store, runners take ids that those of another Trainer will not have."""
-    if not (os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized())):
-        return lambda index: ForkedWorker(worker_spec, store, None if shared else index)
-    from agl_ray.training.backends.ray.pickling import PickledWorkerSpec
-    from agl_ray.training.backends.ray.session import ray_session
-    from agl_ray.training.backends.ray.workers import ActorWorker
-
-    packed = PickledWorkerSpec.of(worker_spec)
-    stack.enter_context(ray_session())
-    return lambda index: ActorWorker(packed, store, secrets.randbelow(10**9) if shared else index)
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook's loop has this thread
+        return run_coroutine(until_a_runner_fails())
+    asyncio.run(until_a_runner_fails())

@@ -1,56 +1,59 @@
 """Supervised fine-tuning, on the model's own best rollouts or on given conversations."""
 
-import functools
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.config import ConfigSource
+from agl_ray.config.schema import Section
 from agl_ray.config.tasks import is_conversation
-from agl_ray.training.batches import Demonstrate
-from agl_ray.training.rl.advantages import Advantages, best_rollouts
-from agl_ray.types import Dataset, InputError
-from agl_ray.types.training import Group
-
-if TYPE_CHECKING:
-    from agl_ray.model.chat import ChatCodec
+from agl_ray.training.rl.objective import LossTerm, unclipped
+from agl_ray.types import Dataset
+from agl_ray.types.training import Advantages, AlgorithmTraits, Group, Outcome, differ, reaches, scored
 
 
 class SFT(WeightTraining):
     """Each step rolls out, keeps the best fraction, and trains on those replies."""
 
-    def __init__(self, config: ConfigSource) -> None:
-        """`config` is the config tree, as a path, a dict or OmegaConf. It is checked at once."""
-        self.config = self._load(config, "sft")
-        self._given = False
+    name = "sft"
+    traits = AlgorithmTraits(compares_within_groups=False, imitates=True)
+
+    class Settings(Section):
+        keep_fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
+        """SFT: at most this share of a step's rollouts is trained on, the best first."""
+        imitate: Literal["auto", "rollouts", "conversations"] = "auto"
+        """SFT: what to train on. `auto` is conversations if the first task is one."""
 
     def advantages(self, groups: Sequence[Group]) -> Advantages:
-        return dict.fromkeys(best_rollouts(groups, 1 if self._given else self.config.algorithm.keep_fraction), 1.0)
+        fraction = 1 if any(group.is_demonstration for group in groups) else self.settings.keep_fraction
+        return dict.fromkeys(best_rollouts(groups, fraction), 1.0)
 
-    def _has_conversations(self, tasks: Dataset[Any]) -> bool:
-        imitate = self.config.algorithm.imitate
+    def policy_loss(self) -> LossTerm:
+        if ":" in self.config.algorithm.loss:  # the user's own
+            return super().policy_loss()
+        return LossTerm(lambda tokens: unclipped(-tokens.advantages * tokens.logprobs), scales_with_advantage=True)
+
+    def uses_demonstrations(self, tasks: Dataset[Any]) -> bool:
+        imitate = self.settings.imitate
         return is_conversation(tasks[0]) if imitate == "auto" else imitate == "conversations"
 
-    def needs_rollouts(self, tasks: Dataset[Any], val_tasks: Dataset[Any] | None) -> bool:
-        return val_tasks is not None or not self._has_conversations(tasks)
 
-    def demonstrator(self, codec: "ChatCodec", tasks: Dataset[Any]) -> Demonstrate | None:
-        from agl_ray.model.chat.conversations import as_calls
+def best_rollouts(groups: Sequence[Group], fraction: float) -> list[Outcome]:
+    """The best `fraction` of those that finished, spread over as many tasks as ties allow.
 
-        self._given = self._has_conversations(tasks)
-        self.notes = [
-            *self.notes,
-            "The tasks are conversations, so their replies are trained on as given."
-            if self._given
-            else "SFT ignores step rewards, except in a rollout's total.",
-        ]
-        if not self._given:
-            return None
-        for index in range(len(tasks)):
-            try:
-                as_calls(codec, task := tasks[index])
-                if "rollout_id" in task and task.get("mode") in ("val", "test"):
-                    raise ValueError("it is from a validation, which must stay unseen. Export the chats again")
-            except ValueError as error:
-                raise InputError(f"data.train: conversation {index + 1} cannot be used: {error}.") from None
-        return functools.partial(as_calls, codec)
+    Rollouts with the batch's lowest reward never make up the number: imitating failures would teach them. If all
+    earned the same, they are taken for failures unless that reward is positive.
+    """
+    ranked: list[tuple[float, int, Outcome]] = []
+    for group in groups:
+        rewarded = [(each.reward or 0.0, each) for each in scored(group) if each.ending == "finished"]
+        rewarded.sort(key=lambda pair: -pair[0])
+        ranked += [(reward, place, outcome) for place, (reward, outcome) in enumerate(rewarded)]
+    ranked.sort(key=lambda entry: (-entry[0], entry[1]))
+    if not ranked:
+        return []
+    floor = ranked[-1][0] if differ([ranked[0][0], ranked[-1][0]]) else 0
+    best = ranked[: max(1, math.floor(fraction * len(ranked)))]
+    return [outcome for reward, _, outcome in best if not reaches(floor, reward)]

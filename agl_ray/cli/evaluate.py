@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agl_ray.algorithm.trial import Trial
 from agl_ray.cli.export import StepChoice, check_starting_weights, find_checkpoint, model_of
-from agl_ray.cli.inputs import read_algorithm, required_agent
+from agl_ray.cli.inputs import read_algorithm, spec_without_training
 from agl_ray.cli.show import describe_findings
 from agl_ray.config import Config, load_config
-from agl_ray.config.load import search_folders
-from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.config.load import search_folders, with_overrides
+from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.llm_proxy.hosted import ModelConfig
 from agl_ray.runs import scores
 from agl_ray.runs.console import RunConsole
@@ -24,15 +22,16 @@ from agl_ray.runs.findings import Evidence, diagnose
 from agl_ray.runs.findings.rollouts import most_typical
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.scores import interval, pass_at
-from agl_ray.store import InMemoryLightningStore
+from agl_ray.training.launch import sample_only
 from agl_ray.types import InputError, RunError
-from agl_ray.types.training import Group, Outcome, reaches
-from agl_ray.utils.concurrency import run_coroutine
+from agl_ray.types.training import Group, Outcome, outcomes_of, reaches
 from agl_ray.utils.text import last_line, printable
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The options of `agl eval`."""
+
     tasks: str | None = None
     limit: int | None = None
     samples: int = 1
@@ -54,38 +53,42 @@ def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> 
         raise InputError("--step: it chooses a checkpoint, so give a run folder, and no --hosted.")
     if evaluation.api_base and not evaluation.hosted:
         raise InputError("--api-base: it goes with --hosted, such as --hosted hosted_vllm/my-model.")
-    if run:  # a variant has no part in a score, and an old run's may be one that would now be refused
-        config = load_config(run.read_config_with_secrets(), ["algorithm.variant=null", *overrides])
-    else:
-        config = read_algorithm(source, overrides).config
-    if run and evaluation.step != 0 and config.model.name != run.read_config().model.name:
-        raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
+    config = _config_of_run(run, overrides, evaluation) if run else read_algorithm(source, overrides).config
     tasks = _tasks(config, evaluation)
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data and config.data.train else source)
-    agent, label = required_agent(config, folders), evaluation.hosted or config.model.name
-    check_for_agent(built := resolve_agent(agent), {evaluation.tasks_key: tasks})
+    spec = replace(
+        spec_without_training(config, folders, tasks, {evaluation.tasks_key: tasks}), hosted_policy=_hosted(evaluation)
+    )
+    label = evaluation.hosted or config.model.name
+
     with tempfile.TemporaryDirectory() as scratch, RunConsole(1, sys.stderr) as console:
-        weights = None
         if run and evaluation.step != 0 and not evaluation.hosted:
             step, checkpoint = find_checkpoint(run, evaluation.step)
             weights, label = str(model_of(run, checkpoint, Path(scratch, "model"))), f"{source}, step {step}"
-            config = _in_precision_of(run, config)
+            spec = replace(spec, config=_in_precision_of(run, config), weights=weights)
         elif run and not evaluation.hosted and config.model.name == run.read_config().model.name:
             check_starting_weights(run)
-        trial = Trial(config, InMemoryLightningStore(), console, _hosted(evaluation), weights)
-        groups = run_coroutine(trial.play(agent, built.trained_agents, tasks, evaluation.samples, "val"))
+        groups = sample_only(spec, console, evaluation.samples, "val")
         if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
             console.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
     floor = scores.Floor.of(config.rollout.failure_reward, "val", run.logged_steps() if run else [], groups)
     return {"model": label} | _figures(groups, floor, evaluation)
 
 
+def _config_of_run(run: RunFolder, overrides: Sequence[str], evaluation: Evaluation) -> Config:
+    # A variant has no part in a score, and an old run's may be one that would now be refused.
+    config = load_config(run.read_config_with_secrets(), ["algorithm.variant=null", *overrides])
+    if evaluation.step != 0 and config.model.name != run.read_config().model.name:
+        raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
+    return config
+
+
 def _in_precision_of(run: RunFolder, config: Config) -> Config:
     """On another machine `auto` might round fp32 weights, and so score another model."""
     bits = [step["learner/bits"] for step in run.logged_steps() if "learner/bits" in step]
     if config.model.precision == "auto" and bits[-1:] == [32]:
-        return load_config(config, ["model.precision=fp32"])
+        return with_overrides(config, {"model.precision": "fp32"})
     return config
 
 
@@ -105,7 +108,7 @@ def _hosted(evaluation: Evaluation) -> ModelConfig | None:
 
 
 def _figures(groups: Sequence[Group], floor: scores.Floor, evaluation: Evaluation) -> dict[str, Any]:
-    outcomes = scores.outcomes_of(groups)
+    outcomes = outcomes_of(groups)
     unfinished = [outcome for outcome in outcomes if outcome.ending != "finished"]
     error = most_typical(unfinished, lambda outcome: outcome.error)[0].error if unfinished else None
     tries = [measured for group in groups if (measured := list(filter(scores.is_measured, group.outcomes)))]

@@ -8,6 +8,7 @@ from pathlib import Path
 from agl_ray.cli.show import describe_advantage, describe_episode, describe_findings
 from agl_ray.runs.folder import read_json
 from agl_ray.runs.view import FolderView
+from agl_ray.traces.views import as_episode
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.utils.text import printable
@@ -38,7 +39,7 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
 async def _rollout(view: FolderView, rollout_id: str, as_json: bool) -> str:
     async with view.reading() as store:
         try:
-            episode = await store.get_episode(rollout_id)
+            episode = as_episode(await store.get_rollout_view(rollout_id))
         except UnknownIdError:
             raise InputError(
                 f"--rollout: the run has no rollout {rollout_id!r}. The dashboard lists them all."

@@ -4,10 +4,10 @@ import asyncio
 import json
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from agl_ray.cli.model_card import model_card
 from agl_ray.model.files import model_folder, weights_digest
@@ -15,11 +15,13 @@ from agl_ray.runs.checkpoints import damage_of, remote_weights
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.history import Project
 from agl_ray.runs.view import FolderView
+from agl_ray.store import LightningStore
+from agl_ray.traces.views import RolloutView, as_chats, as_export_line, as_summary
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
 from agl_ray.utils.concurrency import run_coroutine
 
-Page = list[dict[str, Any]]
+Page = list[RolloutView]
 StepChoice = int | Literal["best"] | None
 _EXPORT_START = b'{"rollout_id"'
 
@@ -178,7 +180,7 @@ async def _export_rows(view: FolderView, kind: str, target: Path) -> None:
     async with view.reading() as store:
         if view.run.logged_steps() and not await store.get_steps(view.run_id):
             raise InputError(f"--{kind}: the store does not hold this run. Start `agl store` on the run's own file.")
-        pages = _pages(store.export_chats if kind == "chats" else store.export_rollouts, view.run_id)
+        pages = _pages(store, view.run_id)
         with _written_aside(f"--{kind}", target) as aside:
             if _is_parquet(target):
                 from agl_ray.cli.parquet import write_parquet
@@ -189,10 +191,10 @@ async def _export_rows(view: FolderView, kind: str, target: Path) -> None:
     print(f"Wrote {written} to {target}")
 
 
-async def _pages(read: Callable[[str, str | None], Awaitable[Page]], run_id: str) -> AsyncIterator[Page]:
+async def _pages(store: LightningStore, run_id: str) -> AsyncIterator[Page]:
     last = None
-    while page := await read(run_id, last):
-        last = page[-1]["rollout_id"]
+    while page := await store.get_rollout_views(run_id, last):
+        last = page[-1].row.rollout_id
         yield page
         await asyncio.sleep(0)  # so that Ctrl-C arrives
 
@@ -201,7 +203,7 @@ async def _write_rollouts(pages: AsyncIterator[Page], file: Path) -> str:
     count = 0
     with file.open("w", encoding="utf-8") as lines:
         async for page in pages:
-            lines.writelines(json.dumps(line) + "\n" for line in page)
+            lines.writelines(json.dumps(as_export_line(rollout)) + "\n" for rollout in page)
             count += len(page)
     return f"{count} rollouts"
 
@@ -211,9 +213,9 @@ async def _write_chats(pages: AsyncIterator[Page], file: Path) -> str:
     with file.open("w", encoding="utf-8") as lines:
         async for page in pages:
             for rollout in page:
-                # A validation's would be trained on by whoever imitates the file.
-                chats = rollout["chats"] if rollout["reward"] is not None and rollout["mode"] == "train" else []
-                about = {key: rollout[key] for key in ("rollout_id", "group_id", "mode", "reward")}
+                about = {key: as_summary(rollout)[key] for key in ("rollout_id", "group_id", "mode", "reward")}
+                # Validation is left out, or whoever imitates the file would train on it.
+                chats = as_chats(rollout) if about["reward"] is not None and about["mode"] == "train" else []
                 lines.writelines(
                     json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n" for chat in chats
                 )

@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from agl_ray.traces.views import RolloutView, as_export_line
+
 _IDS, _TEXT = pa.list_(pa.int32()), pa.string()
 _CALL = {
     **dict.fromkeys(("prompt_ids", "output_ids", "train_prompt_ids"), _IDS),
@@ -25,7 +27,7 @@ _ROLLOUT = {
 }
 
 
-async def write_parquet(pages: AsyncIterator[list[dict[str, Any]]], file: Path) -> int:
+async def write_parquet(pages: AsyncIterator[list[RolloutView]], file: Path) -> int:
     count = 0
     with pyarrow.parquet.ParquetWriter(file, schema := pa.schema(_ROLLOUT)) as writer:
         async for page in pages:
@@ -34,7 +36,8 @@ async def write_parquet(pages: AsyncIterator[list[dict[str, Any]]], file: Path) 
     return count
 
 
-def _row(line: dict[str, Any]) -> dict[str, Any]:
+def _row(view: RolloutView) -> dict[str, Any]:
+    line = as_export_line(view)
     calls = [call | {"reward_parts": json.dumps(call["reward_parts"])} for call in line["calls"]]
     error = line["error"] and line["error"].encode(errors="backslashreplace").decode()  # Arrow has no lone surrogates
     return line | {"task": json.dumps(line["task"]), "error": error, "calls": calls}

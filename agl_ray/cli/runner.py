@@ -21,6 +21,6 @@ def run_runners(agent: str, url: str, count: int, concurrency: int) -> None:
     setup_logging(color=False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Running {agent} for {store.server_address}: processes {count}, rollouts in each {concurrency}.", flush=True)
-    supervisor = WorkerPool(lambda _: ForkedWorker(worker_spec, store, None), store)
-    with suppress(KeyboardInterrupt), supervisor.running(count, grace_s=0):
-        supervisor.failed.wait()
+    pool = WorkerPool(lambda _: ForkedWorker(worker_spec, store, None), count, store)
+    with suppress(KeyboardInterrupt), pool.running(grace_s=0):
+        pool.finished.wait()

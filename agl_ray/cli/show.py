@@ -12,7 +12,7 @@ _ENDINGS = {"failed": "by its own doing", "lost": "not by the model's doing"}
 
 
 def describe_episode(episode: dict[str, Any], about: str, same_start: Sequence[Message] = ()) -> str:
-    """`episode` is what the store's `get_episode` gives. Its first messages are left out if they are `same_start`."""
+    """`episode` is what `as_episode` gives. Its first messages are left out if they are `same_start`."""
     reward = (
         _ENDINGS.get(episode["ending"], "no reward") if episode["reward"] is None else f"reward {episode['reward']:g}"
     )

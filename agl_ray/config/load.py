@@ -1,10 +1,12 @@
 """Turns a file, a dict or an OmegaConf tree, plus `key=value` overrides, into a checked `Config`."""
 
+import copy
 import difflib
 import os
 import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from agl_ray.config.schema import DEFAULTS_OF, AlgorithmConfig, Config, Section
+from agl_ray.config.schema import VARIANTS, AlgorithmConfig, Config, Section, locate
 from agl_ray.config.secrets import map_texts, note_references
 from agl_ray.config.text import read_text
 from agl_ray.config.yaml_text import as_meant, refuse_runaway_references
@@ -31,19 +33,36 @@ PRIVATE_KEYS = (
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: ConfigSource, overrides: Sequence[str] = (), schema: type[Config] = Config) -> Config:
     """Checks the tree, and makes the paths of local models, task files and agent files absolute."""
-    return check_tree(read_tree(source, overrides), search_folders(source))
+    return check_tree(read_tree(source, overrides, schema), search_folders(source), schema)
 
 
-def read_tree(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[Any, Any]:
+def with_overrides(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A checked copy with other values for these dotted keys."""
+    return check_tree(with_values(config.model_dump(), changes), [], type(config))
+
+
+def with_values(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for a tree that is not checked yet. What should be a section and is none stays, to be refused then."""
+    changed = copy.deepcopy(dict(tree))
+    for key, value in changes.items():
+        section, name = key.split(".")
+        if isinstance(changed.setdefault(section, {}), dict):
+            changed[section][name] = value
+    return changed
+
+
+def read_tree(source: ConfigSource, overrides: Sequence[str] = (), schema: type[Config] = Config) -> dict[Any, Any]:
     """The plain values, with references resolved."""
     if isinstance(source, Config):
         source = map_texts(source.model_dump(), _escaped)
     try:
         tree = _read(Path(source)) if isinstance(source, str | os.PathLike) else _plain(source)
         changes = OmegaConf.merge({}, *map(_override, overrides))
-        merged = OmegaConf.merge(_without_outdated_defaults(_with_sections(OmegaConf.create(tree)), changes), changes)
+        written = _with_sections(OmegaConf.create(tree))
+        _drop_outdated_defaults(written, changes, schema)
+        merged = OmegaConf.merge(written, changes)
         refuse_runaway_references(unresolved := OmegaConf.to_container(merged))
         note_references(unresolved)
         values = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
@@ -61,15 +80,17 @@ def read_tree(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[Any, 
     return values
 
 
-def check_tree(values: Mapping[Any, Any], folders: list[Path], *, strict: bool = True) -> Config:
+def check_tree(
+    values: Mapping[Any, Any], folders: list[Path], schema: type[Config] = Config, *, strict: bool = True
+) -> Config:
     """Unless `strict`, text may stand for a number."""
     # A section with nothing under it is read as null by YAML.
     sections: dict[Any, Any] = {"model": {}} | {key: value for key, value in values.items() if value is not None}
     sections.pop("variables", None)  # they serve only references, which have been resolved
     try:
-        config = Config.model_validate(sections, strict=None if strict else False)
+        config = schema.model_validate(sections, strict=None if strict else False, context={"folders": folders})
     except ValidationError as error:
-        raise InputError(_explain(error)) from None
+        raise InputError(_explain(error, schema)) from None
     _check_variant(config.algorithm)
     return _locate_inputs(config, folders)
 
@@ -92,11 +113,6 @@ def search_folders(source: ConfigSource) -> list[Path]:
     return [*beside, Path.cwd()]
 
 
-def locate(name: str, folders: Sequence[Path]) -> Path | None:
-    candidates = (folder / os.path.expanduser(name) for folder in folders)  # noqa: PTH111 (never raises)
-    return next((path.resolve() for path in candidates if os.path.exists(path)), None)  # noqa: PTH110 (likewise)
-
-
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key of the tree, with its field."""
     for name, field in section.model_fields.items():
@@ -105,26 +121,27 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
         yield from config_keys(inner[0], f"{name}.") if inner else [(prefix + name, field)]
 
 
-def _without_outdated_defaults(tree: Any, changes: Any) -> Any:
+def _drop_outdated_defaults(tree: Any, changes: Any, schema: type[Config]) -> None:
     """A run's own config.yaml spells out every default, which would hide those of another algorithm or variant."""
     written, changed = (OmegaConf.to_container(each).get("algorithm") for each in (tree, changes))  # type: ignore[union-attr]
     if not (isinstance(written, dict) and isinstance(changed, dict) and changed.keys() & {"name", "variant"}):
-        return tree
+        return
     if written.keys() >= AlgorithmConfig.model_fields.keys():
-        for key, default in _defaults(written["name"], written["variant"]).items():
+        for key, default in _defaults(
+            schema.model_fields["algorithm"].default, written["name"], written["variant"]
+        ).items():
             if key not in ("name", "variant") and written[key] == default:
                 del tree.algorithm[key]
-    return tree
 
 
-def _defaults(name: Any, variant: Any) -> dict[str, Any]:
+def _defaults(section: AlgorithmConfig, name: object, variant: object) -> dict[str, Any]:
     plain = {key: field.default for key, field in AlgorithmConfig.model_fields.items()}
-    return plain | DEFAULTS_OF.get(str(name), {}) | DEFAULTS_OF.get(str(variant), {})
+    return plain | section.changed_defaults(name, variant)
 
 
 def _check_variant(algorithm: AlgorithmConfig) -> None:
-    without = _defaults(algorithm.name, None)
-    sets = DEFAULTS_OF.get(algorithm.variant or "", {})
+    without = _defaults(algorithm, algorithm.name, None)
+    sets = VARIANTS.get(algorithm.variant or "", {})
     keys = [key for key in sets if sets[key] != without[key]]
     if keys and all(getattr(algorithm, key) == without[key] for key in keys):
         raise InputError(
@@ -184,8 +201,8 @@ def _override(text: str) -> DictConfig:
         raise InputError(f"{key}: the value in {text!r} is not valid YAML. Put it in quotes.") from None
 
 
-def _explain(error: ValidationError) -> str:
-    fields = dict(config_keys())
+def _explain(error: ValidationError, schema: type[Config]) -> str:
+    fields = dict(config_keys(schema))
     problems: dict[str, str] = {}
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"][: 1 if problem["loc"][0] in fields else 2]))
@@ -198,9 +215,18 @@ def _explain(error: ValidationError) -> str:
         elif key not in fields:
             text = f"must be a section with keys, not {problem['input']!r}. {_suggest(f'{key}.', list(fields))}"
         else:
-            text = f"{problem['input']!r} will not do: {_reason(problem, error)}. ({fields[key].description})"
+            text = _will_not_do(problem["input"], _reason(problem, error), fields[key])
         problems.setdefault(key, text)
     return "\n".join(f"{key}: {text}" for key, text in problems.items())
+
+
+def bad_value(config: Config, key: str, reason: str) -> InputError:
+    """The error for a value that only an algorithm can judge, worded like those of the schema."""
+    return InputError(f"{key}: {_will_not_do(attrgetter(key)(config), reason, dict(config_keys(type(config)))[key])}")
+
+
+def _will_not_do(value: Any, reason: str, field: FieldInfo) -> str:
+    return f"{value!r} will not do: {reason}. ({field.description})"
 
 
 def _reason(problem: ErrorDetails, error: ValidationError) -> str:
@@ -213,7 +239,7 @@ def _reason(problem: ErrorDetails, error: ValidationError) -> str:
 def _suggest(key: str, known: list[str]) -> str:
     section, dot, name = key.rpartition(".")
     siblings = [other for other in known if other.startswith(f"{section}.")] if dot else known
-    names = list(dict.fromkeys(other.split(".")[bool(dot)] for other in siblings))
+    names = list(dict.fromkeys(other.split(".")[1 if dot else 0] for other in siblings))
     misplaced = [other for other in known if other.endswith(f".{name}")]
     misspelt = [section + dot + match for match in difflib.get_close_matches(name, names, n=1)]
     if guesses := misplaced or misspelt:
@@ -223,16 +249,7 @@ def _suggest(key: str, known: list[str]) -> str:
 
 def _locate_inputs(config: Config, folders: list[Path]) -> Config:
     tree = config.model_dump()
-    for section, key in (
-        ("model", "name"),
-        ("data", "train"),
-        ("data", "val"),
-        ("command", "files"),
-        ("tips", "encoder"),
-    ):
-        if tree[section] and tree[section][key] and (path := locate(tree[section][key], folders)):
-            tree[section][key] = str(path)
-    for key in ("advantage", "loss"):  # by their file, so that the learner's processes find them too
+    for key in ("name", "advantage", "loss"):  # by their file, so that the learner's processes find them too
         module, _, attribute = (tree["algorithm"][key] or "").rpartition(":")
         if module and (path := locate(module if module.endswith(".py") else f"{module.replace('.', '/')}.py", folders)):
             tree["algorithm"][key] = f"{path}:{attribute}"
@@ -241,11 +258,12 @@ def _locate_inputs(config: Config, folders: list[Path]) -> Config:
     if config.command.verifier:
         tree["command"]["verifier"] = _locate_scripts(config.command.verifier, folders)
     if isinstance(config.agent, list):
-        return Config.model_validate(tree | {"agent": _locate_scripts(config.agent, folders)})
-    file, _, attribute = (config.agent or "").rpartition(":")
-    if file.endswith(".py") and (path := locate(file, folders)):
-        tree["agent"] = f"{path}:{attribute}"
-    return Config.model_validate(tree)
+        tree["agent"] = _locate_scripts(config.agent, folders)
+    elif config.agent:
+        file, _, attribute = config.agent.rpartition(":")
+        if file.endswith(".py") and (path := locate(file, folders)):
+            tree["agent"] = f"{path}:{attribute}"
+    return type(config).model_validate(tree)
 
 
 def _locate_uploads(environment: dict[str, Any], folders: list[Path]) -> None:

@@ -1,8 +1,11 @@
-"""Every config key, with its default and its meaning."""
+"""The config keys that all algorithms share, each with its default and its meaning."""
 
+import os
 import re
+from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Annotated, Any, Literal, get_args
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -26,9 +29,8 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 
-# By `algorithm.name` and `algorithm.variant`.
-DEFAULTS_OF: dict[str, dict[str, Any]] = {
-    "gigpo": {"divide_by_std": False, "gamma": 0.95},
+# The defaults that each `algorithm.variant` gives to other keys.
+VARIANTS: dict[str, dict[str, Any]] = {
     "rloo": {"divide_by_std": False, "leave_one_out": True},
     "dr_grpo": {"divide_by_std": False, "aggregation": "fixed_length"},
     "dapo": {"aggregation": "token_mean", "clip_high": 0.28, "dual_clip": 10.0, "refill_rounds": 9},
@@ -68,19 +70,36 @@ Argument = Annotated[str, BeforeValidator(_as_typed)]
 Arguments = Annotated[list[Argument], Field(min_length=1)]
 
 
+def locate(name: str, folders: Sequence[Path]) -> Path | None:
+    """The file or folder of that name in the first of `folders` that has one."""
+    candidates = (folder / os.path.expanduser(name) for folder in folders)  # noqa: PTH111 (never raises)
+    return next((path.resolve() for path in candidates if os.path.exists(path)), None)  # noqa: PTH110 (likewise)
+
+
+def _absolute_if_local(name: str, info: ValidationInfo) -> str:
+    return str(locate(name, (info.context or {}).get("folders", ())) or name)
+
+
+LocalPath = Annotated[Text, AfterValidator(_absolute_if_local)]  # a path, or else a name on the hub
+
+
 def _http_url_or_its_variable(text: str) -> str:
     """A run's config.yaml names the variable that a URL came from, since the URL may hold a key."""
     return text if "${oc.env:" in text else _http_url(text)
 
 
 class Section(BaseModel):
+    """A group of config keys. An unknown key is an error, and so is a value of another type."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
 
 class PolicyConfig(Section):
-    name: Text
+    """The model that is trained."""
+
+    name: LocalPath
     """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the arithmetic: `bf16`, `fp32`, or `auto` for bf16 where the processor has it. Master weights are fp32."""
@@ -112,15 +131,21 @@ Declaration = Annotated[HostedModelConfig | Role, BeforeValidator(_declaration)]
 
 
 class DataConfig(Section):
-    train: Text | None = None
+    """The tasks."""
+
+    train: LocalPath | None = None
     """The training tasks: a file or a hub name. `agl train` needs them."""
-    val: Text | None = None
+    val: LocalPath | None = None
     """The validation tasks. Each is run once at every validation."""
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "ppo", "gigpo", "empo2", "sft"] = "grpo"
-    """`grpo`, `ppo`, `gigpo`, `empo2` or `sft`. In Python the class sets it."""
+    """How rewards become updates."""
+
+    defaults_of: ClassVar[dict[str, dict[str, Any]]] = VARIANTS  # `schema_with` adds those of each algorithm
+
+    name: Text = "grpo"
+    """`grpo`, `ppo`, `gigpo`, `empo2`, `sft`, or your own class as `file.py:Class`. In Python the class sets it."""
     variant: Literal["rloo", "dr_grpo", "dapo", "gspo", "cispo"] | None = None
     """`rloo`, `dr_grpo`, `dapo`, `gspo` or `cispo`: other defaults for the keys below."""
     group_size: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -129,10 +154,6 @@ class AlgorithmConfig(Section):
     """A regular expression. Only the calls of agents whose name has it are trained on."""
     aggregation: Literal["rollout_mean", "token_mean", "rollout_sum", "token_sum", "fixed_length"] = "rollout_mean"
     """Over rollouts: `rollout_mean`, `rollout_sum`, `fixed_length`. Over tokens: `token_mean`, `token_sum`."""
-    keep_fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """SFT: at most this share of a step's rollouts is trained on, the best first."""
-    imitate: Literal["auto", "rollouts", "conversations"] = "auto"
-    """SFT: what to train on. `auto` is conversations if the first task is one."""
     divide_by_std: bool = True
     """Whether advantages are divided by their group's standard deviation. GiGPO's default is false."""
     leave_one_out: bool = False
@@ -145,10 +166,6 @@ class AlgorithmConfig(Section):
     """The discount. PPO: for each sampled token. GiGPO: for each call, and 0.95 by default."""
     lam: Annotated[float, Field(ge=0, le=1)] = 1.0
     """PPO: GAE's lambda, for each sampled token."""
-    step_weight: NonNegative = 1.0
-    """GiGPO: the weight of the step advantage."""
-    step_similarity: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """GiGPO: how alike two observations must be to count as the same, as difflib's ratio."""
     advantage: Text | None = None
     """Your own advantage function, as `module:attribute` or `file.py:attribute`."""
     loss: Annotated[Text, AfterValidator(_loss)] = "clip"
@@ -170,28 +187,16 @@ class AlgorithmConfig(Section):
     entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
 
-    @property
-    def uses_step_rewards(self) -> bool:
-        return self.name in ("ppo", "gigpo") or self.advantage is not None
-
-    @property
-    def computes_every_rollout(self) -> bool:
-        """Otherwise one whose advantage is zero adds nothing to the loss."""
-        return bool(self.name == "ppo" or self.kl_coef or self.entropy_coef or ":" in self.loss)
+    @classmethod
+    def changed_defaults(cls, name: object, variant: object) -> dict[str, Any]:
+        return cls.defaults_of.get(str(name), {}) | cls.defaults_of.get(str(variant), {})
 
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return DEFAULTS_OF.get(str(given.get("name")), {}) | DEFAULTS_OF.get(str(given.get("variant")), {}) | given
-
-    @field_validator("kl_in_reward")
-    @classmethod
-    def _has_token_rewards(cls, wanted: bool, others: ValidationInfo) -> bool:
-        if wanted and others.data.get("name") != "ppo":
-            raise ValueError("only PPO has a reward for each token; leave the key out to have KL as a loss")
-        return wanted
+        return cls.changed_defaults(given.get("name"), given.get("variant")) | given
 
     @field_validator("refill_rounds")
     @classmethod
@@ -200,15 +205,10 @@ class AlgorithmConfig(Section):
             raise ValueError("a group of one never has unequal rewards; raise algorithm.group_size")
         return rounds
 
-    @field_validator("group_size")
-    @classmethod
-    def _can_be_compared(cls, size: int, others: ValidationInfo) -> int:
-        if size < 2 and others.data.get("name") in ("grpo", "gigpo", "empo2"):
-            raise ValueError("this algorithm compares the rollouts of a task, so it needs 2 or more")
-        return size
-
 
 class CriticConfig(Section):
+    """The value function, for an algorithm that has one."""
+
     kind: Literal["head", "separate"] = "head"
     """PPO's value function is a linear `head` on the policy, or on a `separate` copy of the starting model."""
     lr: NonNegative = 1.0e-5
@@ -221,37 +221,15 @@ class CriticConfig(Section):
     """`head`: the weight of the value loss in the policy's own gradient."""
 
 
-class TipsConfig(Section):
-    off_policy: Annotated[float, Field(ge=0, le=1)] = 0.17
-    """EMPO2: the share of steps that are sampled with tips and trained without."""
-    on_policy: Annotated[float, Field(ge=0, le=1, validate_default=True)] = 0.08
-    """The share of steps that are sampled and trained with tips. The rest have none."""
-    encoder: Text = "sentence-transformers/all-MiniLM-L6-v2"
-    """Embeds situations, as the mean over their tokens. A hub name or a folder."""
-    similarity: Annotated[float, Field(ge=-1, le=1)] = 0.5
-    """A tip is recalled where the cosine of the situations is above this."""
-    count: Count = 10
-    """The most tips recalled at once, those of the best episodes first."""
-    capacity: Count = 1000
-    """The tips, and the states, that a bucket holds. The oldest go first."""
-    novelty_similarity: Annotated[float, Field(ge=-1, le=1)] = 0.95
-    """A state has been seen before if its cosine with an earlier one is above this."""
-
-    @field_validator("on_policy")
-    @classmethod
-    def _are_shares(cls, share: float, others: ValidationInfo) -> float:
-        if share + others.data.get("off_policy", 0) > 1:
-            raise ValueError("together with tips.off_policy it must be at most 1")
-        return share
-
-
 class TrainConfig(Section):
+    """Steps, the optimiser, validation and checkpoints."""
+
     steps: Count = 100
     """Rounds of sampling and learning. Raise it to continue a finished run. Unset, `agl serve` has no end."""
     batch_size: Annotated[int, Field(ge=1, le=65536)] = 16
     """Tasks in a step."""
     shuffle: bool = True
-    """Whether each pass over the tasks takes a new order."""
+    """Whether the tasks are shuffled anew for each epoch."""
     mini_batches: Count = 1
     """A step's rollouts are split into this many optimiser updates."""
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
@@ -275,6 +253,8 @@ class TrainConfig(Section):
 
 
 class SamplerConfig(Section):
+    """The replicas that serve the policy."""
+
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """`auto` is vLLM where there is a GPU and vLLM is installed, else torch."""
     replicas: Count = 1
@@ -303,10 +283,14 @@ class SamplerConfig(Section):
             raise InputError("sampler.engine: vLLM is not installed. Install agl-ray[vllm], or choose torch.")
 
     def engine_on(self, gpus: bool) -> Literal["vllm", "torch"]:
-        return self.engine if self.engine != "auto" else "vllm" if gpus and find_spec("vllm") else "torch"
+        if self.engine != "auto":
+            return self.engine
+        return "vllm" if gpus and find_spec("vllm") else "torch"
 
 
 class LearnerConfig(Section):
+    """The processes that compute gradients."""
+
     ranks: Count = 1
     """FSDP processes. Each uses one GPU, where there are GPUs."""
     packing: Literal["tree", "flat"] = "tree"
@@ -318,6 +302,8 @@ class LearnerConfig(Section):
 
 
 class WorkersConfig(Section):
+    """The processes that run the agent."""
+
     workers: Annotated[int, Field(ge=0)] = 2
     """Processes that run the agent. With 0, or without an agent, only outside runners do."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 32
@@ -333,9 +319,11 @@ class WorkersConfig(Section):
 
 
 class CommandConfig(Section):
+    """An agent that is a command."""
+
     verifier: Arguments | None = None
     """The command that scores a command agent's work. The last line that it prints is the reward."""
-    files: Text | None = None
+    files: LocalPath | None = None
     """A folder whose contents each rollout of a command agent starts with."""
     env: dict[str, Argument] | None = None
     """More environment variables for the agent and its verifier."""
@@ -344,6 +332,8 @@ class CommandConfig(Section):
 
 
 class SwarmConfig(Section):
+    """How `agl serve` collects a batch from its clients."""
+
     batch_until: Until = "tasks"
     """A step waits for whole groups (`tasks`), any `episodes`, or groups of unequal rewards (`non_dummy_tasks`)."""
     max_episodes: Count = 1024
@@ -353,6 +343,8 @@ class SwarmConfig(Section):
 
 
 class StoreConfig(Section):
+    """Where rollouts are kept."""
+
     url: Annotated[Text, AfterValidator(_http_url)] | None = None
     """An outside `agl store`. Unset, the store is `store.db` in the run folder."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
@@ -360,6 +352,8 @@ class StoreConfig(Section):
 
 
 class RunConfig(Section):
+    """The run folder, logging and supervision."""
+
     dir: Text = "runs/default"
     """The run folder. The same folder again resumes the run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -369,12 +363,14 @@ class RunConfig(Section):
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Any of `tensorboard`, `wandb` and `mlflow`. Each gets every step's metrics."""
     silence_s: Annotated[float, Field(ge=5)] = 60.0
-    """A part that gives no sign of life for this long is replaced."""
+    """A component that sends no heartbeat for this many seconds is restarted."""
     stall_s: Annotated[float, Field(ge=5)] = 1800.0
-    """So is one that takes this long to start, a learner for one pack or save, or a replica for any reply."""
+    """A component is restarted after this many seconds without progress: in starting, on one pack, save or reply."""
 
 
 class Config(Section):
+    """The whole tree. An algorithm adds its own keys in a subclass: see `schema_with`."""
+
     agent: Text | Arguments | None = None
     """`module:attribute`, `file.py:attribute`, or a command as a list. Left out when the agent is passed to `fit`."""
     agent_config: dict[str, Any] | None = None
@@ -386,7 +382,6 @@ class Config(Section):
     data: DataConfig | None = None
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
-    tips: TipsConfig = TipsConfig()
     train: TrainConfig = TrainConfig()
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -394,6 +389,10 @@ class Config(Section):
     swarm: SwarmConfig = SwarmConfig()
     store: StoreConfig = StoreConfig()
     run: RunConfig = RunConfig()
+
+    def shared(self) -> "Config":
+        """The same without any algorithm's own keys, so that a process can read it without that algorithm's code."""
+        return Config.model_validate(self.model_dump(), extra="ignore")
 
     @property
     def roles(self) -> dict[str, Role]:

@@ -19,13 +19,13 @@ from agl_ray.litagent.agent import LitAgent
 from agl_ray.litagent.arguments import INTERPRETER, SCRIPT, filled, parts_of, refuse_task_as_code, task_paths
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
 from agl_ray.types.errors import RewardError, ToolUnavailableError
+from agl_ray.utils.processes import SUBREAPER
 
 _HARMLESS = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|no_proxy|NO_PROXY|SSL_CERT_(FILE|DIR)|"
     r"PYTHONPATH|LD_LIBRARY_PATH|JAVA_HOME"
 )
 _NO_FIELDS = " If it reads the task from AGL_TASK_FILE, name the fields in command.fields."
-_KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class CommandAgent(LitAgent[Any]):
@@ -156,7 +156,7 @@ async def run_command(
     arguments = [os.fspath(part) for part in command]
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         keeper = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", str(_KEEPER), *arguments),
+            *(*SUBREAPER, *arguments),
             stdin=asyncio.subprocess.PIPE,
             stdout=stdout,
             stderr=stderr,

@@ -1,12 +1,12 @@
 """What each route does. A call goes to a hosted model if it names one, and otherwise to the policy."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from agl_ray.llm_proxy.chat import Caller, ChatError
+from agl_ray.llm_proxy.chat import Caller
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
-from agl_ray.llm_proxy.formats.fields import Fields, Json, check, unsupported
+from agl_ray.llm_proxy.formats.fields import Json, unsupported
 from agl_ray.llm_proxy.hosted import HostedModels
 from agl_ray.traces.chat_spans import RECORDED
 from agl_ray.types.errors import UnknownIdError
@@ -15,19 +15,19 @@ if TYPE_CHECKING:
     from agl_ray.llm_proxy.recorder import Recorder
 
 
-Recall = Callable[[str, str], Awaitable[list[str]]]  # (bucket, situation) -> tips
-
-
-class _TipsQuery(Fields):
-    bucket: str
-    situation: str
+ExtraRoute = Callable[[Json], Awaitable[Json]]  # one that an algorithm adds
 
 
 class Endpoint:
+    """Answers the request bodies of each route."""
+
     def __init__(
-        self, policy: "Recorder | None", hosted: HostedModels | None = None, recall: Recall | None = None
+        self,
+        policy: "Recorder | None",
+        hosted: HostedModels | None = None,
+        extra_routes: Mapping[str, ExtraRoute] | None = None,
     ) -> None:
-        self._policy, self._hosted, self._recall = policy, hosted, recall
+        self._policy, self._hosted, self.extra_routes = policy, hosted, extra_routes or {}
 
     async def chat_completions(self, body: Json, caller: Caller) -> Json:
         if self._hosted and self._is_hosted(body):
@@ -59,12 +59,6 @@ class Endpoint:
         chat = await caller.compute(openai_responses.to_chat, body, history)
         completion = await self.chat_completions(chat, replace(caller, is_large=caller.is_large or bool(history)))
         return openai_responses.from_chat(body, completion)
-
-    async def tips(self, body: Json, caller: Caller) -> Json:
-        if self._recall is None:
-            raise ChatError(404, "unknown_route", "There are tips only in a run with algorithm.name=empo2.")
-        query = check(_TipsQuery, body)
-        return {"tips": await self._recall(query.bucket, query.situation)}
 
     def models(self, name: str) -> Json:
         """One model or the list, with the fields of both vendors."""

@@ -1,25 +1,28 @@
 """The proxy of a training run: the policy, beside any hosted models."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
 from agl_ray.config.schema import HostedModelConfig
+from agl_ray.llm_proxy.endpoint import Endpoint, ExtraRoute
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
+from agl_ray.model.files import model_folder
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError, ProxyLLM
 from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.imports import collector_paused
 
 if TYPE_CHECKING:
-    from agl_ray.llm_proxy.endpoint import Recall
-    from agl_ray.llm_proxy.recorder import Generate, Recorder
+    from agl_ray.llm_proxy.recorder import Generate
+    from agl_ray.model.chat import ChatCodec
 
 
 @dataclass(frozen=True)
 class ProxySettings:
-    """Apart from the config, which is written to disk: a `model_list` holds keys."""
+    """The proxy's address and hosted models. They hold API keys, so they stay out of the config, which is saved."""
 
     host: str = LOOPBACK
     port: int = 0
@@ -46,13 +49,13 @@ def _entry(name: str, model: HostedModelConfig) -> ModelConfig:
     return {"model_name": name, "litellm_params": parameters}
 
 
-def policy_recorder(config: Config, store: LightningStore, run_id: str, generate: "Generate") -> "Recorder":
-    from agl_ray.llm_proxy.recorder import Recorder
-    from agl_ray.model.chat import ChatCodec
-    from agl_ray.model.files import model_folder
+def read_model(name: str, max_context: int | None) -> "ChatCodec":
+    """Fetches all of the model but its weights."""
+    folder = model_folder(name, weights=False)
+    with collector_paused():
+        from agl_ray.model.chat import ChatCodec
 
-    codec = ChatCodec(model_folder(config.model.name, weights=False), config.sampler.max_context)
-    return Recorder(store, run_id, codec, generate, config.sampler, config.model.name, config.roles)
+        return ChatCodec(folder, max_context)
 
 
 def policy_app(
@@ -60,16 +63,21 @@ def policy_app(
     settings: ProxySettings,
     store: LightningStore,
     run_id: str,
-    generate: "Generate",
-    recall: "Recall | None" = None,
+    generate: "Generate | None",
+    extra_routes: Mapping[str, ExtraRoute] | None = None,
     last_outage: Callable[[], float] = lambda: 0.0,
 ) -> Any:
-    from agl_ray.llm_proxy.endpoint import Endpoint
+    """Without `generate`, hosted models answer every call."""
     from agl_ray.llm_proxy.routes import proxy_app
 
+    recorder = None
+    if generate:
+        from agl_ray.llm_proxy.recorder import Recorder
+
+        codec = read_model(config.model.name, config.sampler.max_context)
+        recorder = Recorder(store, run_id, codec, generate, config.sampler, config.model.name, config.roles)
     hosted = HostedModels(store, settings.hosted) if settings.hosted.model_list else None
-    endpoint = Endpoint(policy_recorder(config, store, run_id, generate), hosted, recall)
-    return proxy_app(endpoint, config.sampler.max_calls, last_outage)
+    return proxy_app(Endpoint(recorder, hosted, extra_routes), config.sampler.max_calls, last_outage)
 
 
 def policy_resource(config: Config, url: str) -> ProxyLLM:

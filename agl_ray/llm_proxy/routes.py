@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from agl_ray.llm_proxy.chat import Caller, ChatError
-from agl_ray.llm_proxy.endpoint import Endpoint
+from agl_ray.llm_proxy.endpoint import Endpoint, ExtraRoute
 from agl_ray.llm_proxy.errors import error_body, error_response, is_anthropics
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
 from agl_ray.llm_proxy.formats.fields import Json, data_event, named_event
@@ -47,7 +47,6 @@ _ROUTES: dict[str, tuple[Any, _Replay | None]] = {
     "responses": (Endpoint.responses, openai_responses.as_events),
     "messages": (Endpoint.messages, anthropic_messages.as_events),
     "messages/count_tokens": (Endpoint.count_tokens, None),
-    "tips": (Endpoint.tips, None),
 }
 
 
@@ -59,6 +58,7 @@ def proxy_app(endpoint: Endpoint, max_calls: int = 4096, last_outage: Callable[[
 class _Routes:
     def __init__(self, endpoint: Endpoint, max_calls: int, last_outage: Callable[[], float]) -> None:
         self._endpoint, self._max_calls, self._calls = endpoint, max_calls, 0
+        self._routes = _ROUTES | {route: (_as_method(answer), None) for route, answer in endpoint.extra_routes.items()}
         self._token, self._last_outage = access.token(), last_outage
         self._refused: deque[tuple[object, str]] = deque(maxlen=_REFUSALS_REMEMBERED)
         self._steady_since = time.monotonic()  # it has turned no call away since, without a trace in the store
@@ -82,8 +82,8 @@ class _Routes:
         access.check(request.headers, self._token, attempt=attempt, key_in_url=path["key"])
         if request.method == "GET" and route.partition("/")[0] == "models":
             return _json(self._endpoint.models(route.partition("/")[2]))
-        if request.method != "POST" or route not in _ROUTES:
-            served = f"GET models, and POST {', '.join(_ROUTES)}"
+        if request.method != "POST" or route not in self._routes:
+            served = f"GET models, and POST {', '.join(self._routes)}"
             raise ChatError(404, "unknown_route", f"There is no {request.method} {route:.200}. There are {served}.")
         content = await read_body(request, MAX_BODY_BYTES)
         body = _parse_json(content)
@@ -103,7 +103,7 @@ class _Routes:
         caller = Caller(
             attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, len(content) > _LARGE_BYTES
         )
-        method, replay = _ROUTES[route]
+        method, replay = self._routes[route]
         self._calls += 1
         try:
             work = self._call(method, body, caller)
@@ -126,6 +126,10 @@ class _Routes:
         except Exception as error:
             logger.exception("The proxy could not answer a call.")
             raise ChatError(500, "proxy_error", f"The proxy failed: {error!r}") from None
+
+
+def _as_method(answer: ExtraRoute) -> Any:
+    return lambda endpoint, body, caller: answer(body)
 
 
 async def _stream(

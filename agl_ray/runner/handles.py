@@ -1,4 +1,4 @@
-"""A worker_spec in a process of its own, or on a thread."""
+"""Workers in a process of their own, or on a thread."""
 
 import asyncio
 import logging
@@ -13,11 +13,9 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-import psutil
-
-from agl_ray.runner.pool import DIED, DONE, WorkerSpec
-from agl_ray.runner.reaper import reap_after_this_process
+from agl_ray.runner.pool import DIED, DONE, RunnerBundle
 from agl_ray.store import LightningStore
+from agl_ray.utils.processes import kill_tree, reap_after_this_process
 
 SILENCE_S = 60.0  # as long as a lease: a process that holds the GIL for longer has lost its attempts anyway
 _BEAT_S = 0.5
@@ -35,17 +33,17 @@ class _Flag:
 
 
 class ForkedWorker:
-    """Forked, so that nothing of the agent has to be pickled or imported again. Without an id, it draws one."""
+    """A forked process, so nothing of the agent is pickled or imported again. Without an id, it draws one."""
 
     _context: Any = multiprocessing.get_context("fork")
 
-    def __init__(self, worker_spec: WorkerSpec, store: LightningStore, worker_id: int | None) -> None:
+    def __init__(self, work: RunnerBundle, store: LightningStore, worker_id: int | None) -> None:
         self._stop, self._beat = _Flag(), _Flag()
         self._reports, writer = self._context.Pipe(duplex=False)
         self._ending: str | None = None
         self._silent_s, self._looked_at = 0.0, time.monotonic()
         self.worker_id = secrets.randbelow(10**9) if worker_id is None else worker_id
-        arguments = worker_spec, store, self.worker_id, self._stop, self._beat, writer, os.getpid()
+        arguments = work, store, self.worker_id, self._stop, self._beat, writer, os.getpid()
         self._process = self._context.Process(target=self._main, args=arguments, name="agl-runner")
         self._process.start()
         writer.close()
@@ -53,7 +51,7 @@ class ForkedWorker:
     @classmethod
     def _main(
         cls,
-        worker_spec: WorkerSpec,
+        work: RunnerBundle,
         store: LightningStore,
         worker_id: int,
         stop: _Flag,
@@ -64,10 +62,10 @@ class ForkedWorker:
         signal.signal(signal.SIGINT, lambda *_: None)  # the parent decides when it stops
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)  # it was the parent's event loop's
-        threading.Thread(target=_beat_while_wanted, args=(beat, parent), daemon=True).start()
+        threading.Thread(target=_beat_until_orphaned, args=(beat, parent), daemon=True).start()
         try:
             reap_after_this_process()
-            asyncio.run(worker_spec.work(store, worker_id, stop))
+            asyncio.run(work(store, worker_id, stop))
             report = DONE
         except Exception:
             report = traceback.format_exc()
@@ -100,7 +98,7 @@ class ForkedWorker:
 
 
 class SpawnedWorker(ForkedWorker):
-    """For `agl dev` and `agl eval`. It starts afresh, since torch does not work in a fork of a process that used it."""
+    """A fresh process, for a parent that samples too: torch does not work in a fork of a process that has used it."""
 
     _context = multiprocessing.get_context("spawn")
 
@@ -113,15 +111,7 @@ class SpawnedWorker(ForkedWorker):
         super()._main(*arguments)
 
 
-def kill_tree(pid: int | None) -> None:
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        for member in [*process.children(recursive=True), process]:
-            with suppress(psutil.Error):
-                member.kill()
-
-
-def _beat_while_wanted(beat: _Flag, parent: int) -> None:
+def _beat_until_orphaned(beat: _Flag, parent: int) -> None:
     while os.getppid() == parent:
         beat.shared.value = 1
         time.sleep(_BEAT_S)
@@ -129,12 +119,14 @@ def _beat_while_wanted(beat: _Flag, parent: int) -> None:
 
 
 class ThreadWorker:
-    def __init__(self, worker_spec: WorkerSpec, store: LightningStore, worker_id: int) -> None:
+    """A thread of this process, with an event loop of its own."""
+
+    def __init__(self, work: RunnerBundle, store: LightningStore, worker_id: int) -> None:
         self.worker_id = worker_id
         self._stop = threading.Event()
         self._ending: str | None = None
         self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(worker_spec.work(store, worker_id, self._stop))
+        self._task = self._loop.create_task(work(store, worker_id, self._stop))
         self._thread = threading.Thread(target=self._run, name="agl-runner", daemon=True)
         self._thread.start()
 

@@ -10,14 +10,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
 from agl_ray.store import (
-    ahead,
     attempts,
-    browse,
     calls,
     episodes,
-    exports,
+    groups,
     lifecycle,
     outcomes,
+    queries,
     resources,
     rollouts,
     spans,
@@ -56,7 +55,11 @@ def statistics(db: Database) -> dict[str, Any]:
 
 
 class LightningStore(ABC):
-    """Every method is async. A request that is delivered twice takes effect once."""
+    """The durable record of rollouts, their spans and their calls. Every method is async.
+
+    Each method runs the function of the same name in this package. A subclass only decides where, by `perform`: in this
+    process, over HTTP or in a Ray actor. A request that is delivered twice takes effect once.
+    """
 
     resends = True  # whether a request may be delivered twice
 
@@ -122,32 +125,31 @@ class LightningStore(ABC):
     get_calls = _operation(calls.get_calls)
     get_trajectories = _operation(outcomes.get_trajectories)
 
-    open_batch = _operation(steps.open_batch)
-    add_given_batch = _operation(steps.add_given_batch)
-    count_batch = _operation(steps.count_batch)
-    get_groups = _operation(steps.get_groups)
-    get_notices = _operation(steps.get_notices)
-    discard_unfinished_steps = _operation(steps.discard_unfinished_steps)
-    forget_steps_after = _operation(steps.forget_steps_after)
+    open_batch = _operation(groups.open_batch)
+    queue_groups = _operation(groups.queue_groups)
+    add_given_batch = _operation(groups.add_given_batch)
+    get_group_buffer = _operation(groups.get_group_buffer)
+    take_groups = _operation(groups.take_groups)
+    count_batch = _operation(groups.count_batch)
+    get_groups = _operation(groups.get_groups)
+    get_recent_groups = _operation(groups.get_recent_groups)
+    get_notices = _operation(groups.get_notices)
+    discard_unfinished_steps = _operation(groups.discard_unfinished_steps)
+
     commit_step = _operation(steps.commit_step)
     amend_step = _operation(steps.amend_step)
     get_steps = _operation(steps.get_steps)
+    forget_steps_after = _operation(steps.forget_steps_after)
+    get_data_position = _operation(steps.get_data_position)
+    set_data_position = _operation(steps.set_data_position)
 
-    rollout_before_last = _operation(exports.rollout_before_last)
-    export_rollouts = _operation(exports.export_rollouts)
-    export_chats = _operation(exports.export_chats)
-
-    list_runs = _operation(browse.list_runs)
-    get_activity = _operation(browse.get_activity)
-    find_rollouts = _operation(browse.find_rollouts)
-    get_episode = _operation(browse.get_episode)
-    find_same_task = _operation(browse.find_same_task)
-    get_recent_groups = _operation(browse.get_recent_groups)
-
-    queue_groups = _operation(ahead.queue_groups)
-    take_groups = _operation(ahead.take_groups)
-    get_data_position = _operation(ahead.get_data_position)
-    set_data_position = _operation(ahead.set_data_position)
+    list_runs = _operation(queries.list_runs)
+    get_activity = _operation(queries.get_activity)
+    find_rollouts = _operation(queries.find_rollouts)
+    find_same_task = _operation(queries.find_same_task)
+    get_rollout_view = _operation(queries.get_rollout_view)
+    get_rollout_views = _operation(queries.get_rollout_views)
+    rollout_before_last = _operation(queries.rollout_before_last)
 
     claim_episode = _operation(episodes.claim_episode)
     touch_episode = _operation(episodes.touch_episode)
@@ -155,7 +157,8 @@ class LightningStore(ABC):
     why_episode_is_over = _operation(episodes.why_episode_is_over)
     end_episode = _operation(episodes.end_episode)
     abort_episode = _operation(episodes.abort_episode)
-    get_pool = _operation(episodes.get_pool)
+    get_episode_pool = _operation(episodes.get_episode_pool)
+    get_ended_episodes = _operation(episodes.get_ended_episodes)
     take_episodes = _operation(episodes.take_episodes)
     take_evaluations = _operation(episodes.take_evaluations, once=True)
     get_episode_metrics = _operation(episodes.get_episode_metrics)

@@ -3,7 +3,6 @@
 import hashlib
 import time
 from collections.abc import Mapping
-from itertools import takewhile
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from agl_ray.types.calls import (
     Tool,
     Transcript,
     Weights,
+    count_shared,
     shared_length,
 )
 from agl_ray.types.errors import UnknownIdError
@@ -144,11 +144,6 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         row |= {"shared_train_ids": shared, "new_train_ids": train_ids[shared:].astype("<i4").tobytes()}
     db.insert("calls", row, skip_duplicate=True)
     return True
-
-
-def count_shared(first: list[Message], second: list[Message]) -> int:
-    """How many messages two conversations begin with in common."""
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
 
 
 def withdraw_call(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> None:

@@ -7,12 +7,10 @@ import logging
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 from agl_ray.store import wire
@@ -21,27 +19,21 @@ from agl_ray.types import InputError
 from agl_ray.types.errors import StoreUnavailableError, UnknownIdError
 from agl_ray.utils import access
 from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.concurrency import RequestBatcher, run_coroutine, settle
 from agl_ray.utils.http import HttpServer, url_of
 
 logger = logging.getLogger(__name__)
 PATIENT = (0.25, 0.75, *[1.0] * 59)  # a minute, so that the store may start late or restart
 _IDLE_S = 5.0
-_BATCH_BYTES = 2**20
-_BATCH_REQUESTS = 256
+_Answer = Future[dict[str, Any]]
 DEFAULT_PORT = 4747
 
 
-@dataclass(frozen=True)
-class _Request:
-    body: bytes
-    answer: Future[dict[str, Any]] = field(default_factory=Future)
-
-
 class LightningStoreClient(LightningStore):
-    """Connects on first use. It may be pickled, forked, and used from any thread or event loop.
+    """A store that is served elsewhere. It may be pickled, forked, and used from any thread or event loop.
 
     A request that cannot be delivered is sent again after each of `retry_delays`, then raises ConnectionError.
-    It shows the `AGL_TOKEN` of the process that made it, or the token of this user's run at that address.
+    It sends the `AGL_TOKEN` of the process that made it, or the token of this user's run at that address.
     """
 
     def __init__(
@@ -54,15 +46,12 @@ class LightningStoreClient(LightningStore):
         connection_timeout: float = 5.0,
     ) -> None:
         self.server_address = check_url(server_address)
-        self._settings = (self.server_address, tuple(retry_delays), request_timeout, connection_timeout, access.token())
-        self._couriers: dict[int, _Courier] = {}  # by process id
-
-    def _showing(self, token: str) -> Self:
-        self._settings = (*self._settings[:-1], token)
-        return self
+        self._settings = (self.server_address, tuple(retry_delays), request_timeout, connection_timeout)
+        self.token = access.token()
+        self._senders: dict[int, _Sender] = {}  # by process id
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_couriers": {}}
+        return vars(self) | {"_senders": {}}
 
     @property
     def capabilities(self) -> dict[str, bool]:
@@ -73,13 +62,13 @@ class LightningStoreClient(LightningStore):
 
     async def close(self) -> None:
         """Hangs up. A later request connects again."""
-        if courier := self._couriers.pop(os.getpid(), None):
-            courier.retire()
+        if sender := self._senders.pop(os.getpid(), None):
+            sender.close_when_idle()
 
     async def perform(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], request_id: str | None) -> Any:
-        pid, request = os.getpid(), _Request(wire.write_request(name, args, kwargs, request_id))
-        (self._couriers.get(pid) or self._couriers.setdefault(pid, _Courier(*self._settings))).send(request)
-        answer = await asyncio.wrap_future(request.answer)
+        body, pid = wire.write_request(name, args, kwargs, request_id), os.getpid()
+        sender = self._senders.get(pid) or self._senders.setdefault(pid, _Sender(*self._settings, self.token))
+        answer = await asyncio.wrap_future(sender.send(body))
         if "result" in answer:
             return wire.read_result(name, answer["result"])
         raise {400: ValueError, 404: UnknownIdError}.get(answer["status"], RuntimeError)(answer["detail"])
@@ -99,8 +88,8 @@ def check_url(url: str) -> str:
     raise InputError(f"{url!r} is not the URL of a store. Give one such as http://127.0.0.1:4747.")
 
 
-class _Courier:
-    """One thread and one connection. What is asked while a request is on its way goes out together in the next."""
+class _Sender:
+    """Sends one process's requests in batches, from one thread and over one connection."""
 
     def __init__(
         self, url: str, delays: Sequence[float], request_timeout: float, connection_timeout: float, token: str | None
@@ -111,71 +100,45 @@ class _Courier:
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._connection = kind(parts.hostname or "", parts.port, timeout=connection_timeout)
         self._path = f"{parts.path}{wire.PREFIX}/operations"
-        self._waiting: deque[_Request] = deque()
-        self._changed = threading.Condition()
-        self._running = False
+        self._batcher = RequestBatcher[_Answer]()
         self._idle_s = _IDLE_S
 
-    def send(self, request: _Request) -> None:
-        with self._changed:
-            self._waiting.append(request)
-            self._changed.notify()
-            if not self._running:
-                self._running = True
-                threading.Thread(target=self._run, name="agl-store-client", daemon=True).start()
+    def send(self, body: bytes) -> _Answer:
+        answer = _Answer()
+        if self._batcher.add(body, answer):
+            threading.Thread(target=self._run, name="agl-store-client", daemon=True).start()
+        return answer
 
-    def retire(self) -> None:
-        with self._changed:
-            self._idle_s = 0
-            self._changed.notify()
+    def close_when_idle(self) -> None:
+        self._idle_s = 0
+        self._batcher.wake_sender()
 
     def _run(self) -> None:
-        while batch := self._next_batch():
+        while batch := self._batcher.next_batch(self._idle_s, on_empty=self._connection.close):
             try:
                 self._deliver(batch)
             except Exception as error:
-                with self._changed:  # those behind have waited as long
-                    batch += self._waiting
-                    self._waiting.clear()
-                for request in batch:
-                    with suppress(InvalidStateError):
-                        request.answer.set_exception(error)
+                for _, answer in batch + self._batcher.take_all():  # those behind have waited as long
+                    settle(answer, error)
 
-    def _next_batch(self) -> list[_Request]:
-        with self._changed:
-            if not self._waiting:
-                self._changed.wait(self._idle_s)
-            batch: list[_Request] = []
-            size = 0
-            while self._waiting and len(batch) < _BATCH_REQUESTS:
-                size += len(self._waiting[0].body)
-                if batch and size > _BATCH_BYTES:
-                    break
-                batch.append(self._waiting.popleft())
-            if not batch:
-                self._running = False
-                self._connection.close()
-            return batch
-
-    def _deliver(self, batch: list[_Request]) -> None:
-        # A connection that was kept open may have gone stale, which is no reason to wait.
-        waits = [0.0, *[0.0] * bool(self._connection.sock), *self._delays]
+    def _deliver(self, batch: list[tuple[bytes, _Answer]]) -> None:
+        # A connection that was kept open may have gone stale, so it gets a second try at once.
+        waits = [0.0, 0.0, *self._delays] if self._connection.sock else [0.0, *self._delays]
         for tries, wait in enumerate(waits):
             if wait:
                 time.sleep(wait)
-            if not (wanted := [request for request in batch if not request.answer.cancelled()]):
+            if not (wanted := [(body, answer) for body, answer in batch if not answer.cancelled()]):
                 return
             try:
-                answers = self._post(b"[%s]" % b",".join(request.body for request in wanted))
+                results = self._post(b"[%s]" % b",".join(body for body, _ in wanted))
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
                 failure = error
-                if tries == 2 < len(waits) - 1:
+                if tries == 2 and len(waits) > 3:
                     logger.warning("Waiting for the store at %s (%s).", self._url, error)
                 continue
-            for request, answer in zip(wanted, answers, strict=True):
-                with suppress(InvalidStateError):
-                    request.answer.set_result(answer)
+            for (_, answer), result in zip(wanted, results, strict=True):
+                settle(answer, result)
             return
         raise StoreUnavailableError(f"The store at {self._url} does not answer ({failure}). Start it with `agl store`.")
 
@@ -202,7 +165,7 @@ class _Courier:
 
 
 class LightningStoreServer(LightningStore):
-    """It is a store itself: directly in the process that made it, and as a client in any other.
+    """Serves a store over HTTP. It is a store itself: directly in the process that made it, and as a client elsewhere.
 
     It always serves from one thread, so `launch_mode` and `n_workers` have no effect. Port 0 takes any free one.
     """
@@ -263,3 +226,16 @@ class LightningStoreServer(LightningStore):
         if os.getpid() != self._owner:  # a fork has only a copy of the store
             self.store, self._owner, self._http = LightningStoreClient(self.endpoint), os.getpid(), None
         return await self.store.perform(name, args, kwargs, request_id if self.store.resends else None)
+
+
+@contextmanager
+def serving(server: LightningStoreServer) -> Iterator[LightningStoreServer]:
+    """A server that was already running stays up."""
+    if server.is_running():
+        yield server
+        return
+    run_coroutine(server.start())
+    try:
+        yield server
+    finally:
+        run_coroutine(server.stop())

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, MIGRATIONS
+from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, MIGRATIONS, TABLES
 from agl_ray.types import InputError
 
 Row = dict[str, Any]
@@ -36,7 +36,7 @@ def given(**fields: Any) -> Row:
 
 
 class Database:
-    """Table and column names come from this package only; values are always bound."""
+    """An open store file. Table and column names come from this package only; values are always bound."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -44,9 +44,8 @@ class Database:
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
             self._prepare(path)
         except sqlite3.DatabaseError as error:
-            raise InputError(
-                f"{path} cannot be opened as a store: {error}.{_WAY_FORWARD * _is_damage(error)}"
-            ) from None
+            way_forward = _WAY_FORWARD if _is_damage(error) else ""
+            raise InputError(f"{path} cannot be opened as a store: {error}.{way_forward}") from None
         self._connection.row_factory = _decode
         self.opened_at = time.time()
 
@@ -58,9 +57,12 @@ class Database:
             raise InputError(f"{path} is another program's database, not an agl-ray store.")
         if (version := value("PRAGMA user_version")) > FORMAT_VERSION:
             raise InputError(f"{path} has store format {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+        if 0 < version < min(MIGRATIONS):
+            raise InputError(f"{path} has store format {version}, which no release has used. Name a new file.")
         if version < FORMAT_VERSION:
+            changes = "".join(MIGRATIONS[each] for each in range(version, FORMAT_VERSION)) if version else TABLES
             self._connection.executescript(
-                f"PRAGMA journal_mode = WAL; BEGIN; {''.join(MIGRATIONS[version:])}"
+                f"PRAGMA journal_mode = WAL; BEGIN; {changes}"
                 f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
             )
         self._connection.execute("PRAGMA cache_size = -65536")  # KiB
@@ -107,7 +109,7 @@ class Database:
 
     def insert(self, table: str, row: Row, *, skip_duplicate: bool = False) -> bool:
         sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return self.run(sql + " ON CONFLICT DO NOTHING" * skip_duplicate, *_encode(row)) == 1
+        return self.run(f"{sql} ON CONFLICT DO NOTHING" if skip_duplicate else sql, *_encode(row)) == 1
 
     def update(self, table: str, changes: Row, **key: Any) -> None:
         if changes:

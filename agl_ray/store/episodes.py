@@ -1,48 +1,49 @@
 """Swarm episodes: claimed without a task, ended with one, and pooled until a step takes them in groups."""
 
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts, steps
-from agl_ray.store.database import Database, Row
+from agl_ray.store import attempts, calls, groups, lifecycle, outcomes, rollouts
+from agl_ray.store.database import Database
 from agl_ray.traces.rewards import reward_span
 from agl_ray.types import Attempt, RolloutConfig, RolloutMode
-from agl_ray.types.episodes import BatchRule, OpenEpisode, Pool
+from agl_ray.types.episodes import EndedEpisode, EpisodePool, OpenEpisode, TaskEpisodes
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.statuses import Fault
-from agl_ray.types.training import differ
 
-# A pool this many times a batch is trained on as it is, so that no mix of tasks can keep a step waiting for ever.
-_OVERFLOW = {"tasks": 2, "episodes": 2, "non_dummy_tasks": 8}
 _POOL = "episodes JOIN rollouts USING (rollout_id) WHERE run_id = ? AND pooled"
-_EXPIRED = "has expired: it made no call for its discard_episode_timeout"
+_WHY_OVER = {
+    "succeeded": "has already ended",
+    "failed": "has failed or was aborted",
+    "unresponsive": "has expired: it made no call for its discard_episode_timeout",
+}
 _ENDED = "end_time IS NOT NULL"
 
 
 def claim_episode(
     db: Database,
     run_id: str,
-    rule: BatchRule,
     client_id: str,
     claim_id: str,
     key_digest: str,
     mode: RolloutMode,
     idle_s: float,
+    version: int | None,
 ) -> str | None:
-    """The new episode's rollout id, or None if there is no room now. The same claim again only changes its key."""
+    """Begins an episode on the weights `version`, unless a step has begun to replace them. Returns its rollout id.
+
+    The same claim again only changes its key. Without a `version`, that is all that can happen.
+    """
     claim = {"claim_id": f"{run_id}/{client_id}/{claim_id}"}
     if rollout_id := db.value("SELECT rollout_id FROM episodes WHERE claim_id = ?", *claim.values()):
         db.update("episodes", {"key_digest": key_digest}, **claim)
         return rollout_id
-    pool = get_pool(db, run_id, rule)
-    crowded = pool.full or pool.open >= rule.max_open or _overflows(pool.waiting, rule)
-    if pool.learning or crowded or pool.version >= rule.last_step:
+    if version is None or _is_batch_taken_after(db, run_id, version):
         return None
     rollout = rollouts.start_rollout(db, None, mode, run_id, RolloutConfig(unresponsive_seconds=idle_s))
     owner = {"rollout_id": rollout.rollout_id, "run_id": run_id, "client_id": client_id}
-    db.insert("episodes", owner | claim | {"key_digest": key_digest, "version": pool.version})
+    db.insert("episodes", owner | claim | {"key_digest": key_digest, "version": version})
     return rollout.rollout_id
 
 
@@ -70,10 +71,7 @@ def restart_idle_clocks(db: Database, run_id: str, after_s: float = 0) -> None:
 
 def why_episode_is_over(db: Database, rollout_id: str, client_id: str) -> str | None:
     """None while it is open. Raises UnknownIdError unless it is this client's."""
-    status = _own_attempt(db, rollout_id, client_id).status
-    return {"succeeded": "has already ended", "failed": "has failed or was aborted", "unresponsive": _EXPIRED}.get(
-        status
-    )
+    return _WHY_OVER.get(_own_attempt(db, rollout_id, client_id).status)
 
 
 def end_episode(
@@ -105,7 +103,7 @@ def end_episode(
         attempts.finish_attempt(db, *ids, "succeeded", last_spans=earned, metadata=report)
     else:
         attempts.finish_attempt(db, *ids, "failed", metadata=report | {"error": error, "fault": fault})
-    outcome = outcomes.outcome_of(db, rollout_id, lifecycle.rollout_status(db, rollout_id))
+    outcome = outcomes.read_outcome(db, rollout_id, lifecycle.rollout_status(db, rollout_id))
     usable = outcome.ending in ("finished", "failed") and outcome.calls > 0
     result = {"task_id": task_id, "reward": outcome.reward, "usable": usable, "metrics": dict(metrics)}
     db.update("episodes", result, rollout_id=rollout_id)
@@ -128,77 +126,69 @@ def _own_attempt(db: Database, rollout_id: str, client_id: str) -> Attempt:
     return lifecycle.find_attempt(db, rollout_id, "latest")
 
 
-def get_pool(db: Database, run_id: str, rule: BatchRule) -> Pool:
+def get_episode_pool(db: Database, run_id: str) -> EpisodePool:
     (counts,) = db.all(
         f"SELECT total(NOT {_ENDED}) AS open, total(mode != 'train' AND {_ENDED}) AS evaluated, max(end_time) AS last, "
         f"total(mode = 'train' AND status = 'succeeded' AND NOT usable) AS unusable FROM {_POOL}",
         run_id,
     )
     tasks = db.all(
-        "SELECT count(*) AS size, min(coalesce(episodes.reward, 0)) AS low, max(coalesce(episodes.reward, 0)) AS high "
+        "SELECT count(*) AS count, min(coalesce(episodes.reward, 0)) AS lowest_reward, "
+        f"max(coalesce(episodes.reward, 0)) AS highest_reward "
         f"FROM {_POOL} AND usable AND mode = 'train' GROUP BY task_id",
         run_id,
     )
-    waiting, wanted = sum(task["size"] for task in tasks), rule.batch_size * rule.group_size
-    # A task that fills several groups counts as several, so a few tasks are enough for any batch.
-    counted = [task for task in tasks if rule.until != "non_dummy_tasks" or differ([task["low"], task["high"]])]
-    groups = sum(task["size"] // rule.group_size for task in counted)
     # No episode could begin while the store was down, or while the last step was learned.
     since = max(db.opened_at, db.value("SELECT published_at FROM weights WHERE run_id = ?", run_id) or 0)
-    none_ended_s = time.time() - max(counts["last"], since) if counts["last"] else 0
-    quiet_s = 0 if counts["open"] else none_ended_s
-    reasons = {
-        "complete": waiting >= wanted if rule.until == "episodes" else groups >= rule.batch_size,
-        # The open ones may yet complete its groups.
-        "overflow": _overflows(waiting, rule) and (not counts["open"] or none_ended_s >= rule.quiet_s),
-        "quiet": groups and quiet_s >= rule.quiet_s,
-    }
     version = calls.get_weights(db, run_id).version
-    taken = "SELECT 1 FROM groups WHERE run_id = ? AND step > ? AND mode = 'train' AND NOT discarded LIMIT 1"
-    return Pool(
+    return EpisodePool(
         version=version,
-        learning=bool(db.one(taken, run_id, version)),
-        full=next((reason for reason, holds in reasons.items() if holds), None),
-        waiting=waiting,
-        groups=groups,
-        quiet_s=quiet_s,
+        learning=_is_batch_taken_after(db, run_id, version),
+        tasks=[TaskEpisodes(**task) for task in tasks],
+        since_last_end_s=time.time() - max(counts["last"], since) if counts["last"] else 0,
         **{name: int(counts[name]) for name in ("open", "unusable", "evaluated")},
     )
 
 
-def _overflows(waiting: int, rule: BatchRule) -> bool:
-    return waiting >= rule.batch_size * rule.group_size * _OVERFLOW[rule.until]
+def _is_batch_taken_after(db: Database, run_id: str, version: int) -> bool:
+    sql = "SELECT 1 FROM groups WHERE run_id = ? AND step > ? AND mode = 'train' AND NOT discarded LIMIT 1"
+    return bool(db.one(sql, run_id, version))
 
 
-def take_episodes(db: Database, run_id: str, step: int, rule: BatchRule, agent_match: str | None) -> None:
-    """Makes the step's batch, unless it is there. A short group waits one step for its missing members."""
-    if steps.count_batch(db, run_id, step, "train"):
+def get_ended_episodes(db: Database, run_id: str) -> list[EndedEpisode]:
+    rows = db.all(f"SELECT rollout_id, task_id, usable, waited FROM {_POOL} AND {_ENDED} AND mode = 'train'", run_id)
+    return [EndedEpisode(row["rollout_id"], row["task_id"], bool(row["usable"]), bool(row["waited"])) for row in rows]
+
+
+def take_episodes(
+    db: Database,
+    run_id: str,
+    step: int,
+    chosen: Sequence[Sequence[str]],
+    passed_over: Sequence[str],
+    agent_match: str | None,
+) -> None:
+    """Makes a group of each list of `chosen` episodes, unless the step has its batch already."""
+    if groups.count_batch(db, run_id, step, "train"):
         return
-    complete = get_pool(db, run_id, rule).full == "complete" and rule.until != "episodes"
-    by_task: dict[str | None, list[Row]] = defaultdict(list)  # None: those that expired or were aborted
-    sql = f"SELECT rollout_id, task_id, usable, waited FROM {_POOL} AND {_ENDED} AND mode = 'train'"
-    for row in db.all(sql, run_id):
-        by_task[row["task_id"]].append(row)
-    for rows in by_task.values():
-        short = 0 < sum(row["usable"] for row in rows) < rule.group_size
-        if complete and short and not any(row["waited"] for row in rows):
-            db.update("episodes", {"waited": 1}, rollout_id=rows[0]["rollout_id"])
-        else:
-            _take(db, rows, steps.new_group(db, run_id, step, "train", agent_match))
+    for rollout_id in passed_over:
+        db.update("episodes", {"waited": 1}, rollout_id=rollout_id)
+    for members in chosen:
+        _take(db, members, groups.new_group(db, run_id, step, "train", agent_match))
 
 
 def take_evaluations(db: Database, run_id: str) -> list[int]:
     """Files each evaluation episode that is over under the step whose weights it began on. Returns those steps."""
     rows = db.all(f"SELECT rollout_id, mode, version FROM {_POOL} AND {_ENDED} AND mode != 'train'", run_id)
     for row in rows:
-        _take(db, [row], steps.new_group(db, run_id, row["version"], row["mode"], None))
+        _take(db, [row["rollout_id"]], groups.new_group(db, run_id, row["version"], row["mode"], None))
     return sorted({row["version"] for row in rows})
 
 
-def _take(db: Database, rows: list[Row], group_id: str) -> None:
-    for row in rows:
-        db.update("rollouts", {"group_id": group_id}, rollout_id=row["rollout_id"])
-        db.update("episodes", {"pooled": 0}, rollout_id=row["rollout_id"])
+def _take(db: Database, rollout_ids: Sequence[str], group_id: str) -> None:
+    for rollout_id in rollout_ids:
+        db.update("rollouts", {"group_id": group_id}, rollout_id=rollout_id)
+        db.update("episodes", {"pooled": 0}, rollout_id=rollout_id)
 
 
 def get_episode_metrics(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -13,10 +14,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from agl_ray.dashboard import dashboard_routes, views_of_store
+from agl_ray.dashboard import RunView, dashboard_routes
 from agl_ray.store import otlp, wire
 from agl_ray.store.base import OPERATIONS, LightningStore
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.training import Metrics
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
 from agl_ray.utils.http import read_body, strict_json
@@ -92,7 +94,7 @@ def store_app(store: LightningStore, allowed_origins: Sequence[str] = (), run_to
         route("POST", f"{wire.PREFIX}/waits/rollouts", handlers.wait),
         route("GET", f"{wire.PREFIX}/health", handlers.health),
         *(route(method, wire.PREFIX + path, handlers.rest(name)) for method, path, name in REST),
-        *dashboard_routes(lambda: views_of_store(store.for_browsing()), token),
+        *dashboard_routes(lambda: _views_of(store.for_browsing()), token),
     ]
     cors = Middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return Starlette(routes=routes, middleware=[cors] if allowed_origins else [])
@@ -172,3 +174,30 @@ def _refusal(error: Exception) -> dict[str, Any]:
 
 def _json(value: Any, status: int = 200) -> Response:
     return Response(strict_json(wire.dumps(value)), status, media_type="application/json")
+
+
+class _StoreView:
+    """What the dashboard can show of a run from a store alone."""
+
+    def __init__(self, store: LightningStore, run_id: str | None) -> None:
+        self._store, self.run_id, self.name = store, run_id, run_id or "all rollouts"
+
+    def reading(self) -> AbstractAsyncContextManager[LightningStore]:
+        return nullcontext(self._store)
+
+    async def steps(self) -> list[Metrics]:
+        return await self._store.get_steps(self.run_id) if self.run_id else []
+
+    async def model(self) -> str | None:
+        published = await self._store.get_resources_by_id(self.run_id) if self.run_id else None
+        return getattr(published.resources.get("main_llm"), "model", None) if published else None
+
+    async def findings(self) -> None:
+        return None
+
+    async def health(self) -> dict[str, Any]:
+        return {}
+
+
+async def _views_of(store: LightningStore) -> Sequence[RunView]:
+    return [_StoreView(store, run_id) for run_id in (*await store.list_runs(), None)]

@@ -1,6 +1,7 @@
-"""The tables of the store. To change them, add a format: the earlier ones never change."""
+"""The tables of the store. To change them, raise the format and add a migration from the last released one."""
 
 APPLICATION_ID = 0x41474C52  # "AGLR"
+FORMAT_VERSION = 7
 
 # Columns that hold JSON text, in any table.
 JSON_COLUMNS = frozenset(
@@ -8,7 +9,20 @@ JSON_COLUMNS = frozenset(
     | {"reply", "tools", "advantage"}
 )
 
-_FORMAT_1 = """
+_TRIES = """
+-- The requests of open attempts whose client counts its retries. One that is sent again is superseded.
+CREATE TABLE tries (
+    rollout_id TEXT NOT NULL,
+    attempt_id TEXT NOT NULL,
+    sequence_id INTEGER NOT NULL,
+    digest TEXT NOT NULL,
+    retry INTEGER NOT NULL,
+    superseded INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (rollout_id, attempt_id, sequence_id)
+) WITHOUT ROWID;
+"""
+
+TABLES = f"""
 CREATE TABLE rollouts (
     rollout_id TEXT NOT NULL UNIQUE,
     input TEXT NOT NULL,
@@ -22,8 +36,11 @@ CREATE TABLE rollouts (
     last_sequence_id INTEGER NOT NULL DEFAULT 0,  -- of its spans and calls, across attempts
     group_id TEXT,
     seed INTEGER,
-    trained_in INTEGER  -- the step
+    trained_in INTEGER,  -- the step
+    reward REAL,  -- copied here when it succeeds, so that rollouts can be filtered by it
+    advantage TEXT NOT NULL DEFAULT '[]'  -- one for all its trained calls, or one each
 );
+CREATE INDEX rollouts_by_status ON rollouts (status);
 CREATE INDEX rollouts_by_group ON rollouts (group_id) WHERE group_id IS NOT NULL;
 
 -- Exactly the rollouts that are queuing or requeuing, first in first out.
@@ -39,6 +56,9 @@ CREATE TABLE attempts (
     worker_id TEXT,
     last_heartbeat_time REAL,
     metadata TEXT NOT NULL,
+    lease_until REAL,  -- NULL unless a runner has promised to renew it
+    ending TEXT,  -- unless it succeeded: 'failed', 'no_reward' or 'lost'
+    policy_name TEXT,  -- the first undeclared model name that it called
     UNIQUE (rollout_id, attempt_id),
     UNIQUE (rollout_id, sequence_id)
 );
@@ -79,6 +99,15 @@ CREATE TABLE calls (
     logprobs BLOB NOT NULL,
     messages TEXT NOT NULL,
     text TEXT NOT NULL,
+    traced_as TEXT,
+    reply TEXT NOT NULL DEFAULT 'null',  -- the message, unless it is just `text`
+    tools TEXT NOT NULL DEFAULT 'null',  -- null: those of its parent, or none
+    grammar TEXT,
+    shared_train_ids INTEGER,  -- the ids of the request's `train_messages`, stored like those of its prompt
+    new_train_ids BLOB,
+    role TEXT NOT NULL DEFAULT 'policy',
+    in_judge INTEGER,  -- this and `agent` are NULL if the request did not say
+    agent TEXT,
     UNIQUE (rollout_id, attempt_id, sequence_id)
 );
 
@@ -103,19 +132,30 @@ CREATE TABLE workers (
     current_attempt_id TEXT
 );
 
+-- A training group is queued for a place in the order of tasks: `queued_for` and `position`. It is `pooled` until a
+-- step takes it. One that is both pooled and discarded has yet to be replaced.
 CREATE TABLE groups (
     group_id TEXT NOT NULL UNIQUE,
+    run_id TEXT NOT NULL,
     step INTEGER NOT NULL,
     mode TEXT NOT NULL,
-    discarded INTEGER NOT NULL DEFAULT 0
+    agent_match TEXT,
+    discarded INTEGER NOT NULL DEFAULT 0,
+    queued_for INTEGER,
+    position INTEGER,
+    pooled INTEGER NOT NULL DEFAULT 0,
+    stale_in INTEGER  -- the step that dropped it, since its weights were too old
 );
-CREATE INDEX groups_by_step ON groups (step, mode);
+CREATE INDEX groups_by_step ON groups (run_id, step, mode);
+CREATE INDEX groups_by_place ON groups (run_id, queued_for, position);
+CREATE INDEX pooled_groups ON groups (run_id) WHERE pooled;
+CREATE INDEX stale_groups ON groups (run_id, stale_in) WHERE stale_in IS NOT NULL;
 
-CREATE TABLE steps (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
+CREATE TABLE steps (run_id TEXT NOT NULL, step INTEGER NOT NULL, metrics TEXT NOT NULL, PRIMARY KEY (run_id, step));
 
--- One row: the weights that replicas should serve.
-CREATE TABLE weights (version INTEGER NOT NULL, path TEXT);
-INSERT INTO weights VALUES (0, NULL);
+-- The weights that each run's replicas should serve.
+CREATE TABLE weights (run_id TEXT NOT NULL, version INTEGER NOT NULL, path TEXT, published_at REAL NOT NULL);
+CREATE UNIQUE INDEX weights_by_run ON weights (run_id);
 
 CREATE TABLE notices (
     rollout_id TEXT NOT NULL,
@@ -123,39 +163,13 @@ CREATE TABLE notices (
     sequence_id INTEGER NOT NULL,
     code TEXT NOT NULL,
     message TEXT NOT NULL,
+    of_side_call INTEGER,  -- NULL if the request did not say
     UNIQUE (rollout_id, attempt_id, sequence_id, code)
 );
 
 -- Recent answers to writes that must not happen twice, by request id.
 CREATE TABLE answers (request_id TEXT PRIMARY KEY, time REAL NOT NULL, answer TEXT NOT NULL);
 CREATE INDEX answers_by_time ON answers (time);
-"""
-
-# Several runs may share a store. The one run of a format 1 store has the id 'policy'.
-_FORMAT_2 = """
-ALTER TABLE groups ADD COLUMN run_id TEXT NOT NULL DEFAULT 'policy';
-ALTER TABLE groups ADD COLUMN agent_match TEXT;
-DROP INDEX groups_by_step;
-CREATE INDEX groups_by_step ON groups (run_id, step, mode);
-
-ALTER TABLE steps RENAME TO old_steps;
-CREATE TABLE steps (run_id TEXT NOT NULL, step INTEGER NOT NULL, metrics TEXT NOT NULL, PRIMARY KEY (run_id, step));
-INSERT INTO steps SELECT 'policy', step, metrics FROM old_steps;
-DROP TABLE old_steps;
-
-ALTER TABLE weights ADD COLUMN run_id TEXT NOT NULL DEFAULT 'policy';  -- now one row a run
-CREATE UNIQUE INDEX weights_by_run ON weights (run_id);
-
-ALTER TABLE attempts ADD COLUMN lease_until REAL;  -- NULL unless a runner has promised to renew it
-ALTER TABLE calls ADD COLUMN traced_as TEXT;
-CREATE INDEX rollouts_by_status ON rollouts (status);
-"""
-
-_FORMAT_3 = """
-ALTER TABLE calls ADD COLUMN reply TEXT NOT NULL DEFAULT 'null';  -- the message, unless it is just `text`
-ALTER TABLE calls ADD COLUMN tools TEXT NOT NULL DEFAULT 'null';  -- null: those of its parent, or none
-ALTER TABLE calls ADD COLUMN grammar TEXT;
-ALTER TABLE weights ADD COLUMN published_at REAL NOT NULL DEFAULT 0;
 
 -- A rollout that a swarm client runs. It has a task, and joins a group, only after it has ended.
 CREATE TABLE episodes (
@@ -168,38 +182,17 @@ CREATE TABLE episodes (
     task_id TEXT,
     reward REAL,
     usable INTEGER NOT NULL DEFAULT 0,  -- it ended with a reward, after a call
-    metrics TEXT NOT NULL DEFAULT '{}',
+    metrics TEXT NOT NULL DEFAULT '{{}}',
     waited INTEGER NOT NULL DEFAULT 0,  -- a step has passed it over, since its group was short
     pooled INTEGER NOT NULL DEFAULT 1  -- 0 once a step has taken it
 );
 CREATE INDEX pooled_episodes ON episodes (run_id) WHERE pooled;
-"""
+{_TRIES}"""
 
-_FORMAT_4 = """
--- The ids of a request's `train_messages`, as what they add to those of the parent, or else to its own ids.
-ALTER TABLE calls ADD COLUMN shared_train_ids INTEGER;
-ALTER TABLE calls ADD COLUMN new_train_ids BLOB;
-"""
-
-_FORMAT_5 = """
--- A training group's place in the order of tasks. Until a step takes it, it is pooled, and `step` is `queued_for`.
--- One that is both pooled and discarded has yet to be replaced. Groups that a step samples for itself have no place.
-ALTER TABLE groups ADD COLUMN queued_for INTEGER;
-ALTER TABLE groups ADD COLUMN position INTEGER;
-ALTER TABLE groups ADD COLUMN pooled INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE groups ADD COLUMN stale_in INTEGER;  -- the step that dropped it, since its weights were too old
-CREATE INDEX groups_by_place ON groups (run_id, queued_for, position);
-CREATE INDEX pooled_groups ON groups (run_id) WHERE pooled;
-CREATE INDEX stale_groups ON groups (run_id, stale_in) WHERE stale_in IS NOT NULL;
-"""
-
-_FORMAT_6 = """
-ALTER TABLE rollouts ADD COLUMN reward REAL;  -- as it succeeded, so that rollouts can be filtered by it
-ALTER TABLE rollouts ADD COLUMN advantage TEXT NOT NULL DEFAULT '[]';  -- one for all its trained calls, or one each
-"""
-
-_FORMAT_7 = """
-ALTER TABLE attempts ADD COLUMN ending TEXT;  -- of one that did not succeed: 'failed', 'no_reward' or 'lost'
+# By the format that it starts from, each leads to the next.
+MIGRATIONS = {
+    6: f"""
+ALTER TABLE attempts ADD COLUMN ending TEXT;
 UPDATE attempts SET ending = 'failed'
     WHERE status IN ('failed', 'timeout') AND NOT instr(coalesce(metadata, ''), '"network_fault": true')
     AND (rollout_id, attempt_id) IN (SELECT rollout_id, attempt_id FROM calls WHERE received)
@@ -207,22 +200,9 @@ UPDATE attempts SET ending = 'failed'
 ALTER TABLE attempts ADD COLUMN policy_name TEXT;
 
 ALTER TABLE calls ADD COLUMN role TEXT NOT NULL DEFAULT 'policy';
-ALTER TABLE calls ADD COLUMN in_judge INTEGER;  -- NULL if its request did not say
-ALTER TABLE calls ADD COLUMN agent TEXT;  -- likewise
-ALTER TABLE notices ADD COLUMN of_side_call INTEGER;  -- likewise
+ALTER TABLE calls ADD COLUMN in_judge INTEGER;
+ALTER TABLE calls ADD COLUMN agent TEXT;
+ALTER TABLE notices ADD COLUMN of_side_call INTEGER;
 
--- The requests of open attempts whose client counts its retries. One that is sent again is superseded.
-CREATE TABLE tries (
-    rollout_id TEXT NOT NULL,
-    attempt_id TEXT NOT NULL,
-    sequence_id INTEGER NOT NULL,
-    digest TEXT NOT NULL,
-    retry INTEGER NOT NULL,
-    superseded INTEGER NOT NULL DEFAULT 0,
-    PRIMARY KEY (rollout_id, attempt_id, sequence_id)
-) WITHOUT ROWID;
-"""
-
-# A new store goes through all of these, and an older one through those that it lacks.
-MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6, _FORMAT_7)
-FORMAT_VERSION = len(MIGRATIONS)
+{_TRIES}"""
+}

@@ -1,6 +1,5 @@
 """A run that goes on while its owner does other things."""
 
-import copy
 import math
 import threading
 import time
@@ -13,6 +12,7 @@ from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.store import LightningStoreClient
 from agl_ray.trainer.driver import Driver
 from agl_ray.training.backends.ray.client import is_client, on_head
+from agl_ray.training.spec import RunSpec
 from agl_ray.types import InputError
 from agl_ray.types.calls import Message
 
@@ -25,8 +25,8 @@ _POLL_S = 0.25
 class BackgroundRun:
     """What `Trainer.start` returns. Interrupting a method that waits stops only the waiting, unless it says more."""
 
-    def __init__(self, algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
-        self._call, self._end_driver = _driver(algorithm, hosting, tasks, val_tasks)
+    def __init__(self, algorithm: WeightTraining, spec: RunSpec) -> None:
+        self._call, self._end_driver = _driver(algorithm, spec)
         self._read = 0
         # On a thread, since the collector may run while this one is inside Ray's client.
         weakref.finalize(self, threading.Thread(target=self._end_driver, daemon=True).start).atexit = False
@@ -67,12 +67,12 @@ class BackgroundRun:
         return self._follow(lambda up: time.monotonic() >= deadline)
 
     def stop(self, save: bool = True) -> None:
-        """Returns when every part has ended. With `save`, the step being learned is finished and saved first."""
+        """Returns when every component has ended. With `save`, the step being learned is finished and saved first."""
         self._call("stop", save)
         self.wait()
 
     def resume(self, steps: int | None = None) -> None:
-        """Returns when every part is up; an interrupt before that stops it. `steps` is a new `train.steps`."""
+        """Returns when every component is up; an interrupt before that stops it. `steps` is a new `train.steps`."""
         self._call("start", steps)
         with self._stopped_by_interrupt():
             self._follow(lambda up: up)
@@ -106,18 +106,14 @@ class BackgroundRun:
                 return state
 
 
-def fit_on_head(algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
-    BackgroundRun(algorithm, hosting, tasks, val_tasks)._run_out()
+def fit_on_head(algorithm: WeightTraining, spec: RunSpec) -> None:
+    BackgroundRun(algorithm, spec)._run_out()
 
 
-def _driver(
-    algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any
-) -> tuple[Callable[..., Any], Callable[[], None]]:
+def _driver(algorithm: WeightTraining, spec: RunSpec) -> tuple[Callable[..., Any], Callable[[], None]]:
     if not is_client():
-        driver = Driver(algorithm, hosting, tasks, val_tasks)
+        driver = Driver(algorithm, spec)
         return lambda method, *arguments: getattr(driver, method)(*arguments), lambda: None
-    if hosting["proxy"] or not isinstance(hosting["store"], LightningStoreClient | None):
+    if spec.llm_proxy or not isinstance(spec.store, LightningStoreClient | None):
         raise InputError("Over ray://, the run cannot reach a store or an llm_proxy in this process. Leave them out.")
-    unbound = copy.copy(algorithm)
-    unbound._trainer = unbound._store = None
-    return on_head(Driver, unbound, hosting, tasks, val_tasks)
+    return on_head(Driver, algorithm, spec)

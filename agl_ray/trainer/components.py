@@ -1,4 +1,4 @@
-"""Builds a Trainer's parts from the ways in which a program may name them."""
+"""Builds a Trainer's components from the ways in which a program may name them."""
 
 import importlib
 import inspect

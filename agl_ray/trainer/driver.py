@@ -8,9 +8,11 @@ from typing import Any
 
 import httpx
 
-from agl_ray.algorithm.hosting import Hosting
 from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.runs.folder import RunFolder, lasting_folder
+from agl_ray.traces.views import RolloutView, as_summary
+from agl_ray.training.launch import launch
+from agl_ray.training.spec import RunControls, RunSpec
 from agl_ray.types import InputError, RunError
 from agl_ray.types.calls import Message
 from agl_ray.types.training import Metrics
@@ -21,8 +23,10 @@ _COLUMNS = ("rollout_id", "group_id", "mode", "status", "step", "task", "reward"
 
 
 class Driver:
-    def __init__(self, algorithm: WeightTraining, hosting: dict[str, Any], tasks: Any, val_tasks: Any) -> None:
-        self._algorithm, self._settings, self._tasks = algorithm, hosting, (tasks, val_tasks)
+    """What a `BackgroundRun` calls, by method name, so that it works the same through Ray."""
+
+    def __init__(self, algorithm: WeightTraining, spec: RunSpec) -> None:
+        self._algorithm, self._spec = algorithm, spec
         self._run = RunFolder(lasting_folder(algorithm.config.run.dir))
         self._output = io.StringIO()
         self._thread: threading.Thread | None = None
@@ -34,23 +38,23 @@ class Driver:
             raise InputError("The run is still going. Stop it, or wait for it, before you resume it.")
         if steps is not None:
             self._algorithm = self._algorithm.with_steps(steps)
-        self._hosting = Hosting(**self._settings, output=self._output)
+        self._controls = RunControls(output=self._output)
         self._state, self._error = "running", None
         self._thread = threading.Thread(target=self._train, name="agl-driver", daemon=True)
         self._thread.start()
 
     def stop(self, save: bool) -> None:
-        (self._hosting.finish if save else self._hosting.stop).set()
+        (self._controls.finish if save else self._controls.stop).set()
 
     def news(self, read: int, wait_s: float) -> tuple[str, str, bool, BaseException | None]:
-        """The output after the first `read` characters, the state, whether every part is up, and the error."""
+        """The output after the first `read` characters, the state, whether every component is up, and the error."""
         assert self._thread
         self._thread.join(wait_s)
         state = "running" if self._thread.is_alive() else self._state
-        if state == "running" and self._hosting.began.is_set():  # only now, so that it comes before Ray's own
+        if state == "running" and self._controls.began.is_set():  # only now, so that it comes before Ray's own
             atexit.unregister(self._end)
             atexit.register(self._end)
-        return self._output.getvalue()[read:], state, self._hosting.began.is_set(), self._error
+        return self._output.getvalue()[read:], state, self._controls.began.is_set(), self._error
 
     def folder(self) -> str:
         return str(self._run.path)
@@ -64,9 +68,9 @@ class Driver:
             async def read() -> list[dict[str, Any]]:
                 rows: list[dict[str, Any]] = []
                 after = await store.rollout_before_last(self._run.id, last)
-                while len(rows) < last and (page := await store.export_rollouts(self._run.id, after)):
-                    rows += [_row(each) for each in page if each["status"] in ("succeeded", "failed")]
-                    after = page[-1]["rollout_id"]
+                while len(rows) < last and (page := await store.get_rollout_views(self._run.id, after)):
+                    rows += [_row(each) for each in page if each.ending]
+                    after = page[-1].row.rollout_id
                 return rows[:last]
 
             return run_coroutine(read())
@@ -90,7 +94,7 @@ class Driver:
 
     def _train(self) -> None:
         try:
-            self._algorithm.train_weights(self._hosting, *self._tasks)
+            launch(self._algorithm, self._spec, self._controls)
             self._state = "done"
         except (KeyboardInterrupt, CancelledError):
             self._state = "interrupted"
@@ -105,10 +109,10 @@ class Driver:
         self._thread.join()
 
 
-def _row(line: dict[str, Any]) -> dict[str, Any]:
-    calls = line["calls"]
-    return {name: line[name] for name in _COLUMNS} | {
-        "version": min((call["version"] for call in calls), default=None),
-        "calls": len(calls),
-        "reply": calls[-1]["text"] if calls else None,
+def _row(view: RolloutView) -> dict[str, Any]:
+    summary = as_summary(view)
+    return {name: summary[name] for name in _COLUMNS} | {
+        "version": min((record.call.version for record in view.calls), default=None),
+        "calls": len(view.calls),
+        "reply": view.calls[-1].text if view.calls else None,
     }

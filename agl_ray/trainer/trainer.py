@@ -1,28 +1,33 @@
-"""The way in from Python."""
+"""The Trainer: it builds the components that a program names, and runs them."""
 
-import asyncio
+import functools
 import inspect
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from agl_ray.adapter import Adapter, LlmProxyTraceToTriplet, TracerTraceToTriplet
 from agl_ray.algorithm.base import Algorithm, FastAlgorithm
 from agl_ray.algorithm.baseline import Baseline
-from agl_ray.algorithm.hosting import Hosting, agent_match_of
-from agl_ray.algorithm.weight_training import WeightTraining
-from agl_ray.execution import ClientServerExecutionStrategy, ExecutionStrategy, SharedMemoryExecutionStrategy
+from agl_ray.algorithm.weight_training import WeightTraining, overrides_of
+from agl_ray.execution import (
+    ClientServerExecutionStrategy,
+    ExecutionStrategy,
+    SharedMemoryExecutionStrategy,
+    no_algorithm,
+)
 from agl_ray.litagent.imports import AgentName, resolve_in_driver, stop_importing_script
 from agl_ray.llm_proxy import LLMProxy
 from agl_ray.runner import LitAgentRunner, Runner
-from agl_ray.runner.pool import WorkerPool, WorkerSpec
+from agl_ray.runner.pool import WorkerSpec, no_runner
 from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
 from agl_ray.trainer.background import BackgroundRun, fit_on_head
 from agl_ray.trainer.components import build
 from agl_ray.training.backends.ray.client import is_client
-from agl_ray.types import Dataset, Hook, InputError, NamedResources
-from agl_ray.utils.concurrency import run_coroutine, untraced
+from agl_ray.training.launch import launch
+from agl_ray.training.spec import RunSpec
+from agl_ray.types import Dataset, ExecutionEvent, Hook, InputError, NamedResources
+from agl_ray.utils.concurrency import untraced
 
 _STRATEGIES: dict[str, type] = {"cs": ClientServerExecutionStrategy, "shm": SharedMemoryExecutionStrategy}
 
@@ -119,11 +124,11 @@ class Trainer:
     def start(
         self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
     ) -> BackgroundRun:
-        """Like `fit`, but it returns once every part is up, and the run goes on."""
+        """Like `fit`, but it returns once every component is up, and the run goes on."""
         if not isinstance(algorithm := self.algorithm, WeightTraining):
             raise InputError("start: only an algorithm that trains weights runs in the background. Use fit.")
-        worker_spec = self._worker_spec(agent, train_dataset, val_dataset)
-        return BackgroundRun(algorithm, self._hosting(algorithm, worker_spec), train_dataset, val_dataset)
+        worker = self._worker_spec(agent, train_dataset, val_dataset)
+        return BackgroundRun(algorithm, self._run_spec(algorithm, worker, train_dataset, val_dataset))
 
     def dev(
         self, agent: Any, train_dataset: Dataset[Any] | None = None, *, val_dataset: Dataset[Any] | None = None
@@ -159,22 +164,30 @@ class Trainer:
         return WorkerSpec(agent if isinstance(agent, AgentName) else resolved, self.runner, self.hooks)
 
     def _run(self, algorithm: Algorithm | None, agent: Any, train: Any, val: Any) -> None:
-        worker_spec = self._worker_spec(agent, train, val)
-        if self.strategy.role == "runner":
-            algorithm = None
-        if isinstance(algorithm, WeightTraining):
-            self._train_weights(algorithm, worker_spec, train, val)
-            return
-        with self.strategy.running(worker_spec, self.store) as (store, runners):
-            if algorithm is None:
-                with suppress(KeyboardInterrupt):
-                    while not (runners.failed.wait(0.1) or (worker_spec and runners.finished.is_set())):
-                        pass
-                return
-            self._bind(algorithm, store)
-            with untraced():
-                if inspect.isawaitable(work := algorithm.run(train_dataset=train, val_dataset=val)):
-                    _finish(work, runners)
+        worker = self._worker_spec(agent, train, val)
+        if algorithm is None or self.strategy.role == "runner":
+            self.strategy.execute(no_algorithm, worker or no_runner, self.store)
+        elif isinstance(algorithm, WeightTraining):
+            self._train_weights(algorithm, self._run_spec(algorithm, worker, train, val))
+        else:
+            self.strategy.execute(
+                functools.partial(self._begin, algorithm, train, val), worker or no_runner, self.store
+            )
+
+    def _begin(
+        self, algorithm: Algorithm, train: Any, val: Any, store: LightningStore, event: ExecutionEvent
+    ) -> Coroutine[Any, Any, None]:
+        """A sync algorithm runs at once, outside any event loop of ours, so that it may call `asyncio.run`."""
+        self._bind(algorithm, store)
+        with untraced():
+            work = algorithm.run(train_dataset=train, val_dataset=val)
+
+        async def finish() -> None:
+            if inspect.isawaitable(work):
+                with untraced():
+                    await work
+
+        return finish()
 
     def _bind(self, algorithm: Algorithm, store: LightningStore) -> None:
         algorithm.set_trainer(self)
@@ -190,19 +203,18 @@ class Trainer:
             self.llm_proxy.wants_token_ids = trains_on_ids
             algorithm.set_llm_proxy(self.llm_proxy)
 
-    def _train_weights(self, algorithm: WeightTraining, worker_spec: WorkerSpec | None, train: Any, val: Any) -> None:
-        hosting = self._hosting(algorithm, worker_spec)
+    def _train_weights(self, algorithm: WeightTraining, spec: RunSpec) -> None:
         if is_client():
-            fit_on_head(algorithm, hosting, train, val)
+            fit_on_head(algorithm, spec)
             return
-        run = algorithm.train_weights(Hosting(**hosting), train, val)
+        run = launch(algorithm, spec)
         if not self._store_given:
             url = run.store_url()
             self.store = LightningStoreClient(url) if url else SqliteLightningStore(run.store)
             algorithm.set_store(self.store)
 
-    def _hosting(self, algorithm: WeightTraining, worker_spec: WorkerSpec | None) -> dict[str, Any]:
-        """Such an algorithm places the store, the proxy and the runners itself. These are the fields of `Hosting`."""
+    def _run_spec(self, algorithm: WeightTraining, worker: WorkerSpec | None, train: Any, val: Any) -> RunSpec:
+        """For an algorithm that trains weights, the launcher places the store, the proxy and the runners."""
         strategy = self.strategy
         if not isinstance(strategy, ClientServerExecutionStrategy) or self.max_rollouts is not None:
             raise InputError(f"{type(algorithm).__name__} needs the strategy 'cs', and runners without max_rollouts.")
@@ -212,35 +224,19 @@ class Trainer:
                 "Leave that entry out, or give it another name."
             )
         self._bind(algorithm, self.store)
+        overrides = overrides_of(self.adapter, getattr(worker.agent, "trained_agents", None) if worker else None)
+        if self._runners_given:
+            overrides["rollout.workers"] = self.n_runners
         alone = strategy.role == "algorithm"
-        return {
-            "worker_spec": None if alone else worker_spec,
-            "workers": self.n_runners if self._runners_given else None,
-            "store": self.store if self._store_given else None,
-            "store_host": strategy.server_host,
-            "store_port": strategy.server_port if alone else strategy.chosen_port,
-            "proxy": self.llm_proxy,
-            "agent_match": agent_match_of(self.adapter)
-            or getattr(worker_spec and worker_spec.agent, "trained_agents", None),
-            "resources": self.initial_resources or {},
-        }
-
-
-def _finish(work: Any, runners: WorkerPool) -> None:
-    """Runs the algorithm's coroutine, until a runner fails for good."""
-
-    async def until_runners_fail() -> None:
-        with untraced():
-            task = asyncio.ensure_future(work)
-        while not (task.done() or runners.failed.is_set()):
-            await asyncio.wait([task], timeout=0.2)
-        if task.done():
-            task.result()
-
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook's loop has this thread
-        return run_coroutine(until_runners_fail())
-    asyncio.run(until_runners_fail())
+        return RunSpec(
+            algorithm.config,
+            train,
+            val,
+            worker=None if alone else worker,
+            overrides=overrides,
+            store=self.store if self._store_given else None,
+            store_host=strategy.server_host,
+            store_port=strategy.server_port if alone else strategy.chosen_port,
+            llm_proxy=self.llm_proxy,
+            resources=self.initial_resources or {},
+        )

@@ -1,47 +1,96 @@
-"""One step's metrics, from its first phase to its commit."""
+"""A running run, as the loop and the sources of batches see it."""
 
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
+from agl_ray.config import Config
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
-from agl_ray.store import LightningStore
-from agl_ray.types.training import Metrics
+from agl_ray.store import LightningStore, lifecycle
+from agl_ray.training.backends.base import Backend
+from agl_ray.training.review import BatchReview
+from agl_ray.training.step import Step
+from agl_ray.types import Dataset, RolloutConfig, RolloutMode
+from agl_ray.types.training import AlgorithmTraits, Group
 
-_TRAINING_PHASES = ("sample", "learn", "publish")
+
+class StopRequested(Exception):
+    """The run was asked to end while it waited for rollouts."""
 
 
-class Step:
-    def __init__(self, number: int, store: LightningStore, run: RunFolder, console: RunConsole) -> None:
-        self.number = number
-        self.metrics: Metrics = {}
-        self._store, self._run, self._console = store, run, console
+class RunContext:
+    """The run's config, folder, backend and console, and the running of batches on that backend."""
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self._console.activity(f"step {self.number}: {name}")
-        began = time.perf_counter()
-        yield
-        self.metrics[f"time/{name}_s"] = time.perf_counter() - began
+    def __init__(
+        self,
+        config: Config,
+        traits: AlgorithmTraits,
+        run: RunFolder,
+        backend: Backend,
+        console: RunConsole,
+        val_tasks: Dataset[Any] | None = None,
+        stopping: threading.Event | None = None,
+    ) -> None:
+        """Once `stopping` is set, no more rollouts are waited for."""
+        self.config, self.run, self.backend, self.console = config, run, backend, console
+        self.store, self.run_id, self.val_tasks = backend.store, run.id, val_tasks
+        self.stopping = stopping or threading.Event()
+        self.review = BatchReview(config, traits, run, backend.store, console)
 
-    async def commit(self, trained: Mapping[str, list[float]]) -> None:
-        """`trained` has the advantages of the rollouts that it used."""
-        if "time/learn_s" in self.metrics:
-            self.metrics["time/step_s"] = sum(self.metrics[f"time/{name}_s"] for name in _TRAINING_PHASES)
-        if "time/sampler_s" in self.metrics:
-            self.metrics["time/agents_s"] = max(0, self.metrics["time/sample_s"] - self.metrics["time/sampler_s"])
-        if "conversations/given" in self.metrics:  # nothing was sampled or rewarded
-            self.metrics.pop("policy/logprob_gap", None)
-        await self._store.commit_step(self._run.id, self.number, self.metrics, trained)
-        self._console.step(await self._log())
+    def step(self, number: int) -> Step:
+        return Step(number, self.store, self.run, self.console)
 
-    async def amend(self) -> None:
-        """Adds these metrics to a step that is done."""
-        await self._store.amend_step(self._run.id, self.number, self.metrics)
-        await self._log()
+    async def validate(self, step: Step) -> bool:
+        """False if there are no validation tasks, or if the run is stopped first."""
+        if self.val_tasks is None or self.stopping.is_set():
+            return False
+        tasks = [self.val_tasks[index] for index in range(len(self.val_tasks))]
+        try:
+            with step.phase("val"):
+                groups = await self.run_batch(step, "val", tasks, 1)
+                await self.review.check(step, "val", groups)
+        except StopRequested:
+            return False
+        step.metrics |= self.review.validation_metrics(step, "val", groups)
+        return True
 
-    async def _log(self) -> Metrics:
-        (stored,) = (await self._store.get_steps(self._run.id, self.number))[:1]
-        self._run.log_step(stored)
-        return stored
+    async def run_batch(
+        self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0
+    ) -> list[Group]:
+        """Adds groups to a batch that has `after` already, and returns all of them once they have finished."""
+        await self.store.open_batch(
+            self.run_id, step.number, mode, tasks, group_size, *queue_settings(self.config), after
+        )
+        return await self.finished_batch(step, mode)
+
+    async def finished_batch(self, step: Step, mode: RolloutMode) -> list[Group]:
+        async for progress in batch_progress(self.store, self.run_id, step.number, mode):
+            await self.roll_out(f"step {step.number}: {progress} {mode} rollouts")
+        return await self.store.get_groups(self.run_id, step.number, mode)
+
+    async def roll_out(self, progress: str) -> None:
+        """Lets the workers work for a moment."""
+        if self.stopping.is_set():
+            raise StopRequested
+        self.console.activity(progress)
+        await self.backend.roll_out()
+
+
+async def batch_progress(store: LightningStore, run_id: str, step: int, mode: RolloutMode) -> AsyncIterator[str]:
+    """Yields "finished/total" until all the rollouts of the batch have finished."""
+    while True:
+        finished, total = lifecycle.progress(await store.count_batch(run_id, step, mode))
+        if finished == total:
+            return
+        yield f"{finished}/{total}"
+
+
+def queue_settings(config: Config) -> tuple[RolloutConfig, int, str | None]:
+    """What the store needs to queue a batch: when to retry, the seed, and whose calls count."""
+    retries = RolloutConfig(
+        timeout_seconds=config.rollout.timeout_s,
+        max_attempts=config.rollout.max_attempts,
+        retry_condition=["failed", "timeout", "unresponsive"],
+    )
+    return retries, config.run.seed, config.algorithm.agent_match

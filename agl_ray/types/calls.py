@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -182,3 +183,8 @@ def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> in
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
+
+
+def count_shared(first: list[Message], second: list[Message]) -> int:
+    """How many messages two conversations begin with in common."""
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))

@@ -5,6 +5,7 @@ from typing import Any
 
 MAX_TASK_BYTES = 16 * 2**20
 MAX_TASK_DEPTH = 64
+STEP_KEYS = ("global_steps", "train_mode")  # an algorithm may add these to a task, which stays the same task
 
 
 def encode_task(task: Any) -> str:

@@ -1,7 +1,7 @@
 """The records of training: how rollouts ended, their groups, and the credit that they get."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from agl_ray.types.calls import Call
@@ -30,41 +30,40 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Tips:
-    """What an episode leaves for EMPO2's memory."""
-
-    bucket: str
-    entries: list[tuple[str, str]]  # the situation in which a tip applies, and the tip
-
-
-@dataclass(frozen=True)
 class Outcome:
-    """How a rollout ended, without its tokens."""
+    """How a rollout ended, without its tokens. This is what an algorithm sees of it."""
 
     rollout_id: str
     status: RolloutStatus
     ending: Ending
-    reward: float | None  # None unless it finished. For training, a failed episode is given one
+    reward: float | None  # its total. None unless it finished, but training gives a failed rollout one
     error: str | None  # why it did not finish
     attempts: int
-    replies: int  # that it got from the model being scored, whether they are trained on or not
+    replies: int  # from the model being scored, whether they are trained on or not
     rewards_emitted: int
     summed_reward: float  # over its calls, of the last reward that followed each
-    calls: int  # to train on, as are the counts of tokens
-    excluded_calls: int  # of another agent, or of a judge
-    external_calls: int  # to another model, so that there are no token ids
+
+    # Counts of calls and tokens. But for the second and third, they cover only the calls that are trained on.
+    calls: int
+    excluded_calls: int  # made by another agent, or by a judge
+    external_calls: int  # made to another model, so there are no token ids
     truncated_calls: int
     forked_calls: int
     prompt_tokens: int
     sampled_tokens: int
     oldest_version: int | None = None  # of the weights that sampled its calls
+    temperature: float | None = None  # of its last call
+    too_long: bool = False  # a prompt of its last attempt did not fit the context
+
+    # Where its rewards fall.
     turns: list[Turn] = field(default_factory=list, hash=False)
     closing_reward: float = 0.0  # what `reward` adds to the rewards of its turns
-    unplaced_rewards: int = 0  # they belong to no call that is trained on
-    tips: Tips | None = field(default=None, hash=False)
-    too_long: bool = False  # a prompt of its last attempt did not fit the context
-    parts: dict[str, float] = field(default_factory=dict, hash=False)  # of its rewards, each summed over its calls
-    temperature: float | None = None  # of its last call to train on
+    unplaced_rewards: int = 0  # those that belong to no call that is trained on
+    parts: dict[str, float] = field(default_factory=dict, hash=False)  # named reward parts, summed over its calls
+    attachments: dict[str, str] = field(default_factory=dict, hash=False)  # its annotations whose keys begin `agl.`
+
+
+Advantages = dict[Outcome, float | tuple[float, ...]]  # for all the calls of a rollout, or for each
 
 
 @dataclass(frozen=True)
@@ -74,16 +73,39 @@ class Group:
     group_id: str
     outcomes: list[Outcome]
     queued_for: int = 0  # the step whose task it has. With staleness, another may train on it
+    is_demonstration: bool = False  # it was given, and not sampled
 
 
 @dataclass(frozen=True)
-class Taking:
-    """How far a step is in getting its groups."""
+class WaitingGroup:
+    """A training group that is queued, running or finished, and that no step has taken yet."""
 
-    taken: bool
-    finished: int  # groups that wait for a step
-    stale: int  # groups that this step has dropped
-    to_queue: list[int]  # the steps, as far ahead as is allowed, of which a task has no group
+    group_id: str
+    queued_for: int
+    version: int | None  # of the weights that sampled its oldest call. None before its first
+    is_finished: bool
+    has_success: bool
+    is_resampled: bool  # an earlier group for its task was dropped as stale
+
+
+@dataclass(frozen=True)
+class GroupBuffer:
+    """A run's training groups, as one step finds them."""
+
+    is_taken: bool  # the step has its batch
+    waiting: list[WaitingGroup]  # in the order of their tasks
+    dropped: int  # groups that this step has dropped as stale
+    queued: dict[int, int]  # for this step and later ones: how many of its tasks have a group
+    owed: list[int]  # the steps that have a discarded group which is not replaced yet
+
+
+@dataclass(frozen=True)
+class AlgorithmTraits:
+    """What warnings and findings need to know about an algorithm. The run folder records it."""
+
+    uses_step_rewards: bool = False  # it matters to the algorithm which call earned a reward
+    compares_within_groups: bool = True  # otherwise it compares rollouts of different tasks too
+    imitates: bool = False  # it trains on chosen replies with cross-entropy
 
 
 @dataclass(frozen=True)
@@ -114,3 +136,7 @@ def differ(rewards: Collection[float]) -> bool:
 
 def reaches(reward: float, goal: float) -> bool:
     return reward >= goal or not differ([reward, goal])
+
+
+def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
+    return [outcome for group in groups for outcome in group.outcomes]

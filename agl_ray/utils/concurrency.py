@@ -4,14 +4,17 @@ import asyncio
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 TRACE: ContextVar[Any] = ContextVar("agl_trace")  # the tracer sets it to the running attempt's trace
+_BATCH_BYTES = 2**20
+_BATCH_REQUESTS = 256
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, T], stop: Callable[[], bool] | None = None) -> T:
@@ -51,10 +54,13 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, _loop_of(os.getpid()))
 
 
-def settle(future: asyncio.Future[Any], outcome: Any) -> None:
-    """Raises `outcome` in the caller if it is an exception. One that has gone, or has its answer, is left alone."""
-    if not future.done():
-        (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)
+def settle(future: asyncio.Future[Any] | Future[Any], result: Any) -> None:
+    """Gives a waiting caller its result, or raises it there if it is an exception. The caller may have gone."""
+    with suppress(asyncio.InvalidStateError, InvalidStateError):
+        if isinstance(result, BaseException):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
 
 
 @contextmanager
@@ -65,3 +71,49 @@ def untraced() -> Iterator[None]:
         yield
     finally:
         TRACE.reset(token)
+
+
+class RequestBatcher(Generic[T]):
+    """Collects the requests that arrive while a batch is in flight, so that they travel together in the next.
+
+    A message costs far more than most of the requests in it. Whoever gets True from `add` becomes the sender, and calls
+    `next_batch` until it is empty.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[bytes, T]] = deque()
+        self._changed = threading.Condition()
+        self._has_sender = False
+
+    def add(self, body: bytes, answer: T) -> bool:
+        with self._changed:
+            self._waiting.append((body, answer))
+            self._changed.notify()
+            needs_sender, self._has_sender = not self._has_sender, True
+            return needs_sender
+
+    def next_batch(self, wait_s: float = 0, on_empty: Callable[[], None] = lambda: None) -> list[tuple[bytes, T]]:
+        """`on_empty` runs before anyone else can become the sender."""
+        with self._changed:
+            if wait_s and not self._waiting:
+                self._changed.wait(wait_s)
+            batch: list[tuple[bytes, T]] = []
+            size = 0
+            while self._waiting and len(batch) < _BATCH_REQUESTS:
+                size += len(self._waiting[0][0])
+                if batch and size > _BATCH_BYTES:
+                    break
+                batch.append(self._waiting.popleft())
+            if not batch:
+                self._has_sender = False
+                on_empty()
+            return batch
+
+    def take_all(self) -> list[tuple[bytes, T]]:
+        with self._changed:
+            waiting, self._waiting = list(self._waiting), deque()
+            return waiting
+
+    def wake_sender(self) -> None:
+        with self._changed:
+            self._changed.notify()

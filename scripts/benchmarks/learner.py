@@ -5,11 +5,10 @@ import time
 from figures import SEEDS, precision, report, spread
 from shapes import groups
 
-from agl_ray.config import load_config
 from agl_ray.model.loading import pick_device, pick_dtype
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.meter import matmul_rate, useful_flops
 from agl_ray.training.learner.sharding import Rank
+from tests.support.configs import learner_of, load_config
 
 SHAPES = {
     "one_turn": {"count": 16, "size": 4, "briefing": 45, "turns": 1, "reply": 24, "observation": 0},
@@ -18,7 +17,7 @@ SHAPES = {
 
 
 def main() -> None:
-    learner, device = Learner(load_config("configs/hello.yaml"), Rank()), pick_device()
+    learner, device = learner_of(load_config("configs/hello.yaml"), Rank()), pick_device()
     learner.backward(groups(1, 2, 45, 1, 24, 0, seed=0))  # the first pass is slower
     shares, rates = {name: [] for name in SHAPES}, []
     for seed in SEEDS:

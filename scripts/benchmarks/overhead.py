@@ -14,12 +14,11 @@ from pathlib import Path
 from figures import SEEDS, precision, report, spread
 from training import rollouts_by_step, train
 
-from agl_ray.config import load_config
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.sampler import EngineSettings, start_engine
 from agl_ray.types.calls import Sampling
 from agl_ray.types.training import Credit, Trajectory
+from tests.support.configs import learner_of, load_config
 
 CONFIG = "configs/hello.yaml"
 
@@ -37,7 +36,7 @@ def credits(rollouts: list[dict]) -> dict[str, Credit]:
 async def in_one_process(steps: dict[int, list[dict]], folder: Path) -> float:
     config = load_config(CONFIG)
     engine = start_engine(EngineSettings("torch", config.model.name, "auto", 8192, 0.5, shares_gpu=False))
-    learner = Learner(config, Rank())
+    learner = learner_of(config, Rank())
     for number, rollouts in sorted(steps.items()):
         trajectories = {each["rollout_id"]: Trajectory(each["rollout_id"], each["calls"]) for each in rollouts}
         calls, began = [call for each in rollouts for call in each["calls"]], time.perf_counter()

@@ -39,8 +39,8 @@ def train(name: str, precision: str, seed: str) -> None:
     import torch
 
     from agl_ray.cli.inputs import agent_of
-    from agl_ray.config import load_config
     from agl_ray.config.tasks import load_tasks
+    from tests.support.configs import load_config
     from tests.support.fitting import train_here
 
     torch.set_num_threads(1)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from training import rollouts_by_step, train
 
-from agl_ray.config import load_config
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.rl.packs import Sample
 from agl_ray.types.calls import Call
+from tests.support.configs import learner_of, load_config
 
 CONFIG = "configs/scienceworld_cpu.yaml"
 # The published EMPO2 task, prompts and group size. Episodes are shorter, so that one row a call takes only minutes.
@@ -39,7 +38,7 @@ def main() -> None:
         samples = [
             Sample(str(n) if way == "row_a_call" else name, call, 1.0, 1.0) for n, (name, call) in enumerate(calls)
         ]
-        learner = Learner(load_config(CONFIG, [f"learner.packing={packing}"]), Rank())
+        learner = learner_of(load_config(CONFIG, [f"learner.packing={packing}"]), Rank())
         learner.backward(samples[:1])  # the first pass is slower
         began = time.perf_counter()
         tokens = learner.backward(samples)["tokens/computed"]

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 import agl_ray as agl
-from agl_ray.algorithm.hosting import Hosting
 from agl_ray.algorithm.tinker import Tinker
 from agl_ray.algorithm.verl import interface
 from agl_ray.algorithm.verl.keys import ACTOR, AGGREGATOR, MODEL, ROLLOUT
-from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.swarm import AgentJetJob
+from agl_ray.training.spec import RunSpec
 from agl_ray.types.training import Group
 from tests.compat.test_translations import VERL, tinker_config
 from tests.unit.test_maths import outcome
@@ -137,8 +136,12 @@ def test_verl_keys_that_ask_for_what_we_do_anyway_change_nothing():
 def handed_on(monkeypatch):
     """What VERL gives to the training that all algorithms share: its config, and the two data sets."""
     monkeypatch.setattr(interface, "read_model", lambda *_: SimpleNamespace(max_context=10**6))
-    monkeypatch.setattr(WeightTraining, "train_weights", lambda self, hosting, *tasks: (self.config, *tasks))
-    return lambda algorithm, val=None: algorithm.train_weights(Hosting(), list(range(64)), val)
+
+    def hand_on(algorithm, val=None):
+        spec = algorithm.prepare_run(RunSpec(algorithm.config, list(range(64)), val))
+        return spec.config, spec.tasks, spec.val_tasks
+
+    return hand_on
 
 
 def test_verls_validation_file_serves_when_fit_has_only_training_tasks(tmp_path, handed_on):
@@ -214,9 +217,9 @@ def test_tinker_removes_groups_of_equal_rewards_if_told_to(remove, expected):
     ],
 )
 def test_tinker_refuses_before_anything_starts(changes, monkeypatch):
-    monkeypatch.setattr(WeightTraining, "train_weights", lambda *_: pytest.fail("it went on to train"))
     with pytest.raises(agl.InputError, match=f"^{next(iter(changes))}: "):
-        Tinker(tinker_config(**changes)).train_weights(Hosting(agent_match="writer"), None, None)
+        algorithm = Tinker(tinker_config(**changes))
+        algorithm.prepare_run(RunSpec(algorithm.config, overrides={"algorithm.agent_match": "writer"}))
 
 
 @pytest.mark.parametrize(

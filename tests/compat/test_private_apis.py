@@ -10,9 +10,9 @@ from tests.support.runs import succeeds
 
 STARTER = """
 from ray._private import services
-from agl_ray.training.backends.ray import session
+from agl_ray.training.backends.ray import private_api
 
-services.ConsolePopen = session._apart(services.ConsolePopen)
+services.ConsolePopen = private_api._in_own_process_group(services.ConsolePopen)
 
 def start(*command):
     return services.start_ray_process(list(command), "gcs_server", fate_share=True).process

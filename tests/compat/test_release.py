@@ -47,7 +47,7 @@ async def test_the_run_of_each_release_opens_whole_and_trains_on(archive, tmp_pa
         calls = [{key: call[key] for key in old["calls"][0]} for call in new["calls"]]
         assert {key: new[key] for key in old} | {"calls": calls} == old
     async with view.reading() as store:
-        assert (await store.get_episode(then[1]["rollout_id"]))["advantage"] != []
+        assert (await store.get_rollout_view(then[1]["rollout_id"])).row.advantage != []
 
     succeeds(agl("export", run, "--model", tmp_path / "trained"))
     call = then[-1]["calls"][0]

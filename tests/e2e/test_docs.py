@@ -16,8 +16,8 @@ from typer.main import get_command
 import agl_ray
 from agl_ray.algorithm.verl import keys
 from agl_ray.cli import app
-from agl_ray.config import load_config
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.runs import ROOT, succeeds
 from tests.support.surface import PAGES, config_table
 

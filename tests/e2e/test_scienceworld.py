@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 import agl_ray as agl
-from agl_ray.config import load_config
 from agl_ray.config.tasks import load_tasks
 from agl_ray.contrib import EnvAgent, ScienceWorld
+from tests.support.configs import load_config
 from tests.support.runs import ROOT, is_running, read_lines, succeeds, wait_until
 
 pytestmark = pytest.mark.anyio
@@ -152,8 +152,8 @@ Trainer(algorithm=algorithm, n_workers=1).fit(EMPO2Agent(environment), tasks, va
 
 @pytest.mark.full
 def test_a_launcher_for_agent_lightning_runs_empo2_and_survives_the_death_of_its_memory(tiny, tmp_path):
-    from agl_ray.algorithm.empo2.algorithm import mode_of
-    from agl_ray.config.schema import TipsConfig
+    from agl_ray.algorithm.empo2 import mode_of
+    from agl_ray.algorithm.empo2.tips import TipsConfig
     from agl_ray.runs.view import FolderView
 
     seed = next(seed for seed in range(99) if mode_of(3, seed, TipsConfig()) == "off-policy")

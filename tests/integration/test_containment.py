@@ -57,7 +57,7 @@ async def test_a_task_that_takes_its_runner_down_fails_no_other(store, tmp_path,
     await (server := agl.LightningStoreServer(store, port=free_port())).start()
     try:
         client = agl.LightningStoreClient(server.endpoint)
-        with WorkerPool(lambda _: handles.ForkedWorker(worker_spec, client, None), store).running(1, 0):
+        with WorkerPool(lambda _: handles.ForkedWorker(worker_spec, client, None), 1, store).running(0):
             ended = await store.wait_for_rollouts(rollout_ids=ids, timeout=90)
     finally:
         await server.stop()

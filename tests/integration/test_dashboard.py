@@ -10,15 +10,14 @@ import pytest
 import yaml
 
 import agl_ray as agl
-from agl_ray.config import load_config
-from agl_ray.dashboard import dashboard_app
-from agl_ray.dashboard.routes import MOST_POINTS
+from agl_ray.dashboard import MOST_POINTS, dashboard_app
 from agl_ray.model.pieces import token_texts
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.view import FolderView
 from agl_ray.store import SqliteLightningStore
 from agl_ray.store.routes import store_app
 from agl_ray.utils.http import HttpServer
+from tests.support.configs import load_config
 from tests.support.runs import AGL, started, wait_until
 from tests.support.scripted import earning, play_step, record
 

@@ -10,9 +10,9 @@ from hypothesis import given, strategies as st
 from typer.testing import CliRunner
 
 from agl_ray.cli import app
-from agl_ray.config import load_config
 from agl_ray.runs.scores import interval, pass_at
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.runs import agl, succeeds, write_project
 from tests.support.upstream import upstream
 

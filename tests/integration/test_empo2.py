@@ -9,11 +9,10 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from agl_ray.algorithm.empo2.algorithm import mode_of
+from agl_ray.algorithm.empo2 import mode_of
 from agl_ray.algorithm.empo2.memory import Memory
-from agl_ray.config.schema import TipsConfig
+from agl_ray.algorithm.empo2.tips import Tips, TipsConfig
 from agl_ray.contrib import EMPO2Agent
-from agl_ray.types.training import Tips
 from tests.integration.test_environments import Corridor
 from tests.support.batches import relative_error
 from tests.support.models import plain_logprobs, plain_model
@@ -25,7 +24,9 @@ KITCHEN, ALMOST_KITCHEN, SNOW = "You are in a kitchen with a stove.", "A kitchen
 
 def visit(*states, reward=0, tip=None, bucket="one"):
     tips = Tips(bucket, [(states[0], tip)] if tip else [])
-    return replace(episode("", [(state, 0) for state in states]), reward=reward, tips=tips)
+    return replace(
+        episode("", [(state, 0) for state in states]), reward=reward, attachments={"agl.tips": json.dumps(vars(tips))}
+    )
 
 
 def test_the_modes_have_their_shares():

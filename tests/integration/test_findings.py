@@ -13,12 +13,13 @@ import pytest
 from openai import BadRequestError, OpenAI
 
 import agl_ray as agl
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.cli.explain import explain_run
-from agl_ray.config import load_config
 from agl_ray.runs.findings import Evidence, diagnose
 from agl_ray.types.calls import Reply, Weights
 from agl_ray.types.training import Group, Outcome
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.local import generate_with, local_replica
 from tests.support.runs import ROOT
 
@@ -162,7 +163,7 @@ async def test_a_reward_that_does_not_rise_is_found(fit, tmp_path, capsys, code,
 @pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_run_that_failed_and_was_mended_is_judged_by_what_it_does_now(fit, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("agl_ray.store.browse._ONE_BATCH_S", 0.5)
+    monkeypatch.setattr("agl_ray.store.groups._ONE_BATCH_S", 0.5)
     with pytest.raises(agl.RunError):
         await fit(forgets_the_reward, val=["a"])
     assert "no_rewards" in await asyncio.to_thread(explained, tmp_path / "run", capsys, None, False)
@@ -186,7 +187,10 @@ def codes(rewards_by_step, *settings, ended=True, **metrics):
         )
         steps.append({"step": number, "train/reward_min": min(rewards), **scores, **own})
     config = load_config({"model": {"name": "any"}}, settings)
-    return [finding.code for finding in diagnose(Evidence(config, steps, groups, ended))]
+    return [
+        finding.code
+        for finding in diagnose(Evidence(config, steps, groups, ended, traits=load_algorithm(config).traits))
+    ]
 
 
 def test_a_solved_task_is_no_fault_but_settling_for_less_is():

@@ -13,16 +13,17 @@ import pytest
 from hypothesis import given, strategies as st
 
 import agl_ray as agl
-from agl_ray.config import load_config
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.dialects import DIALECTS
 from agl_ray.runs.folder import RunFolder
-from agl_ray.store import exports
+from agl_ray.store import queries
+from agl_ray.store.base import OPERATIONS
 from agl_ray.store.routes import store_app
 from agl_ray.types.calls import Tool
 from agl_ray.utils.access import LOOPBACK
 from agl_ray.utils.http import HttpServer
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.episodes import HELLO
 from tests.support.runs import AGL
 from tests.support.scripted import earning, play_step, record
@@ -150,14 +151,14 @@ def test_a_long_text_is_counted_only_until_it_cannot_fit(tiny):
 @pytest.mark.anyio
 async def test_an_export_holds_a_bounded_number_of_tokens_and_misses_no_rollout(fit, exported, monkeypatch):
     await fit(agents.letters)
-    everything, page, sizes = exported(), exports._page, []
+    everything, page, sizes = exported(), OPERATIONS["get_rollout_views"], []
 
     def watched(*arguments):
         sizes.append(len(rows := list(page(*arguments))))
         return rows
 
-    monkeypatch.setattr(exports, "_PAGE_TOKENS", 1)
-    monkeypatch.setattr(exports, "_page", watched)
+    monkeypatch.setattr(queries, "_TOKENS_PER_PAGE", 1)
+    monkeypatch.setitem(OPERATIONS, "get_rollout_views", watched)
     assert exported() == everything and max(sizes) == 1
 
 

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 import agl_ray as agl
-from agl_ray.config import load_config
 from agl_ray.runs import loggers
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
+from tests.support.configs import load_config
 
 PART = "train/parts/50% (odd)"
 EXPECTED = [(1, 0.25), (2, 0.5), (3, 1.0)]
@@ -100,7 +100,7 @@ def test_a_logger_that_fails_or_hangs_does_not_stop_the_run(tmp_path, monkeypatc
         yield log
 
     monkeypatch.setitem(loggers._LOGGERS, "wandb", faulty)
-    monkeypatch.setattr(loggers, "_FAREWELL_S", 1)
+    monkeypatch.setattr(loggers, "_SHUTDOWN_S", 1)
     launch(tmp_path / "run", "wandb", {"step": 1, "a": 1}, {"step": 2, "a": 2})
     assert capsys.readouterr().out.count(said) == 1
     assert len(RunFolder(tmp_path / "run").logged_steps()) == 2

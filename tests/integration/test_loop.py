@@ -11,13 +11,14 @@ from safetensors.torch import load_file
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.config import load_config
 from agl_ray.runs.checkpoints import Checkpoints
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.view import FolderView
-from agl_ray.training.batches import Batches
+from agl_ray.training.context import RunContext
+from agl_ray.training.review import BatchReview
 from tests.support import agents
 from tests.support.batches import relative_error
+from tests.support.configs import load_config
 from tests.support.local import LocalBackend
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import read_lines
@@ -191,7 +192,7 @@ async def test_rewards_before_the_last_are_said_to_be_unused(fit, capsys):
     ("owner", "method", "survived_calls"),
     [
         (LocalBackend, "learn", 3),
-        (Batches, "_judge", 3),
+        (BatchReview, "check", 3),
         (LocalBackend, "save", 1),
         (Checkpoints, "promote", 1),
     ],
@@ -240,7 +241,7 @@ async def test_crashing_instead_of_earning_a_negative_reward_gains_nothing(fit):
 
 
 async def cut_off_at(step, fit, monkeypatch, *overrides, agent=agents.letters, **options):
-    real = Batches._roll_out
+    real = RunContext.roll_out
 
     async def roll_out(batches, progress):
         if progress.startswith(f"step {step}:"):
@@ -248,7 +249,7 @@ async def cut_off_at(step, fit, monkeypatch, *overrides, agent=agents.letters, *
         await real(batches, progress)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="injected"):
-        patch.setattr(Batches, "_roll_out", roll_out)
+        patch.setattr(RunContext, "roll_out", roll_out)
         await fit(agent, *overrides, **options)
 
 

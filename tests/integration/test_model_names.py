@@ -12,10 +12,10 @@ import pytest
 
 import agl_ray as agl
 from agl_ray.cli.evaluate import Evaluation, evaluate
-from agl_ray.config import load_config
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings
 from agl_ray.types.calls import Reply
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.episodes import HELLO
 from tests.support.models import END, plain_logprobs, plain_model
 from tests.support.runs import write_project

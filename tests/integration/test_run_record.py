@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.config import load_config
 from agl_ray.litagent.imports import AgentName
 from agl_ray.litagent.source import _used_in_script, source_of
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from tests.integration.test_loop import cut_off_at
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.models import write_tiny_model
 from tests.support.runs import read_lines
 

@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.config import load_config
 from agl_ray.litagent.arguments import filled, refuse_task_as_code
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.conversations import as_calls
@@ -28,6 +27,7 @@ from agl_ray.utils.http import HttpServer
 from tests.integration.test_black_boxes import SHAPES
 from tests.integration.test_commands import LLM
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.episodes import scripted, whole
 from tests.support.models import END
 

@@ -14,8 +14,8 @@ from unittest import mock
 import ray
 import asyncio, json, os
 from ray import serve
-from agl_ray.cluster.lanes import BatchReceiver, ReplicaRouter, CallBatcher
-from agl_ray.cluster.session import ray_session
+from agl_ray.training.backends.ray.sampler_calls import BatchReceiver, ReplicaRouter, CallBatcher
+from agl_ray.training.backends.ray.session import ray_session
 
 routing = {"request_router_class": ReplicaRouter}
 

@@ -8,10 +8,10 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 import agl_ray as agl
+from agl_ray.algorithm.sft import best_rollouts
 from agl_ray.cli.export import export_run
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.conversations import as_calls
-from agl_ray.training.rl.advantages import best_rollouts
 from agl_ray.training.rl.updates import plan_updates
 from agl_ray.types.training import Credit, Group
 from tests.support import agents

@@ -12,12 +12,12 @@ import torch
 import agl_ray as agl
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.remote_checkpoints import RemoteCheckpoints
-from agl_ray.training.context import Step
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
+from agl_ray.training.step import Step
 from tests.support import agents
 from tests.support.audit import audit
 from tests.support.batches import gradient_of, learner_config, mixed_batch, relative_error
+from tests.support.configs import learner_of
 from tests.support.models import plain_distributions, plain_model
 from tests.support.runs import read_lines, wait_until
 
@@ -37,7 +37,7 @@ def test_a_stale_token_is_weighted_by_its_truncated_ratio(tiny, updates):
                 capped += [ratio > 1.5] * bool(credit.advantage)
     loss.backward()
 
-    learner = Learner(learner_config(tiny(), "algorithm.importance_cap=1.5"), Rank())
+    learner = learner_of(learner_config(tiny(), "algorithm.importance_cap=1.5"), Rank())
     learner.version = 3
     (samples, *_), _ = learner.prepare(trajectories, [credits] * updates)
     assert any(sample.old_logprobs is not None for sample in samples) == (updates > 1)

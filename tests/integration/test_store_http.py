@@ -5,11 +5,9 @@ import gzip
 import json
 import multiprocessing
 import pickle
-import sqlite3
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 from opentelemetry.exporter.otlp.proto.http import Compression
@@ -19,7 +17,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import agl_ray as agl
-from agl_ray.store import client_server as client_module, schema, wire
+from agl_ray.store import client_server as client_module, wire
 from agl_ray.types.calls import Weights
 from tests.support import runs
 from tests.unit.test_store import ids_of, record_of
@@ -96,7 +94,7 @@ async def test_a_client_and_a_server_work_from_threads_forks_and_pickles(server,
 
 
 async def test_a_request_whose_answer_is_lost_takes_effect_once(client, monkeypatch):
-    real, lost = client_module._Courier._post, []
+    real, lost = client_module._Sender._post, []
 
     def post(courier, body):
         answer = real(courier, body)
@@ -105,7 +103,7 @@ async def test_a_request_whose_answer_is_lost_takes_effect_once(client, monkeypa
             raise ConnectionResetError("injected")
         return answer
 
-    monkeypatch.setattr(client_module._Courier, "_post", post)
+    monkeypatch.setattr(client_module._Sender, "_post", post)
     rollout = await client.enqueue_rollout("task")
     assert [each.rollout_id for each in await client.query_rollouts()] == [rollout.rollout_id]
 
@@ -232,18 +230,6 @@ async def test_agl_store_loses_nothing_to_a_kill_and_its_client_carries_on(tmp_p
     assert str(tmp_path / "new/store.db") in (tmp_path / "log").read_text()
     with runs.started(command, tmp_path / "log"):
         assert await client.query_rollouts() == acknowledged
-
-
-async def test_a_format_1_store_opens_whole(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as old:
-        old.executescript((runs.ROOT / "tests/data/store-format-1.sql").read_text())
-        old.executescript(f"PRAGMA application_id = {schema.APPLICATION_ID}; PRAGMA user_version = 1;")
-    with closing(agl.SqliteLightningStore(tmp_path / "old.db")) as store:
-        assert await store.get_steps("policy") == [{"step": 1, "train/reward": 0.5}]
-        assert await store.get_weights("policy") == Weights(1, "weights")
-        done, waiting = await store.export_rollouts("policy")
-        assert (done["reward"], done["step"], done["calls"][0]["output_ids"]) == (0.5, 1, [3, 4])
-        assert (await store.dequeue_rollout()).rollout_id == waiting["rollout_id"]
 
 
 def test_what_is_left_out_says_so():

@@ -9,12 +9,11 @@ from contextlib import closing
 import torch
 from safetensors.torch import load_file
 
-from agl_ray.algorithm.registry import algorithm_of
-from agl_ray.config import load_config
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import SqliteLightningStore
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank, gather_weights
+from tests.support.configs import learner_of, load_config
 from tests.support.runs import read_lines
 
 
@@ -61,8 +60,8 @@ def audit(run, tasks, accepted=frozenset(), notes=None):
 
 def assert_weights_follow_from_the_history(run, config):
     """A new learner that takes each step once must arrive at the last checkpoint."""
-    folder, algorithm = RunFolder.existing(run), algorithm_of(config)
-    learner = Learner(load_config(config, ["learner.ranks=1"]), Rank())
+    folder, algorithm = RunFolder.existing(run), load_algorithm(config)
+    learner = learner_of(load_config(config, ["learner.ranks=1"]), Rank())
 
     def weights():
         learner.policy.reshard()

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from agl_ray.config import load_config
 from agl_ray.types.calls import Call
 from agl_ray.types.training import Credit, Trajectory
+from tests.support.configs import load_config
 from tests.support.models import VOCABULARY, plain_distributions, plain_logprobs, plain_model
 
 

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import transformers.models.llama.modeling_llama  # noqa: F401 (once, and not in every child)
 
 from agl_ray.runs.checkpoints import Checkpoints
-from agl_ray.training.context import Step
+from agl_ray.training.step import Step
 from tests.support import agents
 from tests.support.fitting import fitter
 from tests.support.local import LocalBackend

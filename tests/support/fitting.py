@@ -1,30 +1,36 @@
 """Runs the training loop over real parts in one process."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
-from agl_ray.algorithm.empo2.algorithm import Explorations
-from agl_ray.algorithm.registry import algorithm_of
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.cli.export import export_run
-from agl_ray.config import load_config
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
-from agl_ray.runs.history import Project
-from agl_ray.runs.resume import launch
+from agl_ray.runs.history import History, Project, settings_of
+from agl_ray.runs.resume import open_run
 from agl_ray.store import SqliteLightningStore
-from agl_ray.training.batches import Batches
-from agl_ray.training.loop import train
+from agl_ray.training.context import RunContext
+from agl_ray.training.launch import train_on_source
+from agl_ray.training.spec import RunSpec
+from tests.support.configs import load_config
 from tests.support.local import local_backend
 from tests.support.runs import read_lines
 
 
+@contextmanager
+def opened(run, algorithm, project):
+    """Yields the run's store."""
+    fresh = History(project, settings_of(algorithm.config.model_dump(mode="json")), algorithm.traits)
+    with open_run(run, algorithm.config, fresh), closing(SqliteLightningStore(run.store)) as store:
+        yield store
+
+
 async def train_here(config, folder, agent, tasks, val=None, generate=None, stopping=None):
-    run, terminal = RunFolder(folder), RunConsole(config.train.steps)
-    project = Project.of(config, agent, tasks, val)
-    with launch(run, config, project), closing(SqliteLightningStore(run.store)) as store:
-        async with local_backend(config, run, store, agent, generate) as backend:
-            kind = Explorations if config.algorithm.name == "empo2" else Batches
-            batches = kind(config, run, backend, terminal, tasks, val, None, stopping)
-            await train(config, algorithm_of(config).assign_credit, batches, backend, run, terminal)
+    run, algorithm = RunFolder(folder), load_algorithm(config)
+    with opened(run, algorithm, Project.of(config, agent, tasks, val)) as store:
+        async with local_backend(algorithm, run, store, agent, generate) as backend:
+            context = RunContext(config, algorithm.traits, run, backend, RunConsole(config.train.steps), val, stopping)
+            await train_on_source(algorithm, RunSpec(config, tasks, val), context)
     return read_lines(run.metrics)
 
 

@@ -5,11 +5,12 @@ from contextlib import asynccontextmanager
 
 import uvicorn
 
-from agl_ray.algorithm.empo2.memory import Memory
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_resource
 from agl_ray.runner import LitAgentRunner
 from agl_ray.tracer import AgentOpsTracer
+from agl_ray.training.backends.base import memory_routes
 from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.sampler import EngineSettings, start_replica
@@ -39,22 +40,22 @@ def generate_with(replica):
 
 
 class LocalMemory:
-    def __init__(self, config, checkpoint):
-        self.plain = Memory(config.tips, checkpoint and checkpoint / "memory.json")
+    def __init__(self, spec, checkpoint):
+        self.plain = spec.start(checkpoint and checkpoint / "memory.json")
 
-    async def recall(self, *query):
-        return self.plain.recall(*query)
+    async def read(self, method, *arguments):
+        return getattr(self.plain, method)(*arguments)
 
-    async def absorb(self, *step):
-        return self.plain.absorb(*step)
+    update = read
 
 
 class LocalBackend:
-    def __init__(self, config, run, store, agent):
-        self.store = store
-        self.memory = LocalMemory(config, run.checkpoints.newest()) if config.algorithm.name == "empo2" else None
+    def __init__(self, config, run, store, agent, algorithm=None):
+        self.store, algorithm = store, algorithm or load_algorithm(config)
+        self.memory = algorithm.memory() and LocalMemory(algorithm.memory(), run.checkpoints.newest())
+        self.routes = self.memory and memory_routes(algorithm.memory(), self.memory)
         self.replica = local_replica(config.model.name, config.model.precision, config.has_frozen_model)
-        self.learner = Learner(config, Rank(), run.checkpoints.newest())
+        self.learner = Learner(config, algorithm.objective(), Rank(), run.checkpoints.newest())
         self._scratch, self._run_id = run.scratch, run.id
         self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)
         self._runner.init(resolve_agent(agent))
@@ -92,9 +93,9 @@ class LocalBackend:
 
 
 @asynccontextmanager
-async def local_backend(config, run, store, agent, generate=None):
-    backend = LocalBackend(config, run, store, agent)
-    parts = generate or generate_with(backend.replica), backend.memory and backend.memory.recall
+async def local_backend(algorithm, run, store, agent, generate=None):
+    backend = LocalBackend(config := algorithm.config, run, store, agent, algorithm)
+    parts = generate or generate_with(backend.replica), backend.routes
     async with serving(policy_app(config, ProxySettings().with_models_of(config), store, run.id, *parts)) as url:
         await store.update_resources(run.id, {"main_llm": policy_resource(config, url)})
         await backend.publish(run.checkpoints.newest_step())

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
 from tests.support.batches import backward, gradient_of, learner_config, mixed_batch, step
+from tests.support.configs import learner_of
 
 CASES = {
     "tree": [],
@@ -33,23 +33,23 @@ if __name__ == "__main__":
     trajectories, credits = mixed_batch(model)
     gradients = {}
     for name, overrides in CASES.items():
-        learner = Learner(learner_config(model, *overrides), rank)
+        learner = learner_of(learner_config(model, *overrides), rank)
         backward(learner, trajectories, credits)
         gradients[name] = gradient_of(learner)
-    learner = Learner(learner_config(model), rank)
+    learner = learner_of(learner_config(model), rank)
     backward(learner, trajectories, {"long": credits["long"]})
     gradients["one sample"] = gradient_of(learner)
     for kind, overrides in CRITICS.items():
-        gradients[kind] = ppo_gradient(Learner(learner_config(model, *overrides), rank), trajectories, credits)
+        gradients[kind] = ppo_gradient(learner_of(learner_config(model, *overrides), rank), trajectories, credits)
 
-    learner = Learner(learner_config(model, "train.lr=1e-3"), rank)
+    learner = learner_of(learner_config(model, "train.lr=1e-3"), rank)
     step(learner, trajectories, {})  # skipped by both, or this hangs
     step(learner, trajectories, credits)
     learner.save(output / "checkpoint")
-    learner = Learner(learner_config(model, "model.lora_rank=4", "train.lr=1e-2"), rank)
+    learner = learner_of(learner_config(model, "model.lora_rank=4", "train.lr=1e-2"), rank)
     step(learner, trajectories, credits)
     learner.export(output / "lora")
-    learner = Learner(learner_config(model, "model.precision=bf16", "train.lr=0", "train.weight_decay=0"), rank)
+    learner = learner_of(learner_config(model, "model.precision=bf16", "train.lr=0", "train.weight_decay=0"), rank)
     learner.save(output / "dithered")
     if index == 0:
         torch.save(gradients, output / "gradients.pt")

@@ -10,6 +10,8 @@ from pathlib import Path
 from pydantic import BaseModel
 from typer.main import get_command
 
+from agl_ray.algorithm import EMPO2
+from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.cli import app
 from agl_ray.config.load import config_keys
 from agl_ray.llm_proxy import routes as proxy_routes
@@ -27,6 +29,7 @@ PAGES = [
     *sorted((ROOT / "docs").glob("*.md")),
     *(ROOT / "recipes").glob("*/README.md"),
 ]
+SCHEMA = WeightTraining.schema()
 MODULES = ["", ".swarm", ".contrib", ".algorithm.tinker", ".reward", ".utils.otel"]
 
 
@@ -35,7 +38,7 @@ def default_of(field):
 
 
 def config_table():
-    rows = (f"| `{key}` | {default_of(field)} | {field.description} |\n" for key, field in config_keys())
+    rows = (f"| `{key}` | {default_of(field)} | {field.description} |\n" for key, field in config_keys(SCHEMA))
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
 
 
@@ -91,11 +94,14 @@ def _routes():
     for name, server in apps.items():
         for route in (each for each in server.routes if not each.path.startswith(("/dashboard", "/{"))):
             yield from (f"{name} {method} {route.path}" for method in (route.methods or {"ANY"}) - {"HEAD"})
-    yield from (f"proxy POST /v1/{route}" for route in proxy_routes._ROUTES)
+    yield from (
+        f"proxy POST /v1/{route}"
+        for route in [*proxy_routes._ROUTES, *EMPO2({"model": {"name": "any"}}).memory().routes]
+    )
 
 
 def surface():
-    keys = (f"config {key} = {default_of(field).strip('`')}" for key, field in config_keys())
+    keys = (f"config {key} = {default_of(field).strip('`')}" for key, field in config_keys(SCHEMA))
     return sorted({" ".join(line.split()) for line in (*_names(), *keys, *_commands(), *_routes())})
 
 

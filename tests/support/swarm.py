@@ -2,22 +2,22 @@
 
 import asyncio
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
-from agl_ray.algorithm.registry import algorithm_of
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.history import Project
-from agl_ray.runs.resume import launch
-from agl_ray.store import SqliteLightningStore
 from agl_ray.swarm.server.routes import SwarmRoutes
 from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.swarm.server.settings import Settings
-from agl_ray.training.loop import train
-from agl_ray.training.sources.swarm import Episodes
+from agl_ray.training.context import RunContext
+from agl_ray.training.launch import train_on_source
+from agl_ray.training.spec import RunSpec
 from agl_ray.utils.http import HttpServer
 from tests.support import agents
+from tests.support.fitting import opened
 from tests.support.local import LocalBackend, generate_with, serving
 
 
@@ -38,16 +38,16 @@ def local_swarm(folder, model, *overrides, generate=None, port=0):
         async with serving(app) as url:
             run.register("proxy", 0, url)
             await backend.publish(run.checkpoints.newest_step())
-            terminal = RunConsole(config.train.steps)
-            with closing(Episodes(config, run, backend, terminal, None, state)) as episodes:
-                await train(config, algorithm_of(config).assign_credit, episodes, backend, run, terminal)
+            algorithm = load_algorithm(config)
+            context = RunContext(config, algorithm.traits, run, backend, RunConsole(config.train.steps))
+            await train_on_source(algorithm, RunSpec(config, swarm=state), context)
 
     def one_run(order):
         if leaving.is_set():
             raise _Ended
         order.config = config = settings.fitted(order.job, order.fresh, gpus=0)
         run, project = RunFolder(folder), Project.of(config, None, None, None)
-        with launch(run, config, project), closing(SqliteLightningStore(run.store)) as store:
+        with opened(run, load_algorithm(config), project) as store:
             asyncio.run(learn(config, run, store, order.state))
         return run.checkpoints.newest_step() >= config.train.steps
 

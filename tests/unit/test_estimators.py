@@ -9,12 +9,12 @@ import torch
 from hypothesis import given, strategies as st
 
 import agl_ray as agl
-from agl_ray.algorithm.registry import algorithm_of
-from agl_ray.config import load_config
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.training.rl.gae import gae, with_advantages
 from agl_ray.training.rl.losses import clipped_value_loss, clipped_weight_loss, sequence_policy_loss
 from agl_ray.training.rl.packs import Sample
 from agl_ray.types.training import Group, Turn
+from tests.support.configs import load_config
 from tests.unit.test_maths import outcome
 
 numbers = st.integers(-20, 20).map(lambda n: n / 4)
@@ -28,7 +28,7 @@ def episode(name, steps):
 
 
 def credits(group, *overrides):
-    algorithm = algorithm_of(load_config({"model": {"name": "any"}}, overrides))
+    algorithm = load_algorithm(load_config({"model": {"name": "any"}}, overrides))
     (update,) = algorithm.assign_credit([Group("g", [episode(n, steps) for n, steps in enumerate(group)])])
     return list(update.values())
 

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings, strategies as st
 
-from agl_ray.algorithm.registry import algorithm_of
+from agl_ray.algorithm.sft import best_rollouts
 from agl_ray.algorithm.tinker import AGLDatasetBuilder, Config, Tinker
-from agl_ray.config import load_config
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.runs import scores
 from agl_ray.runs.scores import Floor, best_step, score_of
 from agl_ray.traces.failures import with_failure_rewards
-from agl_ray.training.rl.advantages import best_rollouts, group_advantages
+from agl_ray.training.rl.advantages import group_advantages
 from agl_ray.types.training import Group
+from tests.support.configs import load_config
 from tests.unit.test_estimators import episode
 
 ENDINGS = ["finished", "finished", "failed", "no_reward", "lost"]
@@ -39,7 +40,7 @@ def group_of(described):
 
 
 def named(*overrides):
-    return algorithm_of(load_config({"model": {"name": "any"}}, overrides))
+    return load_algorithm(load_config({"model": {"name": "any"}}, overrides))
 
 
 ALGORITHMS = {

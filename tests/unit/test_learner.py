@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from agl_ray.model.loading import load_model
 from agl_ray.training.learner import policy, token_scores, tree_attention
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank, gather_weights
 from agl_ray.training.rl.packs import Sample, flat_pack, samples_of, tree_pack
 from agl_ray.types.training import Trajectory
@@ -24,6 +23,7 @@ from tests.support.batches import (
     relative_error,
     step,
 )
+from tests.support.configs import learner_of
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.rank import CASES, CRITICS, ppo_gradient
 
@@ -31,7 +31,7 @@ EXACT = 1e-4  # fp32 rounding is about 1e-6; a wrong mask, weight or position is
 
 
 def start(folder, *overrides, checkpoint=None):
-    return Learner(learner_config(folder, *overrides), Rank(), checkpoint)
+    return learner_of(learner_config(folder, *overrides), Rank(), checkpoint)
 
 
 def weights_of(learner):

@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from agl_ray.model.loading import load_model
 from agl_ray.training.learner import costs
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.meter import useful_flops
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.learner.sharding import Rank
@@ -23,6 +22,7 @@ from tests.support.batches import (
     relative_error,
     step,
 )
+from tests.support.configs import learner_of
 from tests.unit.test_learner import EXACT, start
 
 
@@ -54,7 +54,7 @@ def test_turns_that_are_longer_than_the_room_for_a_pack_still_share_their_histor
 
 
 def test_running_out_of_memory_halves_even_a_given_pack_size(tiny, batch):
-    halved = Learner(learner_config(tiny(), "learner.pack_tokens=80"), Rank(), oom_retries=1)
+    halved = learner_of(learner_config(tiny(), "learner.pack_tokens=80"), Rank(), oom_retries=1)
     small, large = (start(tiny(), f"learner.pack_tokens={size}") for size in (40, 80))
     counts = [passes_of_first_block(learner, batch) for learner in (halved, small, large)]
     assert counts[0] == counts[1] > counts[2]

@@ -12,7 +12,7 @@ from agl_ray.training.rl.advantages import group_advantages, grpo_advantages
 from agl_ray.training.rl.losses import clipped_policy_loss, kl_estimate
 from agl_ray.training.rl.packs import Sample, plan_packs
 from agl_ray.training.rl.updates import weigh
-from agl_ray.training.sources.tasks import tasks_of_step
+from agl_ray.training.sources.selection import tasks_of_step
 from agl_ray.types.calls import Call
 from agl_ray.types.training import Credit, Group, Outcome, scored
 

@@ -1,8 +1,8 @@
 import pytest
 
 from agl_ray import InputError
-from agl_ray.config import load_config
 from agl_ray.training.backends.ray.placement import check_split, plan_layout
+from tests.support.configs import load_config
 
 
 def plan(gpus, *overrides, busy=0):

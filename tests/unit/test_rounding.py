@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agl_ray.cli.export import export_run
 from agl_ray.model.chat import ChatCodec
-from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.lora import write_merged
 from agl_ray.training.learner.rounding import add_dither, add_remainder, remainder_of
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.types.calls import Tool
 from tests.support import agents
 from tests.support.batches import learner_config, mixed_batch, step
+from tests.support.configs import learner_of
 from tests.support.models import plain_model, write_tiny_model
 
 
@@ -75,7 +75,7 @@ def unrounded(learner):
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_sampler_gets_all_of_a_small_update(published, tmp_path, rank):
     config = learner_config(published, "model.precision=bf16", f"model.lora_rank={rank}", "train.lr=5e-6")
-    before = unrounded(learner := Learner(config, Rank()))
+    before = unrounded(learner := learner_of(config, Rank()))
     for _ in range(4):
         step(learner, *mixed_batch(published))
     learner.export(tmp_path)
@@ -95,7 +95,7 @@ def test_a_small_change_in_an_fp32_starting_model_is_kept(published, tmp_path):
         for weights in model.parameters():
             weights *= 1 + 2**-10  # less than half a step of bf16
     model.save_pretrained(changed := shutil.copytree(published, tmp_path / "changed"))
-    Learner(learner_config(changed, "model.precision=bf16"), Rank()).export(tmp_path / "sampled")
+    learner_of(learner_config(changed, "model.precision=bf16"), Rank()).export(tmp_path / "sampled")
     start = flat(published)
     wanted, matrices = flat(changed) - start, start.abs() < 0.5  # the few norms would outweigh the rest
     kept = (flat(tmp_path / "sampled") - start)[matrices] @ wanted[matrices] / wanted[matrices].square().sum()
@@ -106,7 +106,7 @@ def test_a_small_change_in_an_fp32_starting_model_is_kept(published, tmp_path):
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_checkpoint_has_the_samplers_weights_and_resumes_to_the_same_ones(published, tmp_path, rank):
     config = learner_config(published, "model.precision=bf16", f"model.lora_rank={rank}", "train.lr=1e-5")
-    batch, learner = mixed_batch(published), Learner(config, Rank())
+    batch, learner = mixed_batch(published), learner_of(config, Rank())
     step(learner, *batch)
     learner.save(checkpoint := tmp_path / "checkpoint")
     learner.export(tmp_path / "sampled")
@@ -114,7 +114,7 @@ def test_a_checkpoint_has_the_samplers_weights_and_resumes_to_the_same_ones(publ
         write_merged(checkpoint / "adapter", checkpoint / "model")
     assert torch.equal(flat(checkpoint / "model"), flat(tmp_path / "sampled"))
     assert AutoModelForCausalLM.from_pretrained(checkpoint / "model").dtype == torch.bfloat16
-    for name, each in (("unbroken", learner), ("resumed", Learner(config, Rank(), checkpoint))):
+    for name, each in (("unbroken", learner), ("resumed", learner_of(config, Rank(), checkpoint))):
         step(each, *batch)
         each.export(tmp_path / name)
     assert torch.equal(flat(tmp_path / "unbroken"), flat(tmp_path / "resumed"))

@@ -1,13 +1,16 @@
 """The pool of swarm episodes, on a clock that the test moves."""
 
 import time
+from pathlib import Path
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
 import agl_ray as agl
+from agl_ray.training.sources.selection import BatchRule
+from agl_ray.training.sources.swarm import ServedRun
 from agl_ray.types.calls import Weights
-from agl_ray.types.episodes import BatchRule
 
 pytestmark = pytest.mark.anyio
 RULE = BatchRule(batch_size=2, group_size=2, until="tasks", max_open=99, quiet_s=30, last_step=99)
@@ -16,9 +19,10 @@ RULE = BatchRule(batch_size=2, group_size=2, until="tasks", max_open=99, quiet_s
 class Swarm:
     def __init__(self):
         self.store, self.now = agl.InMemoryLightningStore(), time.time()
+        self.run = ServedRun(self.store, "run", Path(), "", RULE, "val")
 
     async def begin(self, idle_s=600):
-        return await self.store.claim_episode("run", RULE, "", uuid4().hex, uuid4().hex, "train", idle_s)
+        return await self.run.claim("", uuid4().hex, uuid4().hex, "train", idle_s)
 
     async def end(self, name, task):
         await self.store.end_episode(name, "", uuid4().hex, task, task, 1.0, {}, {})
@@ -30,7 +34,7 @@ class Swarm:
 
     async def step(self, number, takes_s=0):
         """The sizes of its groups."""
-        await self.store.take_episodes("run", number, RULE, None)
+        await self.run.take_batch(number, None)
         self.now += takes_s
         await self.store.publish_weights("run", Weights(number, None))
         await self.store.commit_step("run", number, {}, {})
@@ -38,7 +42,8 @@ class Swarm:
 
     async def pool(self):
         self.store._next_watch = 0
-        return await self.store.get_pool("run", RULE)
+        pool = await self.run.pool()
+        return SimpleNamespace(**vars(pool), waiting=pool.waiting, full=RULE.why_ready(pool))
 
 
 @pytest.fixture
@@ -51,7 +56,7 @@ def swarm(monkeypatch):
 async def test_the_time_that_a_step_takes_is_not_silence_of_the_clients(swarm):
     late = [await swarm.begin(), await swarm.begin()]
     await swarm.play("aabb")
-    await swarm.store.take_episodes("run", 1, RULE, None)
+    await swarm.run.take_batch(1, None)
     for name in late:
         await swarm.end(name, "c")
     await swarm.step(1, takes_s=100)

@@ -4,12 +4,14 @@ import asyncio
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from agl_ray import emit_reward
 from agl_ray.store import SqliteLightningStore
+from agl_ray.training.sources.selection import choose_groups, steps_to_queue
 from tests.unit.test_store import RETRY, record_of
 
 SIZE, MEMBERS, LAST = 2, 2, 6
@@ -158,7 +160,7 @@ class StoreAndModel(RuleBasedStateMachine):
         for group in [group for group in self.pool if group.version < oldest]:
             self.discard(group)
             self.dropped.append((self.step, group.task))
-        taking = self.send("take_groups", "run", self.step, SIZE, self.staleness, LAST)
+        taking = self.take()
         assert taking.stale == sum(step == self.step for step, _ in self.dropped)
         finished, again = [group for group in self.pool if group.finished], {task for _, task in self.dropped}
         awaited = any(each.task in again and each.version == oldest and not each.finished for each in self.pool)
@@ -167,6 +169,13 @@ class StoreAndModel(RuleBasedStateMachine):
         self.admit(taking.to_queue)
         if taking.taken:
             self.train(finished)
+
+    def take(self):
+        buffer = self.ask("get_group_buffer", "run", self.step)
+        chosen, stale = choose_groups(buffer.waiting, SIZE, self.step - 1 - self.staleness)
+        buffer = self.send("take_groups", "run", self.step, chosen, stale)
+        to_queue = steps_to_queue(buffer, self.step, min(self.step + self.staleness, LAST), SIZE)
+        return SimpleNamespace(taken=buffer.is_taken, stale=buffer.dropped, to_queue=to_queue)
 
     def admit(self, steps):
         horizon = SIZE * min(self.step + self.staleness, LAST)

@@ -6,7 +6,6 @@ import pytest
 
 import agl_ray as agl
 from agl_ray import swarm
-from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.cli.serve import _train
 from agl_ray.swarm import AgentJetJob, PeriodicDrainThreadPoolExecutor, SwarmClient, SwarmStopped, Task, client
 from agl_ray.swarm.job import JobValues
@@ -37,11 +36,11 @@ def test_arguments_override_the_yaml_and_only_training_values_are_sent(tmp_path,
 
 
 def test_a_run_that_fails_after_sigterm_ends_the_server_too(tiny, monkeypatch):
-    def fails_as_it_stops(algorithm, hosting, *tasks):
-        hosting.finish.set()
+    def fails_as_it_stops(algorithm, spec, controls):
+        controls.finish.set()
         raise OSError("injected")
 
-    monkeypatch.setattr(WeightTraining, "train_weights", fails_as_it_stops)
+    monkeypatch.setattr("agl_ray.cli.serve.launch", fails_as_it_stops)
     engine = RunScheduler(settings := Settings(None, [f"model.name={tiny()}"]))
     engine.start(None)
     with pytest.raises(SystemExit, match="as it was being stopped: injected"):

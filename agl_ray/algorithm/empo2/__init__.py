@@ -1,9 +1,88 @@
-"""Exploratory Memory-Augmented On- and Off-Policy Optimisation (arXiv 2602.23008)."""
+"""Exploratory Memory-Augmented On- and Off-Policy Optimisation (arXiv 2602.23008).
 
+The agent's side is `emit_tips` and a request to the route `tips`. `contrib.EnvAgent` does both.
+"""
+
+import functools
+import random
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from agl_ray.algorithm.empo2.tips import TipsConfig, TipsQuery, tips_of
 from agl_ray.algorithm.grpo import GRPO
+from agl_ray.training.backends.base import MemoryHandle, MemorySpec
+from agl_ray.training.spec import RunSpec
+from agl_ray.training.step import Step
+from agl_ray.types import InputError
+from agl_ray.types.training import INTRINSIC, Group, Outcome, scored
+
+_NO_TIPS = (
+    "No rollout left a tip, so EMPO2 is only GRPO with a reward for novelty. "
+    "Use agl_ray.contrib.EnvAgent, or call agl.emit_tips."
+)
 
 
 class EMPO2(GRPO):
-    """GRPO, on batches that explore with the model's own tips and earn a reward for novelty: see `Explorations`."""
+    """GRPO on batches that explore with the model's own tips, and earn a reward for novelty."""
 
-    _name = "empo2"
+    name = "empo2"
+    Settings, section = TipsConfig, "tips"
+
+    def memory(self) -> MemorySpec:
+        start = functools.partial(_start_memory, TipsConfig(**dict(self.settings)))
+        return MemorySpec(start, routes={"tips": TipsQuery}, models={"tips.encoder": self.settings.encoder})
+
+    def prepare_run(self, spec: RunSpec) -> RunSpec:
+        if spec.swarm:
+            raise InputError(
+                "algorithm.name: EMPO2 tells each task its mode, so it cannot train on a swarm's episodes."
+            )
+        return super().prepare_run(spec)
+
+    def prepare_task(self, task: Any, step: int) -> Any:
+        mode = mode_of(step, self.config.run.seed, self.settings)
+        return task | {"train_mode": mode, "global_steps": step} if isinstance(task, dict) else task
+
+    async def process_batch(self, groups: list[Group], step: Step, memory: MemoryHandle | None) -> list[Group]:
+        """The memory takes in the step's tips and states, and each call is rewarded for novelty."""
+        assert memory
+        outcomes = [outcome for group in groups for outcome in scored(group) if outcome.ending == "finished"]
+        with step.phase("remember"):
+            novelty, counts = await memory.update("absorb", step.number, outcomes)
+        modes = [mode_of(group.queued_for, self.config.run.seed, self.settings) for group in groups]
+        without_tips = sum(tips_of(outcome) is None for outcome in outcomes)
+        step.metrics |= counts | {
+            "tips/shown": statistics.fmean(mode != "on-policy" for mode in modes),
+            "tips/off_policy": statistics.fmean(mode == "off-policy" for mode in modes),
+            "tips/episodes_without": without_tips,
+            "tips/novelty": statistics.fmean([each for of_rollout in novelty for each in of_rollout[1:]] or [0]),
+        }
+        if without_tips == len(outcomes):
+            step.console.warn_once("no_tips", _NO_TIPS)
+        rewarded = dict(zip(outcomes, map(_with_novelty, outcomes, novelty), strict=True))
+        return [replace(group, outcomes=[rewarded.get(each, each) for each in group.outcomes]) for group in groups]
+
+
+def _start_memory(config: TipsConfig, saved: Path | None) -> Any:
+    from agl_ray.algorithm.empo2.memory import Memory  # it loads torch, which only the memory's process needs
+
+    return Memory(config, saved)
+
+
+def mode_of(step: int, seed: int, tips: TipsConfig) -> str:
+    draw = random.Random(f"mode/{seed}/{step}").random()
+    if draw < tips.off_policy:
+        return "off-policy"
+    return "on-policy-with-tips" if draw < tips.off_policy + tips.on_policy else "on-policy"
+
+
+def _with_novelty(outcome: Outcome, novelty: list[float]) -> Outcome:
+    """A call earns the novelty of the state that it led to. The last gets the mean, so that ending is no loss."""
+    reached = [*novelty[1:], statistics.fmean(novelty[1:] or [0])]
+    turns = [
+        replace(turn, parts=turn.parts | {INTRINSIC: turn.parts.get(INTRINSIC, 0) + earned})
+        for turn, earned in zip(outcome.turns, reached, strict=True)
+    ]
+    return replace(outcome, turns=turns)

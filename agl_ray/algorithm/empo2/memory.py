@@ -16,17 +16,19 @@ from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
-from agl_ray.config.schema import TipsConfig
+from agl_ray.algorithm.empo2.tips import TipsConfig, TipsQuery, tips_of
 from agl_ray.model.files import model_folder
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics, Outcome
 
 FORMAT_VERSION = 1
-_MAX_TOKENS = 256  # what that model was trained on
+_MAX_TOKENS = 256  # what all-MiniLM-L6-v2 was trained on
 _BATCH = 32
 
 
 class Memory:
+    """The tips and the visited states of each bucket."""
+
     def __init__(self, config: TipsConfig, saved: Path | None = None) -> None:
         self._config, self._encoder = config, Encoder(config.encoder)
         state: Any = json.loads(saved.read_bytes()) if saved else {"format": FORMAT_VERSION}
@@ -44,6 +46,9 @@ class Memory:
         found = [(tips[tip][1], cosine, tip) for tip, cosine in zip(tips, cosines, strict=True)]
         ranked = sorted((each for each in found if each[1] > self._config.similarity), reverse=True)
         return [tip for *_, tip in ranked[: self._config.count]]
+
+    def tips(self, query: TipsQuery) -> dict[str, list[str]]:
+        return {"tips": self.recall(query.bucket, query.situation)}
 
     def absorb(self, step: int, outcomes: Sequence[Outcome]) -> tuple[list[list[float]], Metrics]:
         """Takes in a step's rollouts. Returns the novelty of what each of their calls saw. Safe to repeat."""
@@ -73,7 +78,8 @@ class Memory:
         tips, visits = self._tips[_bucket(outcome)], self._visits[_bucket(outcome)]
         for state, count in Counter(turn.observation for turn in outcome.turns).items():
             visits[state] = visits.pop(state, 0) + count
-        for situation, tip in outcome.tips.entries if outcome.tips else ():
+        left = tips_of(outcome)
+        for situation, tip in left.entries if left else ():
             tips.setdefault(tip, (situation, outcome.reward or 0.0))
 
     def _evict(self, bucket: dict[str, Any]) -> int:
@@ -84,10 +90,13 @@ class Memory:
 
 
 def _bucket(outcome: Outcome) -> str:
-    return outcome.tips.bucket if outcome.tips else ""
+    left = tips_of(outcome)
+    return left.bucket if left else ""
 
 
 class Encoder:
+    """Embeds texts as sentence-transformers does: the mean over their tokens, scaled to length 1."""
+
     def __init__(self, name: str) -> None:
         logging.disable_progress_bar()
         folder = model_folder(name)

@@ -1,4 +1,4 @@
-"""The two configs of a Tinker program, and what they mean in our config tree."""
+"""The config of a Tinker program, and what it means in our config tree."""
 
 import math
 import re
@@ -8,6 +8,7 @@ import chz
 
 from agl_ray import config as native
 from agl_ray.algorithm.tinker.env import AGLDatasetBuilder
+from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.types import InputError
 
 _NEVER = 1e9  # a clip or a norm that nothing reaches
@@ -17,6 +18,8 @@ _OWN_FORMAT = re.compile(r".*_thinking|.*_no_sysprompt|.*_(low|high)_reasoning")
 
 @chz.chz
 class Config:
+    """The settings of a Tinker program."""
+
     learning_rate: float
     dataset_builder: AGLDatasetBuilder
     model_name: str
@@ -103,6 +106,6 @@ def to_native(config: Config, tasks: int, workers: int) -> native.Config:
         "run": {"dir": str(config.log_path), "seed": builder.seed},
     }
     try:
-        return native.load_config(tree)
+        return load_algorithm(tree).config
     except InputError as error:
         raise InputError(f"The Tinker config gives a value that cannot be used.\n{error}") from None

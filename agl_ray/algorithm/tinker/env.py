@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 @chz.chz
 class AGLDatasetBuilder(Generic[T]):
+    """Says where the tasks come from, and how they are batched."""
+
     batch_size: int
     n_epochs: int = 1
     train_file: str | None = None

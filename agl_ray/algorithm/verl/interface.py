@@ -1,29 +1,31 @@
 """Training on our learner, from a config written for verl."""
 
-import copy
 import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from agl_ray.algorithm.hosting import Hosting
-from agl_ray.algorithm.registry import algorithm_of
 from agl_ray.algorithm.verl.translate import in_verl_terms, translate
-from agl_ray.algorithm.weight_training import WeightTraining, read_model
-from agl_ray.config import ConfigSource, load_config
-from agl_ray.config.load import check_tree, read_tree, search_folders
-from agl_ray.config.tasks import check_tasks, load_tasks
+from agl_ray.algorithm.weight_training import WeightTraining, algorithm_of_tree
+from agl_ray.config import ConfigSource
+from agl_ray.config.load import read_tree, search_folders, with_overrides
+from agl_ray.config.tasks import check_tasks
 from agl_ray.contrib import EnvAgentLightningTrainer, EnvAgentModeDaemon
-from agl_ray.runs.folder import RunFolder, lasting_folder
-from agl_ray.training.rl.advantages import Advantages
+from agl_ray.llm_proxy.policy_endpoint import read_model
+from agl_ray.runs.folder import lasting_folder
+from agl_ray.training.backends.base import MemoryHandle, MemorySpec
+from agl_ray.training.launch import with_tasks_of_config
+from agl_ray.training.rl.objective import LossTerm
+from agl_ray.training.spec import RunSpec
+from agl_ray.training.step import Step
 from agl_ray.types import Dataset, InputError
-from agl_ray.types.training import Group
+from agl_ray.types.training import Advantages, Group
 
 
 class VERL(WeightTraining):
-    """`config` is a dict, an OmegaConf tree or a path. `overrides` are `key=value`, as on the command line."""
+    """Runs the algorithm that a verl config names. `overrides` are `key=value`, as on the command line."""
 
     def __init__(
         self, config: ConfigSource, trainer_cls: Any = None, daemon_cls: Any = None, *, overrides: Sequence[str] = ()
@@ -42,28 +44,40 @@ class VERL(WeightTraining):
         if trainer_cls or daemon_cls:  # such a launcher counts its environments in workers
             self._translation.tree["rollout"].setdefault("concurrency", 1)
         try:
-            self.config = check_tree(self._translation.tree, search_folders(config), strict=False)
+            self._native = algorithm_of_tree(self._translation.tree, search_folders(config), strict=False)
         except InputError as error:
             raise InputError(in_verl_terms(str(error))) from None
+        self.config, self.traits = self._native.config, self._native.traits
         if ignored := self._translation.ignored:
             self.notes = [f"Ignored, as keys of verl's own machinery or of your program: {', '.join(ignored)}."]
 
     def advantages(self, groups: Sequence[Group]) -> Advantages:
-        return algorithm_of(self.config).advantages(groups)
+        return self._native.advantages(groups)
 
-    def with_steps(self, steps: int) -> WeightTraining:
-        other = copy.copy(self)
+    def critic_loss(self) -> LossTerm | None:
+        return self._native.critic_loss()
+
+    def memory(self) -> MemorySpec | None:
+        return self._native.memory()
+
+    def prepare_task(self, task: Any, step: int) -> Any:
+        return self._native.prepare_task(task, step)
+
+    async def process_batch(self, groups: list[Group], step: Step, memory: MemoryHandle | None) -> list[Group]:
+        return await self._native.process_batch(groups, step, memory)
+
+    def with_steps(self, steps: int) -> Self:
+        other = super().with_steps(steps)
         other._translation = replace(self._translation, epochs=None)  # or they would decide again
-        return WeightTraining.with_steps(other, steps)
+        return other
 
-    def train_weights(self, hosting: Hosting, tasks: Any, val_tasks: Any) -> RunFolder:
-        config, changes = self.config, []
-        if tasks is None and config.data and config.data.train:
-            tasks = load_tasks("data.train", config.data.train)
-        if val_tasks is None and config.data and config.data.val:
-            val_tasks = load_tasks("data.val", config.data.val)
-        for key, each in (("data.train", tasks), *([("data.val", val_tasks)] if val_tasks is not None else [])):
-            check_tasks(key, each)
+    def prepare_run(self, spec: RunSpec) -> RunSpec:
+        spec = with_tasks_of_config(spec)
+        config, tasks, changes = self.config, spec.tasks, {}
+        check_tasks("data.train", tasks)
+        if spec.val_tasks is not None:
+            check_tasks("data.val", spec.val_tasks)
+            spec = replace(spec, val_tasks=_WithIds(spec.val_tasks, "val"))
         if not self._translation.may_resume and Path(folder := lasting_folder(config.run.dir), "run.json").exists():
             raise InputError(f"trainer.resume_mode: it is 'disable', but {folder} holds a run. Name a new folder.")
         if self._translation.epochs:
@@ -74,12 +88,11 @@ class VERL(WeightTraining):
             steps = self._translation.epochs * (len(tasks) // config.train.batch_size)
             if "steps" in self._translation.tree["train"]:  # verl ends at whichever limit comes first
                 steps = min(steps, config.train.steps)
-            changes.append(f"train.steps={steps}")
+            changes["train.steps"] = steps
         if wanted := config.sampler.max_context:  # verl's lengths are limits, which a smaller model need not reach
-            changes.append(f"sampler.max_context={min(wanted, read_model(config.model.name, None).max_context)}")
-        self.config = load_config(config, changes)
-        val_tasks = None if val_tasks is None else _WithIds(val_tasks, "val")
-        return super().train_weights(hosting, _WithIds(tasks, "train"), val_tasks)
+            changes["sampler.max_context"] = min(wanted, read_model(config.model.name, None).max_context)
+        self.config = with_overrides(config, changes)
+        return super().prepare_run(replace(spec, tasks=_WithIds(tasks, "train")))
 
 
 class _WithIds:

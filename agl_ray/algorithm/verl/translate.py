@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
+from agl_ray.algorithm.empo2 import EMPO2
 from agl_ray.algorithm.verl.keys import (
     ACTOR,
     AGGREGATIONS,
@@ -29,7 +30,7 @@ from agl_ray.config.load import config_keys
 from agl_ray.types import InputError
 
 _FLAGS = {"true": True, "false": False}  # `${oc.env:...}` gives text
-_OUR_KEYS = {key for key, _ in config_keys() if key.startswith(("critic.", "tips."))}
+_OUR_KEYS = {key for key, _ in config_keys(EMPO2.schema()) if key.startswith(("critic.", "tips."))}
 _MOST_REFILLS = 100  # where verl has no limit
 _NEVER_REACHED = -1e9  # a logprob
 _KNOWN = [*RENAMED, *DERIVED, *(key for keys in FIXED.values() for key in keys if "*" not in key)]

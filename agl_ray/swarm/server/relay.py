@@ -30,6 +30,8 @@ def key_digest(key: str) -> str:
 
 
 class Relay:
+    """An ASGI app for the routes under /v1."""
+
     def __init__(self, scheduler: RunScheduler) -> None:
         self._scheduler, self._token = scheduler, access.token()
 
@@ -48,68 +50,66 @@ class Relay:
             await error_response(request, error)(scope, receive, send)
 
     async def _relay(self, request: Request, send: Send) -> None:
-        opening, digests = self._scheduler.opening, list(map(key_digest, access.shown_keys(request.headers)))
-        if opening is None and not self._scheduler.ending:
+        run, digests = self._scheduler.served_run, list(map(key_digest, access.shown_keys(request.headers)))
+        if run is None and not self._scheduler.ending:
             raise ChatError(503, "not_ready", "The model is not being served yet.")
-        episode = opening and await self._touch(opening, digests)
-        if not (opening and episode):
+        episode = run and await self._touch(run, digests)
+        if not (run and episode):
             raise Refusal(401, _BAD_KEY)
         if not set(request.scope["path"].split("/")).isdisjoint({".", ".."}):  # they would name another attempt
             raise Refusal(404, "There is no such route.")
         body = await read_body(request, MAX_BODY_BYTES)
-        work = asyncio.create_task(self._forward(opening, episode, request, body, send))
+        work = asyncio.create_task(self._forward(run, episode, request, body, send))
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         try:
             while not (work.done() or hung_up.done()):
                 done, _ = await asyncio.wait([work, hung_up], timeout=episode.idle_s / 4, return_when="FIRST_COMPLETED")
                 if not done:  # an episode that waits for a reply is not idle
                     with suppress(ChatError):  # the proxy tells the agent, if the store stays away
-                        await self._touch(opening, digests)
+                        await self._touch(run, digests)
             if work.done():
                 work.result()
         finally:
             work.cancel()  # which hangs up on the proxy in turn, so that the reply is not trained on
             hung_up.cancel()
 
-    async def _touch(self, opening: ServedRun, digests: list[str]) -> OpenEpisode | None:
+    async def _touch(self, run: ServedRun, digests: list[str]) -> OpenEpisode | None:
         try:
             for digest in digests:
-                if episode := await opening.store.touch_episode(opening.run_id, digest):
+                if episode := await run.store.touch_episode(run.run_id, digest):
                     return episode
         except Exception as error:
             raise ChatError(503, "store_error", f"The store does not answer: {error!r}") from None
         return None
 
-    async def _forward(
-        self, opening: ServedRun, episode: OpenEpisode, request: Request, body: bytes, send: Send
-    ) -> None:
+    async def _forward(self, run: ServedRun, episode: OpenEpisode, request: Request, body: bytes, send: Send) -> None:
         attempt = f"/rollout/{episode.rollout_id}/attempt/{episode.attempt_id}"
-        url = f"{opening.proxy_url}{attempt}{quote(request.scope['path'])}"
+        url = f"{run.proxy_url}{attempt}{quote(request.scope['path'])}"
         passed = {name: request.headers[name] for name in _PASSED_HEADERS if name in request.headers}
         try:
             response = await self._session.request(
                 request.method, url, data=body, headers=access.bearer(self._token) | passed
             )
         except aiohttp.ClientError:
-            await self._note_no_reply(opening, episode)
+            await self._note_no_reply(run, episode)
             raise ChatError(503, "proxy_error", "The proxy does not answer. It may be restarting.") from None
         async with response:
             if response.status == 410:
                 raise Refusal(401, _BAD_KEY)
             if response.status == 429:
-                await self._note_no_reply(opening, episode)
+                await self._note_no_reply(run, episode)
             returned = [(name, value) for name, value in response.raw_headers if name.lower() in _RETURNED_HEADERS]
             await send({"type": "http.response.start", "status": response.status, "headers": returned})
             try:
                 async for data in response.content.iter_any():
                     await send({"type": "http.response.body", "body": data, "more_body": True})
             except aiohttp.ClientError:
-                await self._note_no_reply(opening, episode)
+                await self._note_no_reply(run, episode)
                 raise
             await send({"type": "http.response.body"})
 
-    async def _note_no_reply(self, opening: ServedRun, episode: OpenEpisode) -> None:
+    async def _note_no_reply(self, run: ServedRun, episode: OpenEpisode) -> None:
         """So that the episode is not blamed if it now fails."""
         ids = episode.rollout_id, episode.attempt_id
         notice = {"proxy_error": "A call got no reply. The proxy was restarting, or had too many calls."}
-        await opening.store.add_notices(*ids, await opening.store.get_next_span_sequence_id(*ids), notice)
+        await run.store.add_notices(*ids, await run.store.get_next_span_sequence_id(*ids), notice)

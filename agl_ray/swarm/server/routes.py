@@ -88,6 +88,8 @@ class _NotNow(Refusal):
 
 
 class SwarmRoutes:
+    """The handlers of the routes, under the names that AgentJet gives them."""
+
     def __init__(self, scheduler: RunScheduler) -> None:
         self.last_request = time.monotonic()
         self._scheduler, self._token = scheduler, access.token()
@@ -139,18 +141,18 @@ class SwarmRoutes:
             error = Refusal(404 if isinstance(error, UnknownIdError) else 400, detail)
         elif not isinstance(error, Refusal):
             # The store is restarting, or the run ended under the request.
-            passing = isinstance(error, ConnectionError) or not self._scheduler.opening
+            passing = isinstance(error, ConnectionError) or not self._scheduler.served_run
             if not passing:
                 logger.error("The swarm server could not answer a request.", exc_info=error)
             error = Refusal(503 if passing else 500, f"The server failed: {error!r}")
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
         return JSONResponse({"detail": str(error), "code": getattr(error, "code", None)}, error.status, headers)
 
-    def _opening(self) -> ServedRun:
+    def _served_run(self) -> ServedRun:
         scheduler = self._scheduler
-        if opening := scheduler.opening:
-            return opening
-        if scheduler.order:
+        if run := scheduler.served_run:
+            return run
+        if scheduler.run_request:
             raise _NotNow(503, "booting", "The run is starting or stopping.")
         if scheduler.ending:
             raise _NotNow(409, "stopped", scheduler.ending)
@@ -168,47 +170,53 @@ class SwarmRoutes:
         return {}
 
     async def get_engine_status(self, body: _Empty, request: Request) -> Json:
-        order, state, details = self._scheduler.order, "OFFLINE", {}
-        if order:
-            state = "WEIGHT_EXPORTING" if order.state.closing.is_set() else "BOOTING"
-            config = order.config
+        run_request, state, details = self._scheduler.run_request, "OFFLINE", {}
+        if run_request:
+            state = "WEIGHT_EXPORTING" if run_request.state.closing.is_set() else "BOOTING"
+            config = run_request.config
             details = {"model": config.model.name, "batch_size": config.train.batch_size}
             details["num_repeat"] = config.algorithm.group_size
-        if order and (opening := order.state.opening):
-            pool = await opening.store.get_pool(opening.run_id, opening.rule)
-            details |= {"step": pool.version, "run_dir": str(opening.folder)}
-            if state == "BOOTING":
-                state = "WEIGHT_SYNCING" if pool.learning else "ROLLING_POST" if pool.full else "ROLLING"
-        return {"engine_status": f"ENGINE.{state}", "ending": None if order else self._scheduler.ending, **details}
+        if run_request and (run := run_request.state.run):
+            pool = await run.pool()
+            details |= {"step": pool.version, "run_dir": str(run.folder)}
+            if state == "BOOTING" and pool.learning:
+                state = "WEIGHT_SYNCING"
+            elif state == "BOOTING":
+                state = "ROLLING_POST" if run.rule.why_ready(pool) else "ROLLING"
+        return {
+            "engine_status": f"ENGINE.{state}",
+            "ending": None if run_request else self._scheduler.ending,
+            **details,
+        }
 
     async def get_rollout_stat(self, body: _Empty, request: Request) -> Json:
-        if not (opening := self._scheduler.opening):
+        if not (run := self._scheduler.served_run):
             return {}
-        pool = await opening.store.get_pool(opening.run_id, opening.rule)
+        pool = await run.pool()
         return {
             "step": pool.version,
             "running_episodes": pool.open,
             "completed_episodes": pool.waiting,
             "unusable_episodes": pool.unusable,
-            "completed_tasks": pool.groups,
-            "completed_task_target": opening.rule.batch_size,
+            "completed_tasks": run.rule.whole_groups(pool),
+            "completed_task_target": run.rule.batch_size,
         }
 
     async def claim_episode(self, body: _Claim, request: Request) -> Json:
         scheduler = self._scheduler
         if (body.job or scheduler.synced or scheduler.settings.names_model) and not (
-            scheduler.order or scheduler.ending
+            scheduler.run_request or scheduler.ending
         ):
             scheduler.start(body.job)
         key = f"agl-{secrets.token_urlsafe(24)}"
         deadline = time.monotonic() + LONGEST_WAIT_S
         async with self._claims:
             while not await request.is_disconnected():  # a client that was killed while it waited gets no episode
-                opening = self._opening()
-                mode = "train" if body.episode_type == "train" else opening.eval_mode
+                run = self._served_run()
+                mode = "train" if body.episode_type == "train" else run.eval_mode
                 claim = body.client_uuid, body.request_id, key_digest(key), mode, body.discard_episode_timeout
-                closing = scheduler.order is None or scheduler.order.state.closing.is_set()
-                if not closing and (name := await opening.store.claim_episode(opening.run_id, opening.rule, *claim)):
+                closing = scheduler.run_request is None or scheduler.run_request.state.closing.is_set()
+                if not closing and (name := await run.claim(*claim)):
                     return {
                         "episode_uuid": name,
                         "base_url": f"{request.base_url}v1",
@@ -238,8 +246,8 @@ class SwarmRoutes:
 
     async def fail_episode(self, body: _Fail, request: Request) -> Json:
         calls = await self._end(body, None, {}, {}, body.error, body.fault)
-        episode = await self._opening().store.get_episode(body.episode_uuid)
-        return {"calls": calls, "counted": episode["ending"] != "lost"}
+        view = await self._served_run().store.get_rollout_view(body.episode_uuid)
+        return {"calls": calls, "counted": view.ending != "lost"}
 
     async def _end(
         self,
@@ -251,7 +259,7 @@ class SwarmRoutes:
         fault: Fault | None = None,
     ) -> int:
         """Returns the number of its calls."""
-        store, ids = self._opening().store, (body.episode_uuid, body.client_uuid)
+        store, ids = self._served_run().store, (body.episode_uuid, body.client_uuid)
         for name, value in (("task", body.task), ("workflow_output", kept)):
             try:
                 encode_task(value)
@@ -264,12 +272,12 @@ class SwarmRoutes:
         return calls
 
     async def abort_episode(self, body: _Abort, request: Request) -> Json:
-        await self._opening().store.abort_episode(body.episode_uuid, body.client_uuid, body.reason)
+        await self._served_run().store.abort_episode(body.episode_uuid, body.client_uuid, body.reason)
         return {}
 
     async def can_continue_episode(self, body: _OfEpisode, request: Request) -> Json:
         with suppress(UnknownIdError):
-            over = await self._opening().store.why_episode_is_over(body.episode_uuid, body.client_uuid)
+            over = await self._served_run().store.why_episode_is_over(body.episode_uuid, body.client_uuid)
             return {"can_continue": over is None}
         return {"can_continue": False}
 

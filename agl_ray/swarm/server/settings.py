@@ -1,16 +1,16 @@
 """The config of a swarm run: what the server's operator wrote, under what the client's job asks for."""
 
-import copy
 import hashlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agl_ray.algorithm.weight_training import read_model
+from agl_ray.algorithm.weight_training import WeightTraining, algorithm_of_tree
 from agl_ray.config import Config
-from agl_ray.config.load import check_tree, read_tree, search_folders
+from agl_ray.config.load import read_tree, search_folders, with_overrides, with_values
 from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.llm_proxy.policy_endpoint import read_model
 from agl_ray.runs.folder import lasting_folder
 from agl_ray.swarm.job import AgentJetJob, JobValues
 from agl_ray.types import InputError
@@ -34,21 +34,27 @@ _JOB_DEFAULTS = {"train.batch_size": 32, "model.lora_alpha": 16.0}  # as an Agen
 
 
 class Settings:
+    """What the server's operator wrote. It makes the config of each run."""
+
     def __init__(self, file: Path | None, overrides: Sequence[str]) -> None:
         """Checks all but the model, which a job may bring."""
         self.folders = search_folders(file or {})
-        self._tree = {key: value for key, value in read_tree(file or {}, overrides).items() if value is not None}
+        self._tree = {
+            key: value
+            for key, value in read_tree(file or {}, overrides, WeightTraining.schema()).items()
+            if value is not None
+        }
         self.names_model = _get(self._tree, "model.name") is not None
-        self.written = check_tree(_with(self._tree, {"model.name": "any"}, keep=True), self.folders)
+        self.written = self._checked(_with_defaults(self._tree, {"model.name": "any"}))
 
     def config(self, job: JobValues | None) -> Config:
         """Quick: nothing is fitted to the machine or the model yet."""
-        tree = _with(self._tree, {"train.steps": UNTIL_STOPPED}, keep=True)
+        tree = _with_defaults(self._tree, {"train.steps": UNTIL_STOPPED})
         if job:
-            tree = _with(_with(tree, _JOB_DEFAULTS, keep=True), _translate(job))
+            tree = with_values(_with_defaults(tree, _JOB_DEFAULTS), _translate(job))
         if _get(tree, "model.name") is None:
             raise InputError("model: missing. Name it in the job, or start `agl serve` with model.name=...")
-        return check_tree(tree, self.folders)
+        return self._checked(tree)
 
     def fitted(self, job: JobValues | None, fresh: bool, gpus: int) -> Config:
         """With the GPUs, the lengths and the folder that nobody chose."""
@@ -70,7 +76,10 @@ class Settings:
                 replies = job.max_response_length or AgentJetJob().max_response_length
                 chosen["sampler.max_context"] = min(limit, job.max_prompt_length + replies)
         chosen |= {key: value for key, value in unset.items() if _get(self._tree, key) is None}
-        return check_tree(_with(config.model_dump(), chosen), self.folders)
+        return with_overrides(config, chosen)
+
+    def _checked(self, tree: dict[str, Any]) -> Config:
+        return algorithm_of_tree(tree, self.folders).config
 
     def _folder(self, config: Config, job: JobValues | None, fresh: bool) -> str:
         """The same job again resumes its newest run. Its names are a client's text, so they go into a digest."""
@@ -111,16 +120,10 @@ def _translate(job: JobValues) -> dict[str, Any]:
     return {key: given[name] for name, key in _KEYS.items() if name in given}
 
 
+def _with_defaults(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return with_values(tree, {key: value for key, value in defaults.items() if _get(tree, key) is None})
+
+
 def _get(tree: dict[str, Any], key: str) -> Any:
     section, name = key.split(".")
     return tree[section].get(name) if isinstance(tree.get(section), dict) else None
-
-
-def _with(tree: dict[str, Any], changes: dict[str, Any], keep: bool = False) -> dict[str, Any]:
-    """`keep` leaves the keys that are set as they are."""
-    tree = copy.deepcopy(tree)
-    for key, value in changes.items():
-        section, name = key.split(".")
-        if isinstance(tree.setdefault(section, {}), dict) and not (keep and _get(tree, key) is not None):
-            tree[section][name] = value
-    return tree

@@ -1,48 +1,58 @@
 """What the loop needs from whatever samples and trains."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from agl_ray.config import Config
-from agl_ray.llm_proxy.policy_endpoint import ProxySettings
-from agl_ray.runner.pool import WorkerSpec
-from agl_ray.runs.folder import RunFolder
+from agl_ray.llm_proxy.endpoint import ExtraRoute
+from agl_ray.llm_proxy.formats.fields import Fields, Json, check
+from agl_ray.runs.console import RunConsole
 from agl_ray.store import LightningStore
 from agl_ray.training.rl.updates import Update
-from agl_ray.types import NamedResources
-from agl_ray.types.training import Metrics, Outcome
+from agl_ray.types.training import Metrics
+
+MEMORY_FILE = "memory.json"  # in each checkpoint
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What a backend starts from."""
+class MemorySpec:
+    """An algorithm's memory: an object in a process of its own, which is saved with each checkpoint."""
 
-    config: Config
-    run: RunFolder
-    worker_spec: WorkerSpec | None
-    proxy: ProxySettings
-    store_host: str
-    resources: NamedResources  # published beside `main_llm`
-    max_context: int
+    start: Callable[[Path | None], Any]  # makes it, from a file with the text that its `dumps()` gave, if there is one
+    routes: Mapping[str, type[Fields]]  # an agent's POST to such a route calls the method of that name with the body
+    models: Mapping[str, str]  # to fetch before the run starts, by their config key
 
 
-class Remembers(Protocol):
-    async def absorb(self, step: int, outcomes: Sequence[Outcome]) -> tuple[list[list[float]], Metrics]:
-        """Takes in a step's tips and states. Returns the novelty of what each call saw."""
+class MemoryHandle(Protocol):
+    """Calls the methods of an algorithm's memory by name."""
+
+    async def read(self, method: str, *arguments: Any) -> Any: ...
+
+    async def update(self, method: str, *arguments: Any) -> Any:
+        """For a method that changes the memory. It must be safe to repeat."""
+
+
+def memory_routes(spec: MemorySpec, memory: MemoryHandle) -> dict[str, ExtraRoute]:
+    async def answer(route: str, body: Json) -> Json:
+        return await memory.read(route, check(spec.routes[route], body))
+
+    return {route: functools.partial(answer, route) for route in spec.routes}
 
 
 class Backend(Protocol):
-    @property
-    def store(self) -> LightningStore: ...
+    """Its constructor refuses a run that it cannot host, before anything costly starts."""
 
-    @property
-    def memory(self) -> Remembers | None:
-        """EMPO2's."""
+    store: LightningStore
+    memory: MemoryHandle | None
+
+    def started(self, console: RunConsole) -> AbstractContextManager[None]:
+        """Starts the components, and ends them all on the way out."""
 
     async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
-        """Runs `training` once the parts are up, and keeps them up. Raises RunError if it cannot."""
+        """Runs `training` once the components are up, and keeps them up. Raises RunError if it cannot."""
 
     async def roll_out(self) -> None:
         """Has the workers run all that is queued. It returns in a moment, and they go on."""

@@ -15,7 +15,7 @@ from agl_ray.training.rl.packs import Pack
 
 
 class Critic:
-    """The head is small, so every rank holds all of it. It starts at zero."""
+    """Predicts each token's return. The head is small, so every rank holds all of it. It starts at zero."""
 
     def __init__(self, config: Config, width: int, tree: bool, checkpoint: Path | None) -> None:
         self._share = config.critic.policy_share

@@ -1,7 +1,9 @@
 """One rank of the learner. Every rank gets the same calls, with the same arguments, in the same order."""
 
 import gc
+import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,29 +22,26 @@ from agl_ray.training.learner.costs import Costs
 from agl_ray.training.learner.critic import Critic
 from agl_ray.training.learner.meter import Meter, useful_flops
 from agl_ray.training.learner.network import Network
-from agl_ray.training.learner.objective import policy_loss
 from agl_ray.training.learner.sharding import Rank, join_ranks
 from agl_ray.training.rl.gae import with_advantages
-from agl_ray.training.rl.losses import clipped_value_loss, kl_estimate, truncated_importance
+from agl_ray.training.rl.objective import Objective, Tokens, compute_loss
 from agl_ray.training.rl.packs import Floats, Pack, Sample, samples_of
 from agl_ray.training.rl.updates import Update, combine_metrics
 from agl_ray.types.training import Metrics, Trajectory
 
-_TOKEN_MEANS = (
-    "policy/entropy",
-    "policy/clip_fraction",
-    "policy/kl",
-    "policy/masked_fraction",
-    "policy/capped_fraction",
-)
+_PackTotals = tuple[Metrics, dict[str, tuple[float, int]]]  # its losses, and the sum and count of each metric
 
 
 class Learner:
-    def __init__(self, config: Config, rank: Rank, checkpoint: Path | None = None, oom_retries: int = 0) -> None:
+    """Holds one rank's shard of the policy, the reference and the critic, and updates them from trajectories."""
+
+    def __init__(
+        self, config: Config, objective: Objective, rank: Rank, checkpoint: Path | None = None, oom_retries: int = 0
+    ) -> None:
         """`oom_retries` is how often the run's learner has run out of memory."""
-        self._config, self._rank, algorithm = config, rank, config.algorithm
+        self._config, self._objective, self._rank = config, objective, rank
         self._device, self._base = pick_device(), model_folder(config.model.name)
-        self._grammars, self._policy_loss = Grammars(self._base), policy_loss(algorithm)
+        self._grammars = Grammars(self._base)
         self.version = 0  # calls from older weights get importance weights, and say nothing of the sampler's accuracy
         self.packs_done = 0
         join_ranks(rank, self._device)
@@ -51,16 +50,14 @@ class Learner:
         self._tree = config.learner.packing == "tree" and not reason
         self.notices = [f"The learner packs flat rows, not prefix trees, for this model: {reason}."] if reason else []
         # With LoRA, the reference is the policy without its adapters.
-        frozen = algorithm.kl_coef and not self._actor.lora
-        self._reference = Network(config, "reference", self._tree) if frozen else None
-        self._kl_loss_coef = 0 if algorithm.kl_in_reward else algorithm.kl_coef
+        has_reference = (objective.needs_reference or config.algorithm.kl_coef) and not self._actor.lora
+        self._reference = Network(config, "reference", self._tree) if has_reference else None
         self.critic = None
-        if algorithm.name == "ppo":
+        if objective.critic:
             width = self.policy.model.get_output_embeddings().in_features
-            self.critic = Critic(config, width, self._tree, checkpoint and checkpoint / "critic")
-        self._networks = list(
-            filter(None, [self._actor, self._reference, self.critic.network if self.critic else None])
-        )
+            self.critic = Critic(config, width, self._tree, checkpoint / "critic" if checkpoint else None)
+        networks = self._actor, self._reference, self.critic.network if self.critic else None
+        self._networks = [network for network in networks if network]
         self._dtype = pick_dtype(config.model.precision, self._device)
         self._costs = Costs(config.learner, self._networks, self._dtype, self._device, oom_retries)
         self._meter = Meter(self._device, self._dtype, rank.count)
@@ -89,13 +86,12 @@ class Learner:
         def needs_own_logprobs(sample: Sample) -> bool:
             if self._is_stale(sample):  # a lone update reads them as it goes
                 return len(updates) > 1
-            # GSPO's clip is narrower than the rounding by which the sampler differs.
-            return algorithm.loss == "gspo" and self._is_fresh(sample)
+            return self._objective.policy.needs_own_logprobs and self._is_fresh(sample)
 
         for batch in list(batches.values()):
-            if needy := list(filter(needs_own_logprobs, self._useful(batch))):
-                (logprobs,) = self._read(needy, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
-                pairs = zip(needy, logprobs, strict=True)
+            if wanted := list(filter(needs_own_logprobs, self._useful(batch))):
+                (logprobs,) = self._read(wanted, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
+                pairs = zip(wanted, logprobs, strict=True)
                 batches = _swapped(batches, {sample: replace(sample, old_logprobs=own) for sample, own in pairs})
         return [batches[id(update)] for update in updates], metrics
 
@@ -108,7 +104,7 @@ class Learner:
         if not samples:
             return metrics | self._pass_over(_newest(every), learn=False) | {"tokens/computed": 0}
         altered = any(sample.call.temperature != 1 or sample.call.grammar for sample in samples)
-        if self._config.algorithm.name == "sft" and altered:
+        if self._objective.imitates and altered:
             # Cross-entropy is of the plain distribution, but the gap shows only in the sampler's.
             gap = self._pass_over(_newest(samples), learn=False).get("policy/logprob_gap", math.nan)
             plain = [replace(sample, call=replace(sample.call, temperature=1.0, grammar=None)) for sample in samples]
@@ -147,12 +143,10 @@ class Learner:
 
     def _is_stale(self, sample: Sample) -> bool:
         """Whether it needs importance weights. Imitation does not, and an off-policy call has its own ratio."""
-        return (
-            sample.call.version < self.version and not sample.call.off_policy and self._config.algorithm.name != "sft"
-        )
+        return sample.call.version < self.version and not sample.call.off_policy and not self._objective.imitates
 
     def _useful(self, samples: Sequence[Sample]) -> list[Sample]:
-        return [sample for sample in samples if self._config.algorithm.computes_every_rollout or sample.advantage]
+        return [sample for sample in samples if self._objective.computes_every_rollout or sample.advantage]
 
     def _update(self, samples: Sequence[Sample]) -> Metrics:
         """`train/updated` is 0 if the policy had no gradient, or no finite one."""
@@ -174,69 +168,64 @@ class Learner:
         return {key: value for key, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
     def _pass_over(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
+        """Runs this rank's packs. The metrics are those of all ranks."""
         packs = self._plan(samples)
-        sums = torch.zeros(5 + len(_TOKEN_MEANS), dtype=torch.float64)
+        every_pack = [pack for of_rank in packs for pack in of_rank]
         with torch.set_grad_enabled(learn), self._meter.timing("forward_backward"):
-            for pack in packs[self._rank.index]:
-                sums += self._run_pack(pack)
-            dist.all_reduce(sums)
-        if learn:
-            self._meter.count_packs([self._costs.recomputed_blocks(pack) for of_rank in packs for pack in of_rank])
-        if learn and not self._warming_up:
-            self._meter.flops += useful_flops(self.policy, samples)
-        if learn and self.critic and self.critic.network:
-            self._meter.flops += useful_flops(self.critic.network.module, samples, head=False)
-        loss, value_loss, tokens, fresh_tokens, gap, *totals = sums.tolist()
-        nodes = sum(pack.nodes for of_rank in packs for pack in of_rank)
-        metrics: Metrics = {"tokens/computed": nodes, "train/loss": loss} if learn else {}
-        if tokens:
-            metrics |= {key: total / tokens for key, total in zip(_TOKEN_MEANS, totals, strict=True)}
-        if fresh_tokens:
-            metrics["policy/logprob_gap"] = gap / fresh_tokens
-        if learn and self.critic:
-            metrics["critic/loss"] = value_loss
-        if not self._kl_loss_coef:
-            metrics.pop("policy/kl", None)
+            losses, metrics = _totals_over_ranks([self._run_pack(pack) for pack in packs[self._rank.index]])
         if not any(sample.call.off_policy for sample in samples):
             metrics.pop("policy/masked_fraction", None)
         if not any(map(self._is_stale, samples)):
             metrics.pop("policy/capped_fraction", None)
-        return metrics
+        if not learn:
+            return metrics
 
-    def _run_pack(self, pack: Pack) -> Tensor:
-        """Adds the pack's gradient. Returns its losses, and the sums over its tokens that `_pass_over` unpacks."""
-        algorithm, targets = self._config.algorithm, pack.targets
+        self._meter.count_packs([self._costs.recomputed_blocks(pack) for pack in every_pack])
+        if not self._warming_up:
+            self._meter.flops += useful_flops(self.policy, samples)
+        if self.critic and self.critic.network:
+            self._meter.flops += useful_flops(self.critic.network.module, samples, head=False)
+        return {"tokens/computed": sum(pack.nodes for pack in every_pack), **losses, **metrics}
+
+    def _run_pack(self, pack: Pack) -> _PackTotals:
+        """Adds the pack's gradient."""
         for network in self._networks:
             network.module.recomputed_blocks = self._costs.recomputed_blocks(pack)
-        old, advantages, weights = map(self._tensor, (targets.old_logprobs, targets.advantages, targets.weights))
-        owners, masks = self._tensor(targets.owners), self._masks(pack)
-        reference = self._reference_logprobs(pack, masks) if self._kl_loss_coef else None
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
-            logprobs, entropies, hidden = self.policy(pack, masks)
-        entropies = entropies if algorithm.entropy_coef else entropies.detach()
-
-        def tokens_of(holds: Callable[[Sample], bool]) -> Tensor:
-            return self._tensor(np.array(list(map(holds, targets.samples))))[owners]
-
-        masked = tokens_of(lambda each: each.call.off_policy) & (logprobs < (algorithm.off_policy_floor or -math.inf))
-        stale, sampled = tokens_of(self._is_stale), self._tensor(targets.sampled_logprobs)
-        old = torch.where(stale & tokens_of(lambda each: each.old_logprobs is None), logprobs.detach(), old)
-        importance, capped = truncated_importance(torch.where(stale, old, sampled), sampled, algorithm.importance_cap)
-        losses, clipped = self._policy_loss(logprobs, old, advantages * ~masked, owners)
-        kl = torch.zeros_like(logprobs) if reference is None else kl_estimate(logprobs, reference)
-        loss = (weights * (importance * losses + self._kl_loss_coef * kl - algorithm.entropy_coef * entropies)).sum()
-        value_loss = torch.zeros_like(loss)
-        if self.critic:
-            goals = self._tensor(targets.old_values), self._tensor(targets.returns), self._config.critic.clip
-            value_loss = (weights * clipped_value_loss(self.critic.values(pack, hidden), *goals)).sum()
+        losses, metrics = compute_loss(self._objective, self._forward(pack), self._config.algorithm)
         if torch.is_grad_enabled():
             # FSDP averages over ranks, but the weights already make it a mean.
-            ((loss + value_loss) * self._rank.count).backward()
-        fresh = tokens_of(self._is_fresh)
-        gaps = fresh * (logprobs - sampled).abs()
+            (torch.stack(list(losses.values())).sum() * self._rank.count).backward()
         self.packs_done += 1
-        per_token = torch.stack([torch.ones_like(kl), fresh, gaps, entropies, clipped, kl, masked, capped])
-        return torch.cat([loss[None], value_loss[None], per_token[:, weights > 0].sum(1)]).detach().cpu()
+        sums = {name: (float(values.detach().sum()), len(values)) for name, values in metrics.items()}
+        return {name: loss.item() for name, loss in losses.items()}, sums
+
+    def _forward(self, pack: Pack) -> Tokens:
+        targets, masks = pack.targets, self._masks(pack)
+        reference = self._reference_logprobs(pack, masks) if self._objective.needs_reference else None
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
+            logprobs, entropies, hidden = self.policy(pack, masks)
+
+        def tokens_where(holds: Callable[[Sample], bool]) -> Tensor:
+            return self._tensor(np.array(list(map(holds, targets.samples)))[targets.owners])
+
+        # A step of one update needs no pass for the old logprobs of stale calls: these are they.
+        is_own_baseline = tokens_where(lambda sample: self._is_stale(sample) and sample.old_logprobs is None)
+        return Tokens(
+            logprobs=logprobs,
+            old_logprobs=torch.where(is_own_baseline, logprobs.detach(), self._tensor(targets.old_logprobs)),
+            sampled_logprobs=self._tensor(targets.sampled_logprobs),
+            reference_logprobs=reference,
+            entropies=entropies,
+            advantages=self._tensor(targets.advantages),
+            weights=self._tensor(targets.weights),
+            calls=self._tensor(targets.owners),
+            values=self.critic.values(pack, hidden) if self.critic else None,
+            old_values=self._tensor(targets.old_values),
+            returns=self._tensor(targets.returns),
+            is_fresh=tokens_where(self._is_fresh),
+            is_stale=tokens_where(self._is_stale),
+            is_off_policy=tokens_where(lambda sample: sample.call.off_policy),
+        )
 
     @torch.no_grad()
     def _read(self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]]) -> list[list[Floats]]:
@@ -289,7 +278,7 @@ class Learner:
         calls = [sample.call for sample in pack.targets.samples]
         if not any(call.grammar for call in calls):
             return None
-        width = -(-self.policy.config.vocab_size // 8)
+        width = math.ceil(self.policy.config.vocab_size / 8)
         rows = [
             self._grammars.masks(call.grammar, call.output_ids)[:, :width]
             if call.grammar
@@ -300,6 +289,20 @@ class Learner:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def _totals_over_ranks(of_packs: list[_PackTotals]) -> tuple[Metrics, Metrics]:
+    """The sum of each loss, and the mean of each metric that has values."""
+    of_ranks = [of_packs] * dist.get_world_size()
+    dist.all_gather_object(of_ranks, of_packs)
+    losses, sums, counts = defaultdict[str, float](float), defaultdict[str, float](float), Counter[str]()
+    for own_losses, own_metrics in itertools.chain(*of_ranks):
+        for name, loss in own_losses.items():
+            losses[name] += loss
+        for name, (total, count) in own_metrics.items():
+            sums[name] += total
+            counts[name] += count
+    return losses, {name: sums[name] / count for name, count in counts.items() if count}
 
 
 def _swapped(batches: dict[int, list[Sample]], changed: Mapping[Sample, Sample]) -> dict[int, list[Sample]]:

@@ -1,7 +1,11 @@
 """Losses of single tokens. Every argument and result has the shape [tokens]."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the driver declares these losses, and only the learner needs torch
+    from torch import Tensor
 
 _MAX_LOG_RATIO = 20.0
 
@@ -12,8 +16,8 @@ def clipped_policy_loss(
     """PPO's clipped loss, capped where the advantage is negative. Also says which tokens a clip reached."""
     ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
     unclipped = -advantages * ratio
-    loss = torch.maximum(unclipped, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
-    loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
+    loss = unclipped.maximum(-advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
+    loss = loss.minimum(-advantages * dual_clip).where(advantages < 0, loss)
     return loss, loss != unclipped
 
 
@@ -43,7 +47,7 @@ def truncated_importance(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: fl
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     near = values.clamp(old_values - clip, old_values + clip)
-    return 0.5 * torch.maximum((values - returns) ** 2, (near - returns) ** 2)
+    return 0.5 * ((values - returns) ** 2).maximum((near - returns) ** 2)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

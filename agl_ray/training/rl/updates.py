@@ -3,8 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from agl_ray.training.rl.advantages import Advantages
-from agl_ray.types.training import Credit, Metrics
+from agl_ray.types.training import Advantages, Credit, Metrics
 
 Update = dict[str, Credit]  # by rollout id
 

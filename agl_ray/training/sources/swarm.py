@@ -1,22 +1,19 @@
-"""A step's rollouts when swarm clients bring them: wait until there are enough, and take them."""
+"""Batches of the episodes that swarm clients bring."""
 
 import asyncio
 import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from agl_ray.config import Config
-from agl_ray.runs import scores
-from agl_ray.runs.console import RunConsole, describe_step
-from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.console import describe_step
 from agl_ray.store import LightningStore
-from agl_ray.training.backends.base import Backend
-from agl_ray.training.batches import Batches
-from agl_ray.training.context import Step
-from agl_ray.types import Dataset, RolloutMode
-from agl_ray.types.episodes import BatchRule, Pool
-from agl_ray.types.training import Group
+from agl_ray.training.context import RunContext
+from agl_ray.training.sources import BatchSource
+from agl_ray.training.sources.selection import BatchRule
+from agl_ray.training.step import Step
+from agl_ray.types import RolloutMode
+from agl_ray.types.episodes import EpisodePool
+from agl_ray.types.training import Group, Metrics, outcomes_of
 
 _POLL_S = 0.2
 _EVALUATION_OVER_S = 2.0
@@ -37,109 +34,115 @@ class ServedRun:
     rule: BatchRule
     eval_mode: RolloutMode  # "test" if "val" is taken by the run's own validation
 
+    async def pool(self) -> EpisodePool:
+        return await self.store.get_episode_pool(self.run_id)
+
+    async def claim(
+        self, client_id: str, claim_id: str, key_digest: str, mode: RolloutMode, idle_s: float
+    ) -> str | None:
+        """The rollout id of a new episode, or None if there is no room now. Callers must take turns."""
+        pool = await self.pool()
+        version = pool.version if self.rule.has_room(pool) else None
+        return await self.store.claim_episode(self.run_id, client_id, claim_id, key_digest, mode, idle_s, version)
+
+    async def take_batch(self, step: int, agent_match: str | None) -> None:
+        chosen, passed_over = self.rule.choose(await self.pool(), await self.store.get_ended_episodes(self.run_id))
+        await self.store.take_episodes(self.run_id, step, chosen, passed_over, agent_match)
+
 
 @dataclass
 class SwarmState:
-    """Where the loop meets the server that clients talk to, on another thread."""
+    """What the loop shares with the server that clients talk to, on another thread."""
 
-    opening: ServedRun | None = None
+    run: ServedRun | None = None  # None while it starts or stops
     closing: threading.Event = field(default_factory=threading.Event)  # ends the run after the step being learned
 
 
-class Episodes(Batches):
-    def __init__(
-        self,
-        config: Config,
-        run: RunFolder,
-        backend: Backend,
-        console: RunConsole,
-        val_tasks: Dataset[Any] | None,
-        state: SwarmState,
-        stopping: threading.Event | None = None,
-    ) -> None:
-        super().__init__(config, run, backend, console, (), val_tasks, stopping=stopping)
-        swarm, train = config.swarm, config.train
-        sizes = train.batch_size, config.algorithm.group_size
-        self._rule = BatchRule(*sizes, swarm.batch_until, swarm.max_episodes, swarm.quiet_s, train.steps)
-        self._eval_mode: RolloutMode = "test" if self.validates else "val"
-        self._store, self._state = backend.store, state
-        self._clocks_run = False
-        state.opening = ServedRun(
-            backend.store, run.id, run.path, run.url_of("proxy") or "", self._rule, self._eval_mode
-        )
+class SwarmSource(BatchSource):
+    """Waits until the clients have brought enough episodes, and takes them."""
 
-        console.say(f"Ready for episodes: {sizes[0]} tasks a step, {sizes[1]} episodes of each.")
+    def __init__(self, context: RunContext, state: SwarmState) -> None:
+        config, run = context.config, context.run
+        swarm, train, group_size = config.swarm, config.train, config.algorithm.group_size
+        self._context, self._store, self._console, self._state = context, context.store, context.console, state
+        self._rule = BatchRule(
+            train.batch_size, group_size, swarm.batch_until, swarm.max_episodes, swarm.quiet_s, train.steps
+        )
+        eval_mode: RolloutMode = "val" if context.val_tasks is None else "test"
+        self._run = state.run = ServedRun(
+            self._store, run.id, run.path, run.url_of("proxy") or "", self._rule, eval_mode
+        )
+        self._clocks_run = False
+        self._console.say(f"Ready for episodes: {train.batch_size} tasks a step, {group_size} episodes of each.")
 
     def close(self) -> None:
-        """Before the backend goes, so that no request is sent into the void."""
-        self._state.opening = None
+        """Call it before the backend goes, so that the server sends no more requests there."""
+        self._state.run = None
 
-    async def sample(self, step: Step) -> list[Group] | None:
-        if self._stopping.is_set():
-            return None
+    async def next_batch(self, step: Step) -> list[Group] | None:
+        run_id, review = self._run.run_id, self._context.review
         if not self._clocks_run:
-            await self._store.restart_idle_clocks(self._run_id)
+            await self._store.restart_idle_clocks(run_id)
             self._clocks_run = True
         with step.phase("sample"):
-            if not await self._store.count_batch(self._run_id, step.number, "train"):
+            if not await self._store.count_batch(run_id, step.number, "train"):
                 if not await self._wait_for_batch(step):
                     return None
-                await self._store.take_episodes(
-                    self._run_id, step.number, self._rule, self._config.algorithm.agent_match
-                )
-            groups = await self._store.get_groups(self._run_id, step.number, "train")
-        await self._count_notices(step, "train")
-        self._explain(step, "train", scores.outcomes_of(groups))
-        ended = _without_lost(trained := self._scored(step, groups))
-        outcomes = scores.outcomes_of(ended)
-        abandoned = len(scores.outcomes_of(trained)) - len(outcomes)
+                await self._run.take_batch(step.number, self._context.config.algorithm.agent_match)
+            groups = await self._store.get_groups(run_id, step.number, "train")
+        await review.check(step, "train", groups, may_stop=False)
+        trained = review.score_training(step, groups)
+        ended = _without_lost(trained)
+        outcomes = outcomes_of(ended)
+        abandoned = len(outcomes_of(trained)) - len(outcomes)
         step.metrics |= {
             "episodes/abandoned": abandoned,
             "episodes/stale": sum(each.oldest_version not in (None, step.number - 1) for each in outcomes),
             "groups/short": sum(len(group.outcomes) < self._rule.group_size for group in ended),
         }
-        step.metrics |= await self._logged(step.number, "train")
+        step.metrics |= await self._logged_by_clients(step.number, "train")
         if abandoned:
             self._console.warn_once("abandoned", f"{abandoned} episodes expired or were aborted (episodes/abandoned).")
         return ended
 
-    async def _wait_for_batch(self, step: Step) -> bool:
-        """False if the run is told to stop first."""
-        while not self._stopping.is_set():
-            closing = self._state.closing.is_set()
-            pool = await self._store.get_pool(self._run_id, self._rule)
-            if pool.evaluated and (closing or pool.full or pool.quiet_s > _EVALUATION_OVER_S):
-                await self.report_evaluations()
-            self._show(step, pool)
-            if closing or pool.full:
-                return bool(pool.full)
-            await asyncio.sleep(_POLL_S)
-        return False
-
-    def _show(self, step: Step, pool: Pool) -> None:
-        groups = f"{pool.groups}/{self._rule.batch_size} groups"
-        self._console.activity(f"step {step.number}: {groups}, {pool.open} episodes open")
-        if pool.unusable:
-            self._console.warn_once(
-                "unusable",
-                "An episode ended without a reward, or without a call to train on. It is not trained on.",
-            )
-        if why := _SHORT_BATCHES.get(pool.full or ""):
-            self._console.warn_once(why, f"Step {step.number} went ahead with {groups}: {why}.")
-
     async def report_evaluations(self) -> None:
-        for number in await self._store.take_evaluations(self._run_id):
-            step = Step(number, self._store, self._folder, self._console)
-            groups = await self._store.get_groups(self._run_id, number, self._eval_mode)
-            metrics = scores.val_metrics(groups, self._floor(step, self._eval_mode, groups), self._eval_mode)
-            metrics[f"{self._eval_mode}/abandoned"] = metrics[f"{self._eval_mode}/lost"]
-            await self._count_notices(step, self._eval_mode)
-            step.metrics = metrics | await self._logged(number, self._eval_mode)
+        """Adds the scores of the evaluation episodes that have ended to the steps whose weights they ran on."""
+        run_id, mode, review = self._run.run_id, self._run.eval_mode, self._context.review
+        for number in await self._store.take_evaluations(run_id):
+            step = self._context.step(number)
+            metrics = review.validation_metrics(step, mode, await self._store.get_groups(run_id, number, mode))
+            metrics[f"{mode}/abandoned"] = metrics[f"{mode}/lost"]
+            await review.count_notices(step, mode)
+            step.metrics = metrics | await self._logged_by_clients(number, mode)
             await step.amend()
             self._console.say(describe_step({"step": number} | metrics, self._rule.last_step))
 
-    async def _logged(self, step: int, mode: RolloutMode) -> dict[str, float]:
-        means = await self._store.get_episode_metrics(self._run_id, step, mode)
+    async def _wait_for_batch(self, step: Step) -> bool:
+        """False if the run is told to stop first."""
+        while not self._context.stopping.is_set():
+            closing = self._state.closing.is_set()
+            pool = await self._run.pool()
+            is_ready = self._rule.why_ready(pool) is not None
+            if pool.evaluated and (closing or is_ready or pool.quiet_s > _EVALUATION_OVER_S):
+                await self.report_evaluations()
+            self._show(step, pool)
+            if closing or is_ready:
+                return is_ready
+            await asyncio.sleep(_POLL_S)
+        return False
+
+    def _show(self, step: Step, pool: EpisodePool) -> None:
+        groups = f"{self._rule.whole_groups(pool)}/{self._rule.batch_size} groups"
+        self._console.activity(f"step {step.number}: {groups}, {pool.open} episodes open")
+        if pool.unusable:
+            self._console.warn_once(
+                "unusable", "An episode ended without a reward, or without a call to train on. It is not trained on."
+            )
+        if why := _SHORT_BATCHES.get(self._rule.why_ready(pool) or ""):
+            self._console.warn_once(why, f"Step {step.number} went ahead with {groups}: {why}.")
+
+    async def _logged_by_clients(self, step: int, mode: RolloutMode) -> Metrics:
+        means = await self._store.get_episode_metrics(self._run.run_id, step, mode)
         return {f"agent/{mode}/{name}": mean for name, mean in means.items()}
 
 

@@ -1,29 +1,141 @@
-"""Which tasks a step trains on. It depends only on the step and the seed, so a resume needs no cursor."""
+"""Batches made from a data set: rollouts of its tasks, or its conversations as given."""
 
-import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
+from agl_ray.config import Config
+from agl_ray.runs import scores
+from agl_ray.store import LightningStore
+from agl_ray.training.context import RunContext, StopRequested, queue_settings
+from agl_ray.training.sources import BatchSource
+from agl_ray.training.sources.selection import choose_groups, refill_tasks, steps_to_queue, tasks_of_step
+from agl_ray.training.step import Step
+from agl_ray.types import Dataset, InputError
+from agl_ray.types.training import Group, GroupBuffer, differ, scored
 
-from agl_ray.types import Dataset
-
-
-def tasks_of_step(tasks: Dataset[Any], step: int, batch_size: int, seed: int | None) -> list[Any]:
-    """Steps count from 1. Each epoch takes every task once, in a new order; a batch may span two epochs.
-
-    Without a seed, the order is the given one.
-    """
-    places = (divmod(place, len(tasks)) for place in range((step - 1) * batch_size, step * batch_size))
-    return [tasks[index if seed is None else int(_shuffle(len(tasks), seed, epoch)[index])] for epoch, index in places]
-
-
-def refill_tasks(tasks: Dataset[Any], step: int, had: int, count: int, seed: int) -> list[Any]:
-    """More tasks for a step that has had `had`. They are drawn at random, so that later steps keep theirs."""
-    return [tasks[int(index)] for index in np.random.RandomState([seed, step, had]).randint(len(tasks), size=count)]
+if TYPE_CHECKING:
+    from agl_ray.model.chat import ChatCodec
 
 
-@functools.lru_cache(maxsize=2)
-def _shuffle(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    # RandomState, because its stream is frozen across numpy releases.
-    return np.random.RandomState([seed, epoch]).permutation(count)
+class TaskSource(BatchSource):
+    """Has the workers run a group of rollouts for each of a step's tasks."""
+
+    def __init__(self, context: RunContext, tasks: Dataset[Any], prepare_task: Callable[[Any, int], Any]) -> None:
+        self._context, self._config, self._tasks, self._prepare_task = context, context.config, tasks, prepare_task
+
+    async def next_batch(self, step: Step) -> list[Group] | None:
+        review = self._context.review
+        try:
+            with step.phase("sample"):
+                await self._take_groups(step)
+                groups = await self._refill(step, await self._context.finished_batch(step, "train"))
+                await review.check(step, "train", groups)
+        except StopRequested:
+            return None
+        step.metrics |= scores.staleness_metrics(groups, step.number)
+        groups = review.score_training(step, groups)
+        return self._most_informative(step, groups) if self._config.algorithm.refill_rounds else groups
+
+    async def _take_groups(self, step: Step) -> None:
+        """Queues as far ahead as `train.max_staleness` allows, and takes the first groups that finish."""
+        context, train, number = self._context, self._config.train, step.number
+        if await context.store.get_steps(context.run_id, number):
+            return  # the step is replayed, and nothing new may be sampled from its old weights
+        while True:
+            buffer = await take_finished_groups(
+                context.store, context.run_id, number, train.batch_size, train.max_staleness
+            )
+            for ahead in steps_to_queue(
+                buffer, number, min(number + train.max_staleness, train.steps), train.batch_size
+            ):
+                tasks = [self._prepare_task(task, ahead) for task in tasks_for(self._config, self._tasks, ahead)]
+                group_size = self._config.algorithm.group_size
+                await context.store.queue_groups(
+                    context.run_id, ahead, tasks, group_size, *queue_settings(self._config)
+                )
+            if buffer.is_taken:
+                break
+            finished = sum(group.is_finished for group in buffer.waiting)
+            await context.roll_out(f"step {number}: {finished}/{train.batch_size} groups")
+        if buffer.dropped or train.max_staleness:
+            step.metrics["groups/stale"] = buffer.dropped
+
+    async def _refill(self, step: Step, groups: list[Group]) -> list[Group]:
+        """Samples further tasks until enough groups have unequal rewards, within `algorithm.refill_rounds`."""
+        size, algorithm = self._config.train.batch_size, self._config.algorithm
+        while len(groups) < size * (1 + algorithm.refill_rounds):
+            trained = self._context.review.with_failure_rewards(step, groups)
+            if len(_informative(trained)) >= size or not any(map(scored, trained)):
+                break
+            more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)
+            tasks = [self._prepare_task(task, step.number) for task in more]
+            groups = await self._context.run_batch(step, "train", tasks, algorithm.group_size, after=len(groups))
+        return groups
+
+    def _most_informative(self, step: Step, groups: list[Group]) -> list[Group]:
+        """The first batch of groups whose rewards differ. With none, all: the learner then says why it did nothing."""
+        size, informative = self._config.train.batch_size, _informative(groups)
+        step.metrics |= {"groups/refilled": len(groups) - size, "groups/surplus": max(0, len(informative) - size)}
+        if len(informative) < size:
+            step.console.warn_once(
+                "refill",
+                f"Step {step.number} has only {len(informative)} of {size} groups whose rewards differ, "
+                f"after sampling {len(groups)}, as many as algorithm.refill_rounds allows.",
+            )
+        return (informative or groups)[:size]
+
+
+class DemonstrationSource(BatchSource):
+    """Stores each conversation as a rollout that has earned 1. Nothing is sampled."""
+
+    def __init__(self, context: RunContext, conversations: Dataset[Any], codec: "ChatCodec") -> None:
+        self._context, self._conversations, self._codec = context, conversations, codec
+
+    async def next_batch(self, step: Step) -> list[Group]:
+        context = self._context
+        with step.phase("sample"):
+            given = tasks_for(context.config, self._conversations, step.number)
+            step.metrics["conversations/given"] = len(given)
+            return await add_demonstrations(context.store, context.run_id, step.number, given, self._codec)
+
+
+def tasks_for(config: Config, tasks: Dataset[Any], step: int) -> list[Any]:
+    return tasks_of_step(tasks, step, config.train.batch_size, config.run.seed if config.train.shuffle else None)
+
+
+async def take_finished_groups(
+    store: LightningStore, run_id: str, step: int, size: int, max_staleness: int
+) -> GroupBuffer:
+    """Gives the step its batch if enough groups have finished, and drops the stale ones. Safe to repeat."""
+    buffer = await store.get_group_buffer(run_id, step)
+    if buffer.is_taken:
+        return buffer
+    chosen, stale = choose_groups(buffer.waiting, size, oldest_allowed=step - 1 - max_staleness)
+    return await store.take_groups(run_id, step, chosen, stale) if chosen or stale else buffer
+
+
+async def add_demonstrations(
+    store: LightningStore, run_id: str, step: int, conversations: Sequence[Any], codec: "ChatCodec"
+) -> list[Group]:
+    from agl_ray.model.chat.conversations import as_calls
+
+    await store.add_given_batch(run_id, step, [(each, as_calls(codec, each)) for each in conversations])
+    return [replace(group, is_demonstration=True) for group in await store.get_groups(run_id, step, "train")]
+
+
+def check_demonstrations(conversations: Dataset[Any], codec: "ChatCodec") -> None:
+    from agl_ray.model.chat.conversations import as_calls
+
+    for index in range(len(conversations)):
+        conversation = conversations[index]
+        try:
+            as_calls(codec, conversation)
+            if "rollout_id" in conversation and conversation.get("mode") in ("val", "test"):
+                raise ValueError("it is from a validation, which must stay unseen. Export the chats again")
+        except ValueError as error:
+            raise InputError(f"data.train: conversation {index + 1} cannot be used: {error}.") from None
+
+
+def _informative(groups: list[Group]) -> list[Group]:
+    return [group for group in groups if differ([each.reward or 0.0 for each in scored(group)])]

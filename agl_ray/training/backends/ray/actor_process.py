@@ -28,7 +28,7 @@ def take_cores(sharers: int) -> None:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what a process has freed. The parts take turns, so each hands it back as its turn ends."""
+    """glibc keeps what a process has freed. The components take turns, so each hands it back as its turn ends."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

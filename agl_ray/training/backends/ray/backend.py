@@ -1,11 +1,13 @@
-"""The Ray backend: starts the parts, and carries out the loop's requests on them."""
+"""The Ray backend: starts the components, and carries out the loop's requests on them."""
 
 import asyncio
 import functools
 import shutil
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.util.metrics import Gauge
@@ -15,52 +17,23 @@ from agl_ray.model.files import has_weights, model_folder
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
-from agl_ray.training.backends.base import Plan
-from agl_ray.training.backends.ray.components import Components
+from agl_ray.store import LightningStore
+from agl_ray.training.backends.base import MemoryHandle
+from agl_ray.training.backends.ray.components import Components, SentToActors
 from agl_ray.training.backends.ray.context import ActorContext
 from agl_ray.training.backends.ray.errors import as_run_error
-from agl_ray.training.backends.ray.pickling import PickledWorkerSpec
-from agl_ray.training.backends.ray.placement import Layout, check_engine, fit_to_cluster, release, reserve
+from agl_ray.training.backends.ray.placement import check_engine, fit_to_cluster, release, reserve
 from agl_ray.training.backends.ray.runtime_env import check_runtime_env, keep_uploaded
 from agl_ray.training.backends.ray.sampler import LEARNER_HAS_GPU, Sampler
 from agl_ray.training.backends.ray.session import joins_a_cluster, ray_session
 from agl_ray.training.backends.ray.watchdog import Deaths, Watchdog, on_node
 from agl_ray.training.rl.updates import Update
+from agl_ray.training.spec import RunSpec
 from agl_ray.types import InputError
 from agl_ray.types.calls import Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import url_of
-
-
-@contextmanager
-def ray_backend(plan: Plan, console: RunConsole) -> Iterator["RayBackend"]:
-    """Everything that is started here ends here: the actors go with their placement groups."""
-    config = plan.config
-    with ExitStack() as stack:
-        stack.enter_context(as_run_error("A part of the run"))
-        console.activity("starting Ray")
-        own_cluster = stack.enter_context(ray_session())
-        export_to_prometheus(plan.run)
-        context = ActorContext.of(plan.run, config.model.name)
-        sampler = Sampler(context, config.sampler.replicas)
-        stack.callback(sampler.close)
-        if not own_cluster:
-            sampler.delete()  # what a killed driver left would hold resources
-            release(context.tag)
-            _clear_nodes(context)
-            stack.callback(_clear_nodes, context)
-        layout = fit_to_cluster(config)
-        console.say(f"{layout.describe(config)} Loading it can take a minute or two.")
-        console.activity("loading the model")
-        groups = stack.enter_context(reserve(config, layout, f"{context.tag}-{context.launch}"))
-        deaths = Deaths(plan.run, console)
-        parts = Components(plan, context, layout, groups, deaths, console, own_cluster)
-        stack.callback(parts.end)
-        if not own_cluster:
-            stack.callback(sampler.delete)  # a Serve app outlives its job
-        stack.callback(console.activity, "stopping")
-        yield RayBackend(plan, layout, parts, sampler, deaths, console)
 
 
 def _clear_nodes(context: ActorContext) -> None:
@@ -72,25 +45,72 @@ def _clear_nodes(context: ActorContext) -> None:
 
 
 class RayBackend:
-    def __init__(
-        self, plan: Plan, layout: Layout, parts: Components, sampler: Sampler, deaths: Deaths, console: RunConsole
-    ) -> None:
-        self.store, self.memory = parts.store, parts.memory
-        self._plan, self._config, self._run, self._layout = plan, plan.config, plan.run, layout
-        self._parts, self._learners, self._workers, self._sampler = parts, parts.learners, parts.workers, sampler
-        self._deaths, self._console = deaths, console
+    """Store, proxy, workers and learner are actors in placement groups, and the sampler is a Serve app."""
+
+    store: LightningStore
+    memory: MemoryHandle | None
+
+    def __init__(self, spec: RunSpec, run: RunFolder) -> None:
+        """Refuses what it can before Ray starts. The weights are fetched last."""
+        self._spec, self._config, self._run = spec, spec.config, run
+        check_engine(self._config)
+        check_runtime_env(self._config.rollout.runtime_env or {})
+        if spec.worker and not isinstance(spec.worker.runner, LitAgentRunner):
+            raise InputError("runner: training on Ray needs a LitAgentRunner. Start any other as an outside runner.")
+        self._sent = SentToActors.of(spec)
+        folder = model_folder(self._config.model.name, weights=False)
+        if not has_weights(folder) and _is_one_machine():
+            from agl_ray.model.size import check_fits
+
+            check_fits(folder, self._config)
+        model_folder(self._config.model.name)
         self._updated, self._version = False, 0
         self._served: list[str | None] = [None]  # the paths of the weights that have been published, oldest first
+
+    @contextmanager
+    def started(self, console: RunConsole) -> Iterator[None]:
+        """Everything that is started here ends here: the actors go with their placement groups."""
+        config, self._console, self._began = self._config, console, time.monotonic()
+        with ExitStack() as stack:
+            stack.enter_context(as_run_error("A component of the run"))
+            console.activity("starting Ray")
+            own_cluster = stack.enter_context(ray_session())
+            export_to_prometheus(self._run)
+            context = ActorContext.of(self._run, config.model.name)
+            self._sampler = Sampler(context, config.sampler.replicas)
+            stack.callback(self._sampler.close)
+            if not own_cluster:
+                self._sampler.delete()  # what a killed driver left would hold resources
+                release(context.tag)
+                _clear_nodes(context)
+                stack.callback(_clear_nodes, context)
+            self._layout = fit_to_cluster(config)
+            console.say(self._layout.describe(config))
+            groups = stack.enter_context(reserve(config, self._layout, f"{context.tag}-{context.launch}"))
+            self._deaths = Deaths(self._run, console)
+            self._components = Components(
+                self._spec, self._sent, context, self._layout, groups, self._deaths, console, own_cluster
+            )
+            self.store, self.memory = self._components.store, self._components.memory
+            self._learners, self._workers = self._components.learners, self._components.workers
+            stack.callback(self._components.end)
+            if not own_cluster:
+                stack.callback(self._sampler.delete)  # a Serve app outlives its job
+            stack.callback(console.activity, "stopping")
+            yield
 
     async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
         async def start_and_train() -> None:
             await self._start()
             await training()
 
-        watchers = [Watchdog(self._run, self._config.run, self._deaths, self._console).watch(), self._workers.tend()]
-        watchers.append(keep_uploaded(self._parts.environment))
+        watchers = [
+            Watchdog(self._run, self._config.run, self._deaths, self._console).watch(),
+            self._workers.keep_running(),
+        ]
+        watchers.append(keep_uploaded(self._components.environment))
         if not self._layout.shares_gpus:  # there it can come back only in its own turn
-            watchers.append(self._learners.tend())
+            watchers.append(self._learners.keep_running())
         main, *others = map(asyncio.ensure_future, [start_and_train(), *watchers])
         try:
             for next_to_end in asyncio.as_completed([main, *others]):
@@ -105,10 +125,10 @@ class RayBackend:
     async def _start(self) -> None:
         if self._layout.shares_gpus:  # the sampler measures the free memory as it starts
             await self._learners.call("offload")
-        deployed = self._sampler.deploy(self._plan, self._layout, self._parts.groups.main)
-        await asyncio.gather(deployed, self._parts.ready())
-        llm = policy_resource(self._config, await self._parts.proxies.driver_node_url())
-        await self.store.update_resources(self._run.id, {"main_llm": llm} | self._plan.resources)
+        deployed = self._sampler.deploy(self._spec, self._layout, self._components.groups.main)
+        await self._wait_until_up({"sampler": deployed, **self._components.ready()})
+        llm = policy_resource(self._config, await self._components.proxies.driver_node_url())
+        await self.store.update_resources(self._run.id, {"main_llm": llm} | self._spec.resources)
         if resumed_at := self._run.checkpoints.newest_step():
             await self._hand_device_to_learner()
             self._updated = True
@@ -117,11 +137,21 @@ class RayBackend:
             for notice in notices:
                 self._console.warn_once(notice, notice)
 
+    async def _wait_until_up(self, components: Mapping[str, Awaitable[Any]]) -> None:
+        pending = {asyncio.ensure_future(ready): name for name, ready in components.items()}
+        while pending:
+            self._console.starting(list(pending.values()), time.monotonic() - self._began)
+            done, _ = await asyncio.wait(pending, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)  # raises the error of one that could not start
+            pending = {task: name for task, name in pending.items() if task not in done}
+
     async def roll_out(self) -> None:
         await self._workers.roll_out()
 
     async def take_times(self) -> Metrics:
-        replicas, store = await asyncio.gather(self._sampler.tell_all("take_times"), self._parts.take_store_times())
+        replicas, store = await asyncio.gather(
+            self._sampler.tell_all("take_times"), self._components.take_store_times()
+        )
         return max(replicas, key=lambda times: times["time/sampler_s"], default={}) | store
 
     async def learn(self, updates: Sequence[Update]) -> Metrics:
@@ -135,8 +165,8 @@ class RayBackend:
     async def save(self, folder: Path) -> None:
         await self._hand_device_to_learner()
         await self._learners.write("save", folder)
-        if self.memory:
-            await self.memory.save(folder)
+        if self._components.memory:
+            await self._components.memory.save(folder)
 
     async def publish(self, version: int) -> None:
         if self._updated:
@@ -150,7 +180,7 @@ class RayBackend:
             await self._broadcast(weights)
         await self.store.publish_weights(self._run.id, weights)
         await self._sampler.tell_all("serve", weights)
-        # The ones before stay for a request that was already on its way to a restarted replica.
+        # Earlier weights stay for a request that was already on its way to a restarted replica.
         kept = 2 + self._config.train.max_staleness
         for path in filter(None, self._served[:-kept]):
             shutil.rmtree(path, ignore_errors=True)
@@ -178,23 +208,6 @@ class RayBackend:
         if self._layout.shares_gpus:
             held.touch()
             await self._learners.call("onload")
-
-
-def check_before_ray(plan: Plan) -> None:
-    check_engine(plan.config)
-    check_runtime_env(plan.config.rollout.runtime_env or {})
-    if plan.worker_spec:
-        if not isinstance(plan.worker_spec.runner, LitAgentRunner):
-            raise InputError("runner: training on Ray needs a LitAgentRunner. Start any other as an outside runner.")
-        PickledWorkerSpec.of(plan.worker_spec)
-    folder = model_folder(plan.config.model.name, weights=False)
-    if not has_weights(folder) and _is_one_machine():
-        from agl_ray.model.size import check_fits
-
-        check_fits(folder, plan.config)
-    if plan.config.algorithm.name == "empo2":
-        model_folder(plan.config.tips.encoder, key="tips.encoder")
-    model_folder(plan.config.model.name)
 
 
 def _is_one_machine() -> bool:

@@ -2,11 +2,13 @@
 
 import functools
 import os
+import pickle
 import secrets
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from agl_ray.runs.folder import HOSTED
 from agl_ray.types import InputError
 
 
@@ -27,6 +29,7 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
 
     from agl_ray.training.backends.ray.errors import as_run_error
     from agl_ray.training.backends.ray.placement import release
+    from agl_ray.training.backends.ray.private_api import HEAD_NODE
 
     if not ray.is_initialized():
         ray.init(log_to_driver=False)
@@ -36,8 +39,8 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
         raise InputError(
             f"Over ray://, the agent, the algorithm and the tasks are sent to the cluster, and one cannot be: {error}"
         ) from None
-    shell: Any = ray.remote(_Host)
-    actor = shell.options(num_cpus=0, resources={"node:__internal_head__": 0.001}, max_concurrency=8).remote()
+    actor_class: Any = ray.remote(_Host)
+    actor = actor_class.options(num_cpus=0, resources={HEAD_NODE: 0.001}, max_concurrency=8).remote()
     mark = f"-hosted-{secrets.token_hex(4)}"
 
     @functools.cache
@@ -46,10 +49,10 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
             ray.kill(actor)
             ray.get(ray.remote(num_cpus=0)(release).remote(mark))
 
-    def call(method: str, *arguments: Any) -> Any:
+    def ask(method: str, *arguments: Any) -> Any:
         with as_run_error("The driver on the head node"):
             try:
-                return ray.get(actor.call.remote(method, *arguments))
+                return ray.get(getattr(actor, method).remote(*arguments))
             except RayTaskError as error:
                 raise error.cause from None
             except RayActorError:
@@ -57,27 +60,23 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
                 raise
 
     try:
-        call("", pickled, mark)
+        ask("construct", pickled, mark)
     except BaseException:
         end()
         raise
-    return call, end
+    return functools.partial(ask, "call"), end
 
 
 class _Host:
-    def call(self, method: str, *arguments: Any) -> Any:
-        if method:
-            return getattr(self._hosted, method)(*arguments)
-        from ray import cloudpickle
-
-        from agl_ray.runs.folder import HOSTED
-
-        os.environ[HOSTED] = arguments[1]
+    def construct(self, pickled: bytes, mark: str) -> None:
+        os.environ[HOSTED] = mark
         try:
-            kind, given = cloudpickle.loads(arguments[0])
+            kind, arguments = pickle.loads(pickled)
         except ImportError as error:
             raise InputError(
                 f"The cluster lacks what the agent needs: {error}. Send it with ray.init(runtime_env=...)."
             ) from None
-        self._hosted: Any = kind(*given)
-        return None
+        self._hosted: Any = kind(*arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._hosted, method)(*arguments)

@@ -33,6 +33,8 @@ BEAT_S = 1.0
 
 @dataclass(frozen=True)
 class ActorContext:
+    """The run as an actor sees it. On a node without the run's disk, files travel through the object store."""
+
     path: Path
     run_id: str
     launch: str  # new each time that the run is started
@@ -113,24 +115,24 @@ class ActorContext:
         return Path(tempfile.gettempdir(), self.tag)
 
     def _ask_file_server(self, method: str, *arguments: Any) -> Any:
-        return ray.get(getattr(actor_named(self.name_of("depot"), self.namespace), method).remote(*arguments))
+        return ray.get(getattr(actor_named(self.name_of("file_server"), self.namespace), method).remote(*arguments))
 
     def _copy(self, folder: Path, patterns: Sequence[str]) -> Path:
-        shelf = self.scratch / hashlib.sha256(bytes(folder.parent)).hexdigest()[:12]
-        shelf.mkdir(exist_ok=True)
-        with (shelf / "lock").open("w") as lock:  # the processes of a node share one copy
+        cache = self.scratch / hashlib.sha256(bytes(folder.parent)).hexdigest()[:12]
+        cache.mkdir(exist_ok=True)
+        with (cache / "lock").open("w") as lock:  # the processes of a node share one copy
             fcntl.flock(lock, fcntl.LOCK_EX)
             for name, size in self._ask_file_server("listing", folder, patterns):
-                if not (target := shelf / folder.name / name).exists():
-                    with (shelf / "part").open("wb") as file:
+                if not (target := cache / folder.name / name).exists():
+                    with (cache / "part").open("wb") as file:
                         for offset in range(0, size, _CHUNK_BYTES):
                             file.write(self._ask_file_server("read", folder / name, offset))
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    (shelf / "part").rename(target)
-            copies = sorted(filter(Path.is_dir, shelf.iterdir()), key=lambda copy: copy.stat().st_mtime)
-            for old in set(copies[:-_COPIES_KEPT]) - {shelf / folder.name}:
+                    (cache / "part").rename(target)
+            copies = sorted(filter(Path.is_dir, cache.iterdir()), key=lambda copy: copy.stat().st_mtime)
+            for old in set(copies[:-_COPIES_KEPT]) - {cache / folder.name}:
                 shutil.rmtree(old)
-        return shelf / folder.name
+        return cache / folder.name
 
 
 class FileServer:
@@ -202,9 +204,10 @@ def _read(file: Path, offset: int) -> bytes:
 
 
 class Heartbeat:
-    """`progress` returns None while the part is idle, and else something that changes as it gets on.
+    """A component's entry in the run folder, which a thread rewrites every second for the watchdog to read.
 
-    If it blocks or raises, there is no beat.
+    `progress` returns None while the component is idle, and else a value that changes as it works. If `progress` blocks
+    or raises, there is no heartbeat.
     """
 
     def __init__(self, context: ActorContext, role: str, index: int = 0) -> None:
@@ -227,7 +230,7 @@ class Heartbeat:
             os.dup2(self._log.fileno(), stream.fileno())
         self._sent = self._log.tell()
         self._beat()
-        threading.Thread(target=self._go_on, name="agl-heartbeat", daemon=True).start()
+        threading.Thread(target=self._keep_beating, name="agl-heartbeat", daemon=True).start()
 
     @property
     def url(self) -> str | None:
@@ -239,7 +242,7 @@ class Heartbeat:
             self._url_file.write_text(url)
         self._beat()
 
-    def _go_on(self) -> None:
+    def _keep_beating(self) -> None:
         while True:
             time.sleep(BEAT_S)
             with suppress(Exception):  # the watchdog notes the silence
@@ -257,6 +260,8 @@ class Heartbeat:
 
 
 class FileServerActor(FileServer):
+    """Runs on the driver's node. `ActorContext` is its handle."""
+
     def __init__(self, context: ActorContext) -> None:
         super().__init__(context)
-        Heartbeat(context, "depot").progress = lambda: None
+        Heartbeat(context, "file_server").progress = lambda: None

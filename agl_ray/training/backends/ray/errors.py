@@ -1,4 +1,4 @@
-"""Turns Ray's errors into one that names the part."""
+"""Turns Ray's errors into one that names the component."""
 
 import re
 from collections.abc import Iterator
@@ -29,10 +29,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def as_run_error(part: str) -> Iterator[None]:
+def as_run_error(component: str) -> Iterator[None]:
     try:
         yield
     except RayError as error:
         raise RunError(
-            f"{part} failed: {plain_text(error)}\n\nThe run's logs/ folder has more. The same command resumes the run."
+            f"{component} failed: {plain_text(error)}\n\n"
+            "The run's logs/ folder has more. The same command resumes the run."
         ) from None

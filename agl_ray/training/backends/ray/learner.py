@@ -23,6 +23,7 @@ from agl_ray.training.backends.ray.actor_process import return_free_memory, take
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.errors import as_run_error, is_death, is_out_of_memory, plain_text
 from agl_ray.training.backends.ray.watchdog import Deaths
+from agl_ray.training.rl.objective import Objective
 from agl_ray.training.rl.updates import Update
 from agl_ray.types.calls import Channel
 from agl_ray.types.training import Metrics, Trajectory
@@ -34,9 +35,14 @@ _IDLE_CHECK_S = 1.0
 
 
 class LearnerActor:
-    def __init__(self, context: ActorContext, config: Config, index: int, store: LightningStore) -> None:
+    """One rank."""
+
+    def __init__(
+        self, context: ActorContext, config: Config, objective: Objective, index: int, store: LightningStore
+    ) -> None:
         self._heartbeat = Heartbeat(context, "learner", index)
         self._context, self._config, self._index, self._store = context, config, index, store
+        self._objective = objective
         self._listener: int | None = None
         self._calls = itertools.count()
 
@@ -51,26 +57,26 @@ class LearnerActor:
         return address, port
 
     def load(
-        self, meeting: str | tuple[str, int], checkpoint: Path | None, sharers: int, oom_retries: int
+        self, rendezvous: str | tuple[str, int], checkpoint: Path | None, sharers: int, oom_retries: int
     ) -> list[str]:
-        """`meeting` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
+        """`rendezvous` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
         with collector_paused():
             take_cores(sharers)
             from agl_ray.training.learner.learner import Learner
             from agl_ray.training.learner.sharding import Rank
 
         context, rank = self._context, Rank(self._index, self._config.learner.ranks)
-        if isinstance(meeting, str):
-            rank = replace(rank, rendezvous=context.scratch / meeting)
+        if isinstance(rendezvous, str):
+            rank = replace(rank, rendezvous=context.scratch / rendezvous)
         else:
-            rank = replace(rank, rendezvous=meeting, listener=self._listener)
-        if not isinstance(meeting, str) or self._config.sampler.weight_transfer == "nccl":
+            rank = replace(rank, rendezvous=rendezvous, listener=self._listener)
+        if not isinstance(rendezvous, str) or self._config.sampler.weight_transfer == "nccl":
             rank = replace(rank, interface=_cluster_interface())
         with self._working():
             context.adopt_model()
-            checkpoint = checkpoint and context.fetch(checkpoint)
+            checkpoint = context.fetch(checkpoint) if checkpoint else None
             with collector_paused():
-                self._learner = Learner(self._config, rank, checkpoint, oom_retries)
+                self._learner = Learner(self._config, self._objective, rank, checkpoint, oom_retries)
         return self._learner.notices
 
     def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update], version: int) -> Metrics:
@@ -129,10 +135,12 @@ def _cluster_interface() -> str:
 
 class _RankLost(Exception):
     def __init__(self, index: int, error: BaseException, in_step: bool = False) -> None:
-        self.index, self.error, self.starved = index, error, in_step and is_out_of_memory(error)
+        self.index, self.error, self.is_out_of_memory = index, error, in_step and is_out_of_memory(error)
 
 
 class Learners:
+    """The handle of all ranks. If one dies, all start again from the checkpoint, and redo the steps since."""
+
     def __init__(
         self, start_actor: Callable[[int], Any], count: int, sharers: int, checkpoints: Checkpoints, deaths: Deaths
     ) -> None:
@@ -185,7 +193,7 @@ class Learners:
                 except _RankLost as loss:
                     self._replace(loss)
 
-    async def tend(self) -> None:
+    async def keep_running(self) -> None:
         """Finds a death between steps, so that the ranks are back by the time that they are needed."""
         while True:
             await asyncio.sleep(_IDLE_CHECK_S)
@@ -194,12 +202,12 @@ class Learners:
     async def _load(self) -> None:
         if self._loaded:
             return
-        meeting: Any = f"rendezvous-{secrets.token_hex(4)}"
+        rendezvous: Any = f"rendezvous-{secrets.token_hex(4)}"
         if len(set(await self._on_all("node"))) > 1:
-            (meeting,) = await self._on_all("listen", ranks=1)
+            (rendezvous,) = await self._on_all("listen", ranks=1)
         checkpoint = self._checkpoints.newest()  # read once, since the loop may be promoting the next
         try:
-            self.notices = (await self._on_all("load", meeting, checkpoint, self._sharers, self._oom_retries))[0]
+            self.notices = (await self._on_all("load", rendezvous, checkpoint, self._sharers, self._oom_retries))[0]
         finally:
             if checkpoint and not checkpoint.exists():
                 raise _RankLost(0, FileNotFoundError(f"{checkpoint} gave way to a newer one while it was loaded."))
@@ -211,8 +219,10 @@ class Learners:
     def _replace(self, loss: _RankLost) -> None:
         for rank in self._ranks:
             ray.kill(rank)
-        self._oom_retries += loss.starved
-        news = "ran out of memory, and starts again with half as much for activations." if loss.starved else None
+        self._oom_retries += loss.is_out_of_memory
+        news = (
+            "ran out of memory, and starts again with half as much for activations." if loss.is_out_of_memory else None
+        )
         self._deaths.note("learner", loss.index, loss.error, news=news)
         self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
 

@@ -1,4 +1,4 @@
-"""Turns into one of Ray's processes, deaf to Ctrl-C and killed with its parent. For Linux.
+"""A wrapper that becomes one of Ray's processes, which then ignores Ctrl-C and dies with its parent. For Linux.
 
 Ray arranges both in a `preexec_fn`, which makes Python fork and so run gRPC's fork handlers. In a process that has used
 gRPC, as in an earlier run, those now and then abort the child (grpc/grpc#43055). Starting this program needs no fork.

@@ -1,4 +1,4 @@
-"""Sends an agent, its runner and its hooks to a Ray worker."""
+"""Sends users' code to actors: an agent with its runner and hooks, and an algorithm's losses."""
 
 import importlib.util
 import io
@@ -7,6 +7,7 @@ import pickle
 import site
 import sys
 import sysconfig
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,13 +18,13 @@ from ray import cloudpickle
 
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.imports import SCRIPT_MODULE, AgentName, ScriptReachedFit
-from agl_ray.runner.pool import WorkerSpec
+from agl_ray.runner.pool import RunnerBundle, WorkerSpec
 from agl_ray.types import Hook, InputError
 
 
 @dataclass(frozen=True)
 class PickledWorkerSpec:
-    """With the surroundings in which the driver imported it."""
+    """A worker's spec, with the script, import path and working folder that the driver had."""
 
     pickled: bytes
     script: str | None  # the file to take the definitions of `__main__` from
@@ -33,7 +34,7 @@ class PickledWorkerSpec:
     sent_folder: Path | None = None  # the one that `rollout.runtime_env` sends as its working_dir
 
     @classmethod
-    def of(cls, worker_spec: WorkerSpec) -> "PickledWorkerSpec":
+    def of(cls, worker_spec: RunnerBundle) -> "PickledWorkerSpec":
         """By value if that works, since it also carries what the script set up after its imports. Else by name."""
         script = getattr(sys.modules["__main__"], "__file__", None)
         by_name: list[tuple[type, ...]] = [(), (type, FunctionType), (type, FunctionType, LitAgent, Hook)]
@@ -67,7 +68,7 @@ class PickledWorkerSpec:
         sys.argv = self.arguments
         script = _import_script(str(here(Path(self.script)))) if self.script else None
         worker_spec = _Unpickler(io.BytesIO(self.pickled), script).load()
-        if not isinstance(agent := worker_spec.agent, AgentName):
+        if not isinstance(agent := getattr(worker_spec, "agent", None), AgentName):
             return worker_spec
         file, _, attribute = agent.name.rpartition(":")
         name = f"{here(Path(file))}:{attribute}" if file.endswith(".py") else agent.name
@@ -116,3 +117,24 @@ def _import_script(path: str) -> ModuleType:
     with suppress(ScriptReachedFit):
         specification.loader.exec_module(module)
     return module
+
+
+class PickledByValue:
+    """Arrives in an actor as `value` itself. The code of a user's algorithm travels with it, and need not be there."""
+
+    def __init__(self, value: Any, modules: Sequence[str]) -> None:
+        own = [sys.modules[name] for name in modules if name in sys.modules]
+        try:
+            for module in own:
+                cloudpickle.register_pickle_by_value(module)
+            self._pickled = cloudpickle.dumps(value)
+        except Exception as error:
+            raise InputError(
+                f"algorithm: its losses and its memory must be sent to other processes, and cannot: {error}"
+            ) from None
+        finally:
+            for module in own:
+                cloudpickle.unregister_pickle_by_value(module)
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self._pickled,)

@@ -1,4 +1,4 @@
-"""Decides what each part reserves, and refuses at once a run that cannot fit."""
+"""Decides what each component reserves, and refuses at once a run that cannot fit."""
 
 import os
 import time
@@ -14,7 +14,7 @@ from agl_ray.config import Config
 from agl_ray.runs.folder import HOSTED
 from agl_ray.types import InputError
 
-# The parts take turns, so they reserve little: these only keep a node from being overrun.
+# The components take turns, so they reserve little: these only keep a node from being overrun.
 LIGHT_CPU = 0.05  # store, proxy, a worker
 MODEL_CPU = 0.25  # a learner rank, a sampler replica
 DRIVER_BUNDLE = 0  # store and proxy; learner rank r has bundle 1 + r
@@ -24,6 +24,8 @@ _RELEASE_WAIT_S = 3  # a run that has just ended takes a moment to hand its reso
 
 @dataclass(frozen=True)
 class Layout:
+    """How the sampler and the learner share the machines."""
+
     engine: Literal["vllm", "torch"]
     gpus: bool
     shares_gpus: bool  # replica r then runs in the bundle of learner rank r
@@ -39,7 +41,8 @@ class Layout:
         return of_its_kind if self.takes_turns or self.gpus else config.learner.ranks + config.sampler.replicas
 
     def describe(self, config: Config) -> str:
-        device = "shared GPUs" if self.shares_gpus else "their own GPUs" if self.gpus else "the CPU"
+        device = "shared GPUs" if self.shares_gpus else "their own GPUs"
+        device = device if self.gpus else "the CPU"
         return (
             f"Training {config.model.name} on {device}: learner ranks {config.learner.ranks}, "
             f"{self.engine} replicas {config.sampler.replicas}, workers {config.rollout.workers}."
@@ -48,6 +51,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class PlacementGroups:
+    """What a run has reserved."""
+
     main: PlacementGroup
     workers: PlacementGroup | None  # apart, since they spread over nodes while the ranks stay close
 
@@ -73,9 +78,10 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
     shares = gpus and not apart and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
     needed_gpus = max(ranks, replicas) if shares else ranks + replicas * split
     if gpus and needed_gpus > free.get("GPU", 0):
+        times_split = f" x sampler.tensor_parallel={split}" if split > 1 else ""
         raise InputError(
             f"This run needs {needed_gpus} GPUs: learner.ranks={ranks} {'shared with' if shares else '+'} "
-            f"sampler.replicas={replicas}{f' x sampler.tensor_parallel={split}' * (split > 1)}. "
+            f"sampler.replicas={replicas}{times_split}. "
             f"The cluster has {free.get('GPU', 0):g} free of {total['GPU']:g}. "
             f"Lower those keys{'' if shares or apart else ', set sampler.share_gpus=true'} or add GPUs."
         )

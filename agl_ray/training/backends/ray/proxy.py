@@ -8,6 +8,7 @@ import ray
 from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
 from agl_ray.store import LightningStore
+from agl_ray.training.backends.base import MemorySpec, memory_routes
 from agl_ray.training.backends.ray.actor_process import serve_http
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.errors import as_run_error
@@ -17,6 +18,8 @@ from agl_ray.utils.imports import collector_paused
 
 
 class ProxyActor:
+    """Serves the proxy's app on its node."""
+
     def __init__(
         self,
         context: ActorContext,
@@ -24,7 +27,7 @@ class ProxyActor:
         config: Config,
         settings: ProxySettings,
         store: LightningStore,
-        memory: ActorMemory | None,
+        memory: MemorySpec | None,
         token: str | None,
     ) -> None:
         heartbeat = Heartbeat(context, "proxy", index)
@@ -33,8 +36,9 @@ class ProxyActor:
         with collector_paused():
             from agl_ray.training.backends.ray.sampler import Sampler
 
-            sampler, recall = Sampler(context, config.sampler.replicas), memory.recall if memory else None
-            app = policy_app(config, settings, store, context.run_id, sampler.generate, recall, sampler.last_outage)
+            sampler = Sampler(context, config.sampler.replicas)
+            routes = memory_routes(memory, ActorMemory(context.name_of("memory"))) if memory else None
+            app = policy_app(config, settings, store, context.run_id, sampler.generate, routes, sampler.last_outage)
         self._url = serve_http(heartbeat, "proxy", app, settings.host, settings.port, "/health")
 
     def ready(self) -> str:
@@ -42,14 +46,16 @@ class ProxyActor:
 
 
 class Proxies:
-    def __init__(self, start_actor: Callable[[int, str], Any], home: str) -> None:
+    """The handle of all proxies: one on the driver's node, and one on each other node that has a worker."""
+
+    def __init__(self, start_actor: Callable[[int, str], Any], driver_node: str) -> None:
         """`start_actor` takes an index and a node."""
-        self._start_actor, self._home = start_actor, home
-        self._actors = {home: start_actor(0, home)}
+        self._start_actor, self._driver_node = start_actor, driver_node
+        self._actors = {driver_node: start_actor(0, driver_node)}
 
     async def driver_node_url(self) -> str:
         with as_run_error("The proxy"):
-            return await self._actors[self._home].ready.remote()
+            return await self._actors[self._driver_node].ready.remote()
 
     async def nearer_urls(self, node: str) -> dict[str, str]:
         """Raises RayError if the node is lost meanwhile."""

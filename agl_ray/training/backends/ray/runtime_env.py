@@ -5,12 +5,10 @@ import copy
 import tempfile
 from typing import Any
 
-from ray._private.runtime_env.packaging import pin_runtime_env_uri
-from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
-from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 from ray.runtime_env import RuntimeEnv
 
 from agl_ray.config.secrets import concealed, is_secret_name
+from agl_ray.training.backends.ray import private_api
 from agl_ray.types import InputError
 
 _PIN_S = 600
@@ -28,7 +26,7 @@ def check_runtime_env(given: dict[str, Any]) -> None:
 
 
 def without_secrets(environment: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """And those variables, for the worker to set itself: Ray puts a runtime env on the worker's command line."""
+    """The rest of it, and its secret variables. A worker sets those itself: Ray would put them on a command line."""
     variables = environment.get("env_vars") or {}
     secret = {
         name: value
@@ -40,12 +38,11 @@ def without_secrets(environment: dict[str, Any]) -> tuple[dict[str, Any], dict[s
 
 
 def uploaded(given: dict[str, Any] | None) -> dict[str, Any]:
-    """Ray uploads local folders only for a whole job. These are the functions that it does that with."""
+    """The runtime environment with its local folders uploaded to the cluster."""
     environment = copy.deepcopy(given or {})
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            for upload in (upload_py_modules_if_needed, upload_working_dir_if_needed):
-                environment = upload(environment, include_gitignore=True, scratch_dir=scratch)
+            environment = private_api.upload_local_folders(environment, scratch)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"rollout.runtime_env: {error}") from None
     environment.pop("excludes", None)
@@ -57,5 +54,5 @@ async def keep_uploaded(environment: dict[str, Any]) -> None:
     named = [environment.get("working_dir", ""), *environment.get("py_modules", ())]
     while uploads := [uri for uri in named if uri.startswith("gcs://")]:
         for uri in uploads:
-            await asyncio.to_thread(pin_runtime_env_uri, uri, expiration_s=_PIN_S)
+            await asyncio.to_thread(private_api.pin_upload, uri, _PIN_S)
         await asyncio.sleep(_PIN_S / 4)

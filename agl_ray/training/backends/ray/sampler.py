@@ -17,16 +17,17 @@ from ray.serve.schema import ApplicationStatus
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from agl_ray.training.backends.base import Plan
+from agl_ray.runs.folder import RunFolder
+from agl_ray.training.backends.ray import private_api
 from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.placement import DRIVER_BUNDLE, MODEL_CPU, Layout
 from agl_ray.training.backends.ray.sampler_calls import BatchReceiver, CallBatcher, ReplicaRouter
 from agl_ray.training.sampler import EngineSettings, start_replica
+from agl_ray.training.spec import RunSpec
 from agl_ray.types import RunError
 from agl_ray.types.calls import Channel, Ids, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
-from agl_ray.utils.access import LOOPBACK
 from agl_ray.utils.imports import collector_paused
 
 LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
@@ -37,7 +38,7 @@ _TRIES = 10
 _SERVE_LOCK = threading.Lock()  # two runs of one process must not both start Serve
 
 
-class EngineHost(BatchReceiver):
+class EngineReplica(BatchReceiver):
     """A replica in the process that runs its engine."""
 
     def __init__(
@@ -51,7 +52,7 @@ class EngineHost(BatchReceiver):
         super().__init__()
         if index is None:
             _leave_with(group)
-            _listen_where_ray_does()
+            private_api.keep_serve_replica_on_loopback()
             index = serve.get_replica_context().rank.rank
         heartbeat = Heartbeat(context, "sampler", index)
         heartbeat.progress = time.monotonic_ns  # the learner's turn may be long
@@ -91,17 +92,17 @@ class EngineHost(BatchReceiver):
             engine.check_health()
 
 
-class BundleGuest(BatchReceiver):
+class SharedGpuReplica(BatchReceiver):
     """A replica on a learner's GPU. Serve cannot place one in our bundles, so it owns an actor that is there."""
 
     def __init__(self, context: ActorContext, settings: EngineSettings, sharers: int, group: PlacementGroup) -> None:
         super().__init__()
         _leave_with(group)
-        _listen_where_ray_does()
+        private_api.keep_serve_replica_on_loopback()
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
         index = serve.get_replica_context().rank.rank
         bundle = PlacementGroupSchedulingStrategy(group, DRIVER_BUNDLE + 1 + index)
-        actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=bundle)(EngineHost)
+        actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=bundle)(EngineReplica)
         self._host = actor.options(max_concurrency=2 * MAX_IN_FLIGHT).remote(context, settings, sharers, group, index)
         ray.get(self._host.check_health.remote())
 
@@ -130,15 +131,6 @@ class BundleGuest(BatchReceiver):
         await self._host.check_health.remote()
 
 
-def _listen_where_ray_does() -> None:
-    """Once our constructor returns, Serve opens a gRPC port on every interface, even if Ray keeps to loopback."""
-    from ray.serve._private import replica
-
-    if ray.util.get_node_ip_address() == LOOPBACK:
-        add_port = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", LOOPBACK))
-
-
 def _leave_with(group: PlacementGroup) -> None:
     """A Serve app outlives a driver that is killed, and would hold its GPUs. The placement group does not."""
     app = serve.get_replica_context().app_name
@@ -146,12 +138,14 @@ def _leave_with(group: PlacementGroup) -> None:
     def watch() -> None:
         while placement_group_table(group).get("state", "REMOVED") != "REMOVED":
             time.sleep(_ORPHAN_CHECK_S)
-        serve.delete(app, _blocking=False)
+        private_api.delete_app_without_waiting(app)
 
     threading.Thread(target=watch, name="agl-orphan", daemon=True).start()
 
 
 class Sampler:
+    """The handle of the Serve app."""
+
     def __init__(self, context: ActorContext, replicas: int) -> None:
         self._context, self._replicas = context, replicas
         self.name = f"{context.tag}-{context.launch}"
@@ -205,10 +199,10 @@ class Sampler:
                 if name.startswith(self._context.tag):
                     serve.delete(name)
 
-    async def deploy(self, plan: Plan, layout: Layout, group: PlacementGroup) -> None:
+    async def deploy(self, spec: RunSpec, layout: Layout, group: PlacementGroup) -> None:
         """Returns when every replica is up."""
-        config = plan.config
-        gpus = config.sampler.tensor_parallel * (layout.gpus and not layout.shares_gpus)
+        config, run = spec.config, self._context.run
+        gpus = config.sampler.tensor_parallel if layout.gpus and not layout.shares_gpus else 0
         options: dict[str, Any] = {
             "name": _DEPLOYMENT,
             "num_replicas": self._replicas,
@@ -222,17 +216,8 @@ class Sampler:
             "graceful_shutdown_wait_loop_s": 0.1,
             "graceful_shutdown_timeout_s": 2,
         }
-        settings = EngineSettings(
-            layout.engine,
-            config.model.name,
-            config.model.precision,
-            plan.max_context,
-            config.sampler.gpu_memory,
-            layout.shares_gpus,
-            config.sampler.tensor_parallel,
-            config.model.name if config.has_frozen_model else None,
-        )
-        deployment: Any = serve.deployment(**options)(BundleGuest if layout.shares_gpus else EngineHost)
+        settings = spec.engine_settings(layout.engine, layout.shares_gpus)
+        deployment: Any = serve.deployment(**options)(SharedGpuReplica if layout.shares_gpus else EngineReplica)
         app = deployment.bind(self._context, settings, layout.sharers(config, self._replicas), group)
         await asyncio.to_thread(self._submit, app)
         deadline = time.monotonic() + config.run.stall_s
@@ -242,9 +227,9 @@ class Sampler:
                 return
             if state and state.status == ApplicationStatus.DEPLOY_FAILED:
                 why = "\n".join(each.message for each in state.deployments.values()) or state.message
-                raise RunError(f"The sampler did not start; see {plan.run.logs}.\n{why}")
+                raise RunError(f"The sampler did not start; see {run.logs}.\n{why}")
             # The watchdog minds a replica once it has a process.
-            if time.monotonic() > deadline and (placed := _count_placed(plan)) < self._replicas:
+            if time.monotonic() > deadline and (placed := _count_placed(run)) < self._replicas:
                 raise RunError(
                     f"Within run.stall_s, the cluster found room for {placed} of sampler.replicas={self._replicas}. "
                     f"Each needs {MODEL_CPU} CPUs and {gpus} GPUs free on one node."
@@ -262,8 +247,8 @@ class Sampler:
             )
 
 
-def _count_placed(plan: Plan) -> int:
-    return sum(entry["role"] == "sampler" for entry in plan.run.processes())
+def _count_placed(run: RunFolder) -> int:
+    return sum(entry["role"] == "sampler" for entry in run.processes())
 
 
 def _errors_only(record: logging.LogRecord) -> bool:

@@ -25,7 +25,7 @@ _CANCELLED = RuntimeError("The call was cancelled.")
 
 
 class BatchReceiver(ABC):
-    """A replica's side."""
+    """A replica's side: it takes a batch of calls, and answers each as it finishes."""
 
     def __init__(self) -> None:
         self._running: dict[str, asyncio.Task[Sampled | Exception]] = {}
@@ -63,34 +63,34 @@ class BatchReceiver(ABC):
 
 
 class CallBatcher:
-    """The proxy's side: one lane for each replica. For one event loop."""
+    """The proxy's side: it batches the calls for each replica. For one event loop."""
 
     def __init__(self, handle: Any, replicas: int) -> None:
-        self._handles = [handle.options(session_id=str(lane)) for lane in range(replicas)]
+        self._handles = [handle.options(session_id=str(replica)) for replica in range(replicas)]
         self._unsent: dict[int, dict[str, tuple[Request, asyncio.Future[Sampled]]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def generate(self, request: Request, group: str | None) -> Sampled:
         """Calls of one group go to one replica, which has their prefix cached."""
         name, reply = secrets.token_hex(8), asyncio.get_running_loop().create_future()
-        lane = zlib.crc32((group or name).encode()) % len(self._handles)
-        if lane not in self._unsent:
-            self._unsent[lane] = {}
-            self._spawn(self._send(lane))
-        self._unsent[lane][name] = request, reply
+        replica = zlib.crc32((group or name).encode()) % len(self._handles)
+        if replica not in self._unsent:
+            self._unsent[replica] = {}
+            self._spawn(self._send(replica))
+        self._unsent[replica][name] = request, reply
         try:
             return await reply
         except asyncio.CancelledError:
-            if not self._unsent.get(lane, {}).pop(name, None):
-                self._spawn(self._cancel(lane, name))
+            if not self._unsent.get(replica, {}).pop(name, None):
+                self._spawn(self._cancel(replica, name))
             raise
 
-    async def _send(self, lane: int) -> None:
-        calls = self._unsent.pop(lane)
+    async def _send(self, replica: int) -> None:
+        calls = self._unsent.pop(replica)
         failure: Exception = RuntimeError("The replica dropped the call.")
         try:
             requests = {name: request for name, (request, _) in calls.items()}
-            async for finished in self._handles[lane].options(stream=True).generate_many.remote(requests):
+            async for finished in self._handles[replica].options(stream=True).generate_many.remote(requests):
                 for name, outcome in finished.items():
                     settle(calls[name][1], outcome)
         except Exception as error:
@@ -99,9 +99,9 @@ class CallBatcher:
             for _, reply in calls.values():
                 settle(reply, failure)
 
-    async def _cancel(self, lane: int, name: str) -> None:
+    async def _cancel(self, replica: int, name: str) -> None:
         with suppress(Exception):  # at worst, the replica finishes a reply that nobody reads
-            await self._handles[lane].cancel.remote(name)
+            await self._handles[replica].cancel.remote(name)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -109,7 +109,7 @@ class CallBatcher:
 
 
 class ReplicaRouter(ConsistentHashRouter):
-    """Lane n goes to replica n. A hash of so few lanes would leave some replicas without any."""
+    """Session n goes to replica n. A hash of so few sessions would leave some replicas without any."""
 
     async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
         ranks = await super().choose_replicas(candidate_replicas, pending_request)

@@ -4,24 +4,20 @@ import logging
 import os
 import signal
 import site
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
-from ray._private import auto_init_hook, ray_constants, services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
+from agl_ray.training.backends.ray import private_api
 from agl_ray.types import RunError
-
-_PARENT_DEATH = Path(__file__).with_name("parent_death.py")
+from agl_ray.utils.processes import kill_all, with_descendants
 
 
 def _init(address: str, **options: Any) -> None:
@@ -75,15 +71,8 @@ def ray_session() -> Iterator[bool]:
                 _Connection.stack.close()
 
 
-class _OnMainThread:
-    def __bool__(self) -> bool:
-        return threading.current_thread() is threading.main_thread()
-
-
 def _connect() -> None:
-    # Any call into Ray starts a cluster if there is none. Serve leaves threads behind, which would do that after a run.
-    if auto_init_hook.enable_auto_connect is True:
-        vars(auto_init_hook)["enable_auto_connect"] = _OnMainThread()
+    private_api.auto_connect_only_on_main_thread()
     _Connection.private = not joins_a_cluster()
     if _Connection.private:
         _Connection.stack.enter_context(_private_cluster())
@@ -111,22 +100,12 @@ def _private_cluster() -> Iterator[None]:
             "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
             "REPORTER_UPDATE_INTERVAL_MS": "30000",
             "RAY_worker_niceness": "0",  # at Ray's 15, any other program stalls a thread, and the rest wait for it
-            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # puts the node on 127.0.0.1
             **_auth_token(),
         }
         try:
-            # Ray read that last variable when it was imported, so this process needs the constant set too.
-            with (
-                mock.patch.dict(os.environ, environment),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-                mock.patch.object(services, "ConsolePopen", _apart(services.ConsolePopen)),
-            ):
-                _init(
-                    "local",
-                    include_dashboard=False,
-                    runtime_env={"env_vars": {"HOME": str(user_home)}},
-                    _system_config={"task_events_report_interval_ms": 0},  # only Ray's dashboard would read them
-                )
+            with private_api.starting_a_private_node(environment):
+                runtime_env = {"env_vars": {"HOME": str(user_home)}}
+                _init("local", include_dashboard=False, runtime_env=runtime_env, **private_api.NO_TASK_EVENTS)
             started = set(psutil.Process().children()) - older
         except BaseException:
             _end(set(psutil.Process().children()) - older)
@@ -137,21 +116,9 @@ def _private_cluster() -> Iterator[None]:
             _end(started)
 
 
-def _apart(popen: Any) -> Any:
-    """A SIGTERM to the driver's whole process group must leave Ray up, for the last checkpoint.
-
-    Only on Linux: elsewhere it is by that group that Ray ends its processes when the driver is killed.
-    """
-
-    def start(command: list[str], preexec_fn: object, **options: Any) -> Any:  # the wrapper does that function's work
-        return popen([sys.executable, "-IS", _PARENT_DEATH, str(os.getpid()), *command], process_group=0, **options)
-
-    return start if sys.platform == "linux" else popen
-
-
 def _auth_token() -> dict[str, str]:
     """Keeps Ray's token where a plain `ray.init` would, under the user's HOME and not the private one."""
-    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    private_api.ensure_auth_token()
     usual = Path.home() / ".ray" / "auth_token"
     chosen_by_user = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     return {"RAY_AUTH_TOKEN_PATH": str(usual)} if usual.is_file() and not chosen_by_user else {}
@@ -159,14 +126,9 @@ def _auth_token() -> dict[str, str]:
 
 def _end(ray_processes: set[psutil.Process]) -> None:
     """Shuts Ray down. It returns before its workers are gone, and knows nothing of what agents have started."""
-    ours = set(ray_processes)
-    for process in ray_processes:
-        with suppress(psutil.Error):
-            ours.update(process.children(recursive=True))
+    ours = with_descendants(ray_processes)
     try:
         ray.shutdown()
     finally:
-        for process in ours:
-            with suppress(psutil.Error):
-                process.kill()
+        kill_all(ours)
         psutil.wait_procs(ours, timeout=2)

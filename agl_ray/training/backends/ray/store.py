@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ray import cloudpickle
 
@@ -15,10 +16,14 @@ from agl_ray.training.backends.ray.actor_process import serve_http
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat, actor_named
 from agl_ray.types.training import Metrics
 from agl_ray.utils import access
-from agl_ray.utils.concurrency import settle
+from agl_ray.utils.concurrency import RequestBatcher, settle
+
+_Batcher = RequestBatcher[asyncio.Future[bytes]]
 
 
 class StoreActor:
+    """Holds the run's SQLite file and serves it over HTTP, or passes requests on to an outside store."""
+
     def __init__(self, context: ActorContext, address: tuple[str, int] | str, token: str | None) -> None:
         """`address` is where to listen, or the URL of an outside store that it only passes requests to."""
         from agl_ray.store.routes import store_app
@@ -56,12 +61,11 @@ class StoreActor:
 
 
 class ActorStore(LightningStore):
-    """Ray sends a request again if the actor dies on it. Request ids make that safe."""
+    """The store actor's handle. Ray sends a request again if the actor dies on it, which request ids make safe."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._unsent: dict[asyncio.AbstractEventLoop, list[tuple[bytes, asyncio.Future[bytes]]]] = {}
-        self._away: dict[asyncio.AbstractEventLoop, asyncio.Future[list[bytes]]] = {}
+        self._batchers: WeakKeyDictionary[asyncio.AbstractEventLoop, _Batcher] = WeakKeyDictionary()
 
     def __reduce__(self) -> Any:
         return ActorStore, (self._name,)
@@ -70,31 +74,28 @@ class ActorStore(LightningStore):
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
         request = cloudpickle.dumps((name, args, kwargs, request_id))  # here, so that a bad one fails alone
-        self._unsent.setdefault(loop, []).append((request, answer))
-        loop.call_soon(self._send, loop)
+        batcher = self._batchers.get(loop) or self._batchers.setdefault(loop, _Batcher())
+        if batcher.add(request, answer):
+            loop.call_soon(self._send, batcher)
         if isinstance(outcome := pickle.loads(await answer), Exception):
             raise outcome
         return outcome
 
-    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
-        """A message costs more than most operations, so those that come while one is away share the next.
-
-        By callbacks, since a task could be cancelled with others' requests in hand.
-        """
-        if loop in self._away or not (batch := self._unsent.pop(loop, None)):
+    def _send(self, batcher: _Batcher) -> None:
+        """Driven by callbacks, since a task could be cancelled while it holds the requests of others."""
+        if not (batch := batcher.next_batch()):
             return
 
         def deliver(reply: asyncio.Future[list[bytes]]) -> None:
-            del self._away[loop]
-            outcomes = [error] * len(batch) if (error := reply.exception()) else reply.result()
-            for (_, answer), outcome in zip(batch, outcomes, strict=True):
-                settle(answer, outcome)
-            self._send(loop)
+            error = reply.exception()
+            for place, (_, answer) in enumerate(batch):
+                settle(answer, error or reply.result()[place])
+            self._send(batcher)
 
         try:
             sent = actor_named(self._name).perform_many.remote([request for request, _ in batch])
-            self._away[loop] = asyncio.wrap_future(sent.future(), loop=loop)
+            reply = asyncio.wrap_future(sent.future())
         except Exception as error:
-            self._away[loop] = loop.create_future()
-            self._away[loop].set_exception(error)
-        self._away[loop].add_done_callback(deliver)
+            reply = asyncio.Future()
+            reply.set_exception(error)
+        reply.add_done_callback(deliver)

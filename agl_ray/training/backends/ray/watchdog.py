@@ -1,4 +1,4 @@
-"""Reads every part's heartbeat. It ends one that hangs, so that it is replaced, and stops a run that cannot go on."""
+"""Watches the heartbeats of a run's components, and keeps count of their deaths."""
 
 import asyncio
 from collections import Counter
@@ -12,28 +12,32 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agl_ray.config.schema import RunConfig
-from agl_ray.runner.handles import kill_tree
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder, read_json
 from agl_ray.training.backends.ray.context import BEAT_S
 from agl_ray.training.backends.ray.errors import plain_text
 from agl_ray.types import RunError
 from agl_ray.types.training import Metrics
+from agl_ray.utils.processes import kill_tree
 
 MAX_DEATHS = 5
 _LOG_TAIL_BYTES = 2000
 _NODE_WAIT_S = 20
-_REPLACED_BY_RAY = ("store", "proxy", "sampler", "memory", "depot")  # the driver replaces the others, and says so
+_REPLACED_BY_RAY = ("store", "proxy", "sampler", "memory", "file_server")  # the driver replaces the others, and says so
 
 
 def component_name(role: str, index: int) -> str:
     numbered = {"learner": "Learner rank", "sampler": "Sampler replica", "worker": "Worker"}
-    return f"{numbered[role]} {index}" if role in numbered else f"Proxy {index}" if index else f"The {role}"
+    if role in numbered:
+        return f"{numbered[role]} {index}"
+    return f"Proxy {index}" if index else f"The {role.replace('_', ' ')}"
 
 
 class Deaths:
+    """Counts and announces the deaths of components, and stops a run in which one keeps dying."""
+
     def __init__(self, run: RunFolder, console: RunConsole) -> None:
-        self.hangs: dict[tuple[str, int], str] = {}  # why the watchdog has ended a part
+        self.hangs: dict[tuple[str, int], str] = {}  # why the watchdog has ended a component
         self.noted: Counter[str] = Counter()  # by role, since the launch
         self._run, self._console = run, console
         self._by_role: Counter[str] = Counter()
@@ -42,7 +46,7 @@ class Deaths:
     def note(
         self, role: str, index: int, error: BaseException | None = None, strike: bool = True, news: str | None = None
     ) -> None:
-        """Raises RunError at a part's fifth strike within one step."""
+        """Raises RunError at a component's fifth strike within one step."""
         name, hang = component_name(role, index), self.hangs.pop((role, index), None)
         self.noted[role] += 1
         self._by_role[role] += 1
@@ -50,7 +54,7 @@ class Deaths:
         if self._strikes[role, index] >= MAX_DEATHS:
             cause = hang or (plain_text(error) if error else "Its process ended. The machine may be out of memory.")
             raise RunError(
-                f"{name} has died {MAX_DEATHS} times within one step. {cause}{self._last_words(role, index)}"
+                f"{name} has died {MAX_DEATHS} times within one step. {cause}{self._log_tail(role, index)}"
                 "\n\nThe same command resumes the run."
             )
         if not hang:
@@ -62,7 +66,7 @@ class Deaths:
         self._strikes.clear()
         return counts
 
-    def _last_words(self, role: str, index: int) -> str:
+    def _log_tail(self, role: str, index: int) -> str:
         with suppress(OSError), (log := self._run.logs / f"{role}-{index}.log").open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
             if tail := file.read().decode(errors="replace").strip():
@@ -82,6 +86,8 @@ class _Watched:
 
 
 class Watchdog:
+    """Kills a component whose heartbeat or progress has stopped, so that it is replaced."""
+
     def __init__(self, run: RunFolder, config: RunConfig, deaths: Deaths, console: RunConsole) -> None:
         self._run, self._config, self._deaths, self._console = run, config, deaths, console
         self._watched: dict[tuple[str, int], _Watched] = {}
@@ -108,28 +114,28 @@ class Watchdog:
         known.stalled_s, known.entry = known.stalled_s + BEAT_S if stalled else 0, entry
         return known
 
-    async def _check(self, part: _Watched) -> None:
-        entry, config = part.entry, self._config
+    async def _check(self, component: _Watched) -> None:
+        entry, config = component.entry, self._config
         key = role, index = entry["role"], entry["index"]
         name = f"{component_name(*key)} (pid {entry['pid']} on {entry['node']})"
-        if part.ended:
+        if component.ended:
             if role == "proxy" and index:  # it serves only its own node, which may have gone
                 self._run.entry_of(*key).unlink(missing_ok=True)
-            elif role == "learner" and part.earlier_deaths == self._deaths.noted[role]:
-                part.silent_s = 0  # on shared GPUs it is not replaced before its turn
-            elif part.silent_s > config.silence_s + config.stall_s:
+            elif role == "learner" and component.earlier_deaths == self._deaths.noted[role]:
+                component.silent_s = 0  # on shared GPUs it is not replaced before its turn
+            elif component.silent_s > config.silence_s + config.stall_s:
                 raise RunError(
                     f"{name} has gone, and nothing has replaced it within run.stall_s. The cluster may have no room "
                     "for it. The same command resumes the run."
                 )
             return
-        if part.silent_s > config.silence_s:
+        if component.silent_s > config.silence_s:
             why = f"It gave no sign of life for {config.silence_s:g} s (run.silence_s)."
-        elif part.stalled_s > config.stall_s:
+        elif component.stalled_s > config.stall_s:
             why = f"It made no progress for {config.stall_s:g} s (run.stall_s)."
         else:
             return
-        part.ended, self._deaths.hangs[key] = True, why
+        component.ended, self._deaths.hangs[key] = True, why
         if await on_node(entry["node_id"], _end_process, entry["pid"], entry["born"]):
             self._console.say(f"{name} hangs, and is replaced. {why}")
         else:
@@ -148,7 +154,7 @@ async def on_node(node_id: str, function: Any, *arguments: Any) -> Any:
 
 
 def _end_process(pid: int, born: float) -> bool:
-    """Not `ray.kill`, which Serve's replicas are out of reach of. The time tells a reused id from the part's."""
+    """Not `ray.kill`, which Serve's replicas are out of reach of. The time tells a reused id from the component's."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         if abs(process.create_time() - born) < 2 and process.status() != psutil.STATUS_ZOMBIE:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Set
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
@@ -15,10 +16,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agl_ray.litagent.imports import resolve_agent
 from agl_ray.runner import LitAgentRunner
-from agl_ray.runner.base import worker_name
 from agl_ray.runner.network import bypass_web_proxies, share_default_certificates
-from agl_ray.runner.pool import DIED, DONE
-from agl_ray.runner.reaper import reap_after_this_process
+from agl_ray.runner.pool import DIED, DONE, REPLACE, WorkerPool
 from agl_ray.runs.console import RunConsole
 from agl_ray.store import LightningStore
 from agl_ray.training.backends.ray.actor_process import return_free_memory
@@ -29,6 +28,7 @@ from agl_ray.training.backends.ray.watchdog import Deaths
 from agl_ray.types import AttemptedRollout
 from agl_ray.types.training import Trajectory
 from agl_ray.utils import access
+from agl_ray.utils.processes import reap_after_this_process
 
 _REPORT_EVERY_S = 0.25
 # Whether it is busy, its stuck agents, how many rollouts it has finished, and those of them that are for training.
@@ -42,12 +42,14 @@ ProxiesOf = Callable[[str], Awaitable[dict[str, str]]]  # node -> what `WorkerAc
 
 
 class WorkerActor:
+    """A worker of a training run. It works only when the driver asks, so that nothing runs on a replay's weights."""
+
     def __init__(
         self,
         context: ActorContext,
         index: int,
         worker_id: str,
-        packed: PickledWorkerSpec,
+        pickled: PickledWorkerSpec,
         store: LightningStore,
         token: str | None,
         secrets: dict[str, str],
@@ -58,7 +60,7 @@ class WorkerActor:
         access.adopt(token)
         bypass_web_proxies()  # before the agent's module can make a client
         share_default_certificates()
-        worker_spec = packed.unpack()
+        worker_spec = pickled.unpack()
         assert isinstance(worker_spec.runner, LitAgentRunner)
         self._store, self._runner = store, worker_spec.runner
         self._runner.init(resolve_agent(worker_spec.agent), hooks=worker_spec.hooks)
@@ -101,6 +103,8 @@ class WorkerActor:
 
 
 class RolloutWorkers:
+    """The handle of a training run's workers. It tells them when to work, and collects their trajectories."""
+
     def __init__(
         self,
         start_actor: StartWorker,
@@ -111,7 +115,8 @@ class RolloutWorkers:
         deaths: Deaths,
         console: RunConsole,
     ) -> None:
-        self._start_actor, self._spreads, self._proxies_of = start_actor, spreads, proxies_of
+        self._start_actor, self._proxies_of = start_actor, proxies_of
+        self._on_driver_node = set() if spreads else set(range(count))
         self._store, self._deaths, self._console = store, deaths, console
         self._up = [asyncio.Event() for _ in range(count)]
         self._wanted = [asyncio.Event() for _ in range(count)]
@@ -121,8 +126,8 @@ class RolloutWorkers:
         self._batches: dict[str, tuple[Any, int]] = {}  # by rollout: a reference to its batch, and the step
         self._step = 0
 
-    async def tend(self) -> None:
-        await asyncio.gather(*map(self._tend, range(len(self._up))))
+    async def keep_running(self) -> None:
+        await WorkerPool(self._start, len(self._up), self._store).keep_running()
 
     async def ready(self) -> None:
         for up in self._up:
@@ -149,29 +154,30 @@ class RolloutWorkers:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._news.wait(), _POLL_S)
 
-    async def _tend(self, index: int) -> None:
-        on_driver_node = not self._spreads
-        while True:
-            worker_id, started = f"{index}-{uuid4().hex[:6]}", False
-            actor = self._start_actor(index, worker_id, on_driver_node)
-            with as_run_error(f"Worker {index}"):
-                try:
-                    proxies = await self._proxies_of(await actor.ready.remote())
-                    self._up[index].set()
-                    started = True
-                    await self._keep_busy(index, actor, proxies)
-                except RayError as error:
-                    if is_death(error):
-                        # Once it works, the agent may be at fault, and rollout.max_attempts bounds that.
-                        self._deaths.note("worker", index, error, strike=not started)
-                    elif started or on_driver_node:
-                        raise
-                    else:
-                        on_driver_node = True
-                        self._warn_of_return(error)
-            self._busy.discard(index)
-            ray.kill(actor)
-            await self._store.release_worker(worker_name(worker_id), died=True)
+    def _start(self, index: int) -> "_DrivenWorker":
+        worker_id = f"{index}-{uuid4().hex[:6]}"
+        actor = self._start_actor(index, worker_id, index in self._on_driver_node)
+        return _DrivenWorker(worker_id, actor, asyncio.ensure_future(self._drive(index, actor)))
+
+    async def _drive(self, index: int, actor: Any) -> None:
+        """Returns when the actor must be replaced."""
+        started = False
+        with as_run_error(f"Worker {index}"):
+            try:
+                proxies = await self._proxies_of(await actor.ready.remote())
+                self._up[index].set()
+                started = True
+                await self._keep_busy(index, actor, proxies)
+            except RayError as error:
+                if is_death(error):
+                    # Once it works, the agent may be at fault, and rollout.max_attempts bounds that.
+                    self._deaths.note("worker", index, error, strike=not started)
+                elif started or index in self._on_driver_node:
+                    raise
+                else:
+                    self._on_driver_node.add(index)
+                    self._warn_of_return(error)
+        self._busy.discard(index)
 
     async def _keep_busy(self, index: int, actor: Any, proxies: dict[str, str]) -> None:
         """Returns when it is idle but for agents that are stuck."""
@@ -197,32 +203,55 @@ class RolloutWorkers:
 
     def _warn_of_return(self, error: RayError) -> None:
         self._console.warn_once(
-            "agent at home",
+            "agent on the driver's node",
             "A worker could not load the agent, and moves to the driver's node. To spread the workers, send the "
             f"agent's files with rollout.runtime_env.working_dir.\n{plain_text(error).splitlines()[-1]}",
         )
 
 
-class _Host:
+@dataclass(frozen=True)
+class _DrivenWorker:
+    """A `WorkerActor` as the pool sees it."""
+
+    worker_id: str
+    actor: Any
+    driving: asyncio.Future[None]
+
+    def ending(self) -> str | None:
+        if not self.driving.done():
+            return None
+        self.driving.result()
+        return REPLACE
+
+    def ask_to_stop(self) -> None:
+        self.driving.cancel()
+
+    def end(self) -> None:
+        ray.kill(self.actor)
+
+
+class _StandaloneActor:
+    """A worker for a user's own algorithm. It takes rollouts until it is stopped."""
+
     def __init__(self) -> None:
         reap_after_this_process()
         self._stop = threading.Event()
 
     def work(self, worker_spec: PickledWorkerSpec, store: LightningStore, worker_id: int) -> None:
-        asyncio.run(worker_spec.unpack().work(store, worker_id, self._stop))
+        asyncio.run(worker_spec.unpack()(store, worker_id, self._stop))
 
     def stop(self) -> None:
         self._stop.set()
 
 
 class ActorWorker:
-    """On the driver's node, since store and proxy listen on its loopback."""
+    """The handle of a standalone worker. It is on the driver's node, since store and proxy listen on its loopback."""
 
     def __init__(self, worker_spec: PickledWorkerSpec, store: LightningStore, worker_id: int) -> None:
         self.worker_id = worker_id
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        shell: Any = ray.remote(_Host)
-        self._actor = shell.options(num_cpus=0, scheduling_strategy=here, max_concurrency=2).remote()
+        actor_class: Any = ray.remote(_StandaloneActor)
+        self._actor = actor_class.options(num_cpus=0, scheduling_strategy=here, max_concurrency=2).remote()
         self._work = self._actor.work.remote(worker_spec, store, worker_id)
 
     def ending(self) -> str | None:

@@ -1,0 +1,139 @@
+"""The checkpoints of a run. One exists only when it is whole: it is written aside and then renamed."""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from agl_ray.types import InputError
+from agl_ray.types.training import DataPosition
+
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+def name_of(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name[5:])
+
+
+def remote_weights(checkpoint: Path) -> str | None:
+    """Where its weights are, if a Tinker service holds them."""
+    file = checkpoint / "tinker.json"
+    return json.loads(file.read_text())["sampler_path"] if file.exists() else None
+
+
+def damage_of(checkpoint: Path, within: tuple[str, ...] = ("",)) -> str | None:
+    """What is wrong with its files whose paths begin in one of these ways."""
+    try:
+        sizes = json.loads((checkpoint / MANIFEST).read_text()).get("sizes")
+        if sizes is None:  # release 0.1.0 did not record them, but a file of weights states its own length
+            if not (weights := list(checkpoint.rglob("*.safetensors"))) and not remote_weights(checkpoint):
+                return "its weights are missing"
+            for file in weights:
+                with safetensors.safe_open(file, "numpy"):
+                    pass
+        for name, size in (sizes or {}).items():
+            if name.startswith(within) and (found := (checkpoint / name).stat().st_size) != size:
+                return f"{name} has {found:,} bytes, and was written with {size:,}"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, safetensors.SafetensorError) as error:
+        return f"a file cannot be read: {error}"
+    return None
+
+
+class Checkpoints:
+    """The folder `checkpoints/` of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._staging = folder / "incomplete"
+
+    def newest(self) -> Path | None:
+        return next(reversed(self._all()), None)
+
+    def by_step(self) -> dict[int, Path]:
+        return {step_of(path): path for path in self._all()}
+
+    def newest_step(self) -> int:
+        """0 if there is no checkpoint."""
+        return self._manifest().get("step", 0)
+
+    def data_position(self) -> DataPosition:
+        manifest = self._manifest()
+        return DataPosition(*([tuple(place) for place in manifest.get(key, [])] for key in ("behind", "ahead")))
+
+    def staging(self) -> Path:
+        """An empty folder for the next checkpoint."""
+        self.drop_staging()
+        self._staging.mkdir(parents=True)
+        return self._staging
+
+    def drop_staging(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def promote(self, step: int, position: DataPosition) -> None:
+        """Makes the staged checkpoint the newest."""
+        files = (file for file in self._staging.rglob("*") if file.is_file())
+        sizes = {str(file.relative_to(self._staging)): file.stat().st_size for file in files}
+        manifest = {"format": FORMAT_VERSION, "step": step, **vars(position), "sizes": sizes}
+        (self._staging / MANIFEST).write_text(json.dumps(manifest))
+        self.adopt(step)
+
+    def adopt(self, step: int) -> None:
+        """The same for one that has its manifest."""
+        for path in [*self._staging.rglob("*"), self._staging]:
+            _flush(path)
+        self._staging.rename(self._folder / name_of(step))
+        _flush(self._folder)
+
+    def set_damaged_aside(self) -> None:
+        for step, checkpoint in self.by_step().items():
+            if damage := damage_of(checkpoint):
+                aside = checkpoint.rename(self._folder / f"damaged-{checkpoint.name}-{secrets.token_hex(2)}")
+                logger.warning(
+                    "The checkpoint of step %d is damaged (%s), and is set aside as %s.", step, damage, aside
+                )
+
+    def prune(self, keep: int, spared: Collection[int]) -> None:
+        """Leaves the newest `keep`, and those of the `spared` steps."""
+        self.drop_staging()
+        for old in (path for path in self._all()[:-keep] if step_of(path) not in spared):
+            shutil.rmtree(old.rename(self._staging))  # renamed first, so that a half-deleted one is never loaded
+
+    def _manifest(self) -> dict[str, Any]:
+        if (newest := self.newest()) is None:
+            return {}
+        try:
+            manifest = json.loads((newest / MANIFEST).read_text())
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"The checkpoint {newest} is damaged ({error}). `agl train` sets it aside, and uses the one before."
+            ) from None
+        if manifest["format"] != FORMAT_VERSION:
+            raise InputError(f"{newest} has format {manifest['format']}; this release reads {FORMAT_VERSION}. Upgrade.")
+        return manifest
+
+    def _all(self) -> list[Path]:
+        whole = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
+        return sorted(whole, key=step_of)
+
+
+def _flush(path: Path) -> None:
+    """Or a power cut could leave a checkpoint with its name and without its contents."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,135 @@
+"""What a run shows: a line for each step, each warning once, and in a terminal what it is doing now."""
+
+import shlex
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.runs.checkpoints import remote_weights
+from agl_ray.runs.findings import Finding
+from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.scores import score_of
+from agl_ray.types.training import Metrics
+from agl_ray.utils.text import printable
+
+_MAX_WARNINGS = 50
+
+
+class RunConsole:
+    """All that a run prints goes through this. Text from a model or a task cannot drive the terminal."""
+
+    def __init__(self, steps: int, output: TextIO | None = None) -> None:
+        self._steps = steps
+        self._console = Console(
+            file=output, force_jupyter=False, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
+        self._spinner = self._console.status("")
+        self._warned: set[str] = set()
+        self._found: set[str] = set()
+        self._next_start_line_s = 10.0
+
+    def __enter__(self) -> "RunConsole":
+        if self._console.is_terminal:
+            self._spinner.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._spinner.stop()
+
+    def activity(self, text: str) -> None:
+        self._spinner.update(Text(text))
+
+    def starting(self, waiting_for: Sequence[str], seconds: float) -> None:
+        """A log has no spinner, so it gets a line now and then."""
+        text = f"Starting, {seconds:.0f} s so far. Not up yet: {', '.join(waiting_for)}."
+        self.activity(text)
+        if not self._console.is_terminal and seconds >= self._next_start_line_s:
+            self._next_start_line_s = 2 * seconds
+            self.say(text)
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def warn_once(self, key: str, text: str) -> None:
+        if key in self._warned or len(self._warned) > _MAX_WARNINGS:
+            return
+        self._warned.add(key)
+        if len(self._warned) > _MAX_WARNINGS:
+            text = "Further warnings are not shown. `agl export --rollouts` has every rollout's error."
+        self._console.print(f"warning: {printable(text)}", style="yellow")
+
+    def finding(self, finding: Finding) -> None:
+        if finding.code not in self._found:
+            self._found.add(finding.code)
+            look = f" Look at {finding.rollout_id}." if finding.rollout_id else ""
+            text = f"finding {finding.code}: {finding.evidence} {finding.cure}{look}"
+            self._console.print(printable(text), style="yellow")
+
+    def step(self, metrics: Metrics) -> None:
+        self.say(describe_step(metrics, self._steps))
+
+    def finish(self, summary: dict[str, Any], run: RunFolder) -> None:
+        updates, steps = (_counted(summary[f"{name}s"], name) for name in ("update", "step"))
+        self.say(
+            f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s. {describe_validation(run, run.steps)}".strip()
+        )
+        if not summary["updates"]:
+            self.warn_once("no_updates", "The model did not change. It learns only where rewards differ.")
+        self.say_where_the_model_is(run)
+
+    def say_where_the_model_is(self, run: RunFolder) -> None:
+        if not (kept := run.checkpoints.by_step()):
+            return
+        best = run.best_step(run.steps, kept)
+        if best is not None:
+            worse = " That is below the starting model." if run.best_step(run.steps, [0, best]) == 0 else ""
+            self.say(f"The best checkpoint is of step {best}: {run.scores_of(run.steps, 'val')[best]}.{worse}")
+        if remote := remote_weights(kept[best or max(kept)]):
+            self.say(f"The weights are at {remote}")
+        else:
+            option = " --step best" if best else ""
+            self.say(f"Get the model with: agl export {shlex.quote(str(run.path))}{option} --model DIR")
+
+
+def describe_validation(run: RunFolder, steps: Sequence[Metrics]) -> str:
+    """From the first score to the last. Empty if there are not two."""
+    if len(validated := run.scores_of(steps, "val")) < 2:
+        return ""
+    first, last = min(validated), max(validated)
+    text, since = f"Validation reward: {validated[first]} -> {validated[last]}.", run.read_history().comparable_since
+    if first < since <= last:
+        return f"{text} They cannot be compared: how it is measured changed at step {since}."
+    return text
+
+
+def _counted(count: int, name: str) -> str:
+    return f"{count} {name}" if count == 1 else f"{count} {name}s"
+
+
+def describe_step(metrics: Metrics, steps: int) -> str:
+    number = metrics["step"]
+    parts = [f"step {number}" if steps == UNTIL_STOPPED else f"step {number:>{len(str(steps))}}/{steps}"]
+    for label, mode in (("reward", "train"), ("val", "val"), ("test", "test")):
+        if score := score_of(metrics, mode):
+            parts.append(f"{label} {score}")
+    if "conversations/given" in metrics and "train/loss" in metrics:
+        parts.append(f"loss {metrics['train/loss']:.3f}")
+    if "critic/explained_variance" in metrics:
+        parts.append(f"critic explains {metrics['critic/explained_variance']:.2f}")
+    if metrics.get("train/updated"):
+        parts.append(f"computed {metrics['tokens/computed']} of {metrics['tokens/flat']} tokens")
+    elif metrics.get("critic/warming_up"):
+        parts.append("only the critic learns")
+    elif "train/updated" in metrics:
+        equal = "every group's rewards are equal" if metrics["tokens/skipped"] else "no rollout to train on"
+        parts.append(f"no update: {'the gradient is not finite' if metrics['tokens/computed'] else equal}")
+    if stale := metrics.get("groups/stale"):
+        parts.append(f"({stale} stale groups sampled again)")
+    if "time/step_s" in metrics:
+        parts.append(f"{metrics['time/step_s']:.1f} s")
+    return "  ".join(parts)

@@ -1,0 +1,168 @@
+"""Findings in the newest rollouts."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from agl_ray.runs.findings.evidence import Evidence, Finding
+from agl_ray.types.training import Outcome, differ
+from agl_ray.utils.text import last_line
+
+_SOME = 0.1  # of the rollouts, or of the calls
+_NEARLY_ALL = 0.95
+_ENOUGH = 8  # rollouts, for none of them to do well by more than chance
+
+
+def prompts_too_long(evidence: Evidence) -> Finding | None:
+    limit = evidence.config.sampler.max_context
+    return _among_rollouts(
+        evidence,
+        "prompts_too_long",
+        # An agent may end its episode when the context is full. It then has calls and a reward.
+        lambda outcome: outcome.too_long and not (outcome.calls and outcome.reward is not None),
+        "sent a prompt that does not fit the context",
+        f"Shorten the prompts or the history, or raise sampler.max_context (now {limit or 'the limit of the model'}).",
+    )
+
+
+def agent_errors(evidence: Evidence) -> Finding | None:
+    """Failures that the model is learning to avoid are part of the task. It cannot where a whole group fails."""
+    late = any("rollout.timeout_s" in (outcome.error or "") for outcome in evidence.outcomes)
+    patience = f", or raise rollout.timeout_s (now {evidence.config.rollout.timeout_s:g})" if late else ""
+    unfinished = (group for group in evidence.groups if all(each.ending != "finished" for each in group.outcomes))
+    hopeless = {each.rollout_id for group in unfinished for each in group.outcomes}
+
+    def is_hit(outcome: Outcome) -> bool:
+        counts = outcome.ending == "failed" and (not evidence.is_learning or outcome.rollout_id in hopeless)
+        return outcome.status == "failed" and (counts or outcome.ending == "lost") and not outcome.too_long
+
+    endings = {each.ending for each in filter(is_hit, evidence.outcomes)}
+    cures = {
+        "lost": "A lost rollout is not trained on: mend what its error names.",
+        "failed": "After a reply, an error is trained on as the model's failure. If the model is not to blame, fix the "
+        f"agent{patience}, and raise agl.ToolUnavailableError for a tool that is down.",
+    }
+    return _among_rollouts(
+        evidence,
+        "agent_errors",
+        is_hit,
+        "raised an error or ran out of time",
+        " ".join(cure for ending, cure in cures.items() if ending in endings),
+    )
+
+
+def no_rewards(evidence: Evidence) -> Finding | None:
+    return _among_rollouts(
+        evidence,
+        "no_rewards",
+        lambda outcome: outcome.ending == "no_reward",
+        "ended without a usable reward, and are not trained on",
+        "Return a finite number on every path through the agent.",
+    )
+
+
+def no_model_calls(evidence: Evidence) -> Finding | None:
+    excluded = any(outcome.excluded_calls for outcome in evidence.outcomes)
+
+    def made_none(outcome: Outcome) -> bool:
+        calls = outcome.calls if evidence.training else outcome.replies
+        return outcome.status == "succeeded" and not calls and not outcome.too_long
+
+    return _among_rollouts(
+        evidence,
+        "no_model_calls",
+        made_none,
+        "made no call to train on" if evidence.training else "got no reply from the model",
+        "Check `models`, and algorithm.agent_match against the names of your agents. A call inside a reward is never "
+        "trained on."
+        if excluded
+        else "Give the agent's client base_url=llm.endpoint and model=llm.model, and turn off its cache of replies, as "
+        "with dspy.LM(..., cache=False).",
+    )
+
+
+def _among_rollouts(
+    evidence: Evidence, code: str, is_hit: Callable[[Outcome], bool], what: str, cure: str
+) -> Finding | None:
+    hit, total = list(filter(is_hit, evidence.outcomes)), len(evidence.outcomes)
+    if not hit or len(hit) < _SOME * total:
+        return None
+    typical = most_typical(hit, lambda outcome: outcome.error)[0]
+    error = typical.error if typical.status == "failed" else None
+    return Finding(code, f"{len(hit)} of the last {total} rollouts {what}.", cure, typical.rollout_id, error)
+
+
+def most_typical(outcomes: Sequence[Outcome], problem: Callable[[Outcome], str | None]) -> tuple[Outcome, int]:
+    """The first with the commonest problem, and how many have that."""
+    troubled = list(filter(problem, outcomes)) or outcomes
+    ((commonest, count),) = Counter(gist(problem(each)) for each in troubled).most_common(1)
+    return next(each for each in troubled if gist(problem(each)) == commonest), count
+
+
+def gist(problem: str | None) -> str:
+    """What two reports of one fault have in common: the last line, up to any details."""
+    return last_line(problem or "").partition(":")[0]
+
+
+def truncated_replies(evidence: Evidence) -> Finding | None:
+    """A reply that is cut after it has given its answer does no harm, so the rewards must show some."""
+    calls, cut = _calls(evidence), sum(outcome.truncated_calls for outcome in evidence.outcomes)
+    if not cut or cut < calls / 2 or not evidence.training or evidence.is_learning or not evidence.has_lasted():
+        return None
+    hit = [outcome for outcome in evidence.scored if outcome.truncated_calls]
+    if not hit:
+        return None
+    mean = statistics.fmean(outcome.reward or 0 for outcome in evidence.scored)
+    never_pays = len(hit) >= _ENOUGH and all((outcome.reward or 0) <= mean for outcome in hit)
+    if not never_pays and cut < _NEARLY_ALL * calls:
+        return None
+    harm = ", and none of their rollouts earned more than the mean" * never_pays
+    return Finding(
+        "truncated_replies",
+        f"{cut} of the last {calls} replies were cut at the token limit{harm}.",
+        f"Raise sampler.max_tokens (now {evidence.config.sampler.max_tokens or 'unset'}) and the agent's max_tokens.",
+        hit[0].rollout_id,
+    )
+
+
+def constant_rewards(evidence: Evidence) -> Finding | None:
+    share, scored, algorithm = evidence.constant_share, evidence.scored, evidence.config.algorithm
+    rewards = [outcome.reward or 0.0 for outcome in scored]
+    imitates_success = evidence.traits.imitates and any(reward > 0 for reward in rewards)
+    if not (scored and evidence.training) or imitates_success or evidence.is_solved:
+        return None
+    # Rare successes are how a hard task begins.
+    too_rare = share >= _NEARLY_ALL and len(evidence.series("train/reward")) >= 10 and not evidence.has_risen
+    if not (too_rare or (share == 1 and evidence.has_lasted())):
+        return None
+    seen = (
+        f"Each of the last {len(scored)} rollouts earned {scored[0].reward:g}"
+        if not differ(rewards)
+        else f"In {share:.0%} of the last {len(evidence.groups)} groups, all rollouts earned the same"
+    )
+    return Finding(
+        "constant_rewards",
+        f"{seen}. The model learns only where rewards differ.",
+        "Check that the reward depends on the reply. If the tasks are too hard, reward partial progress or start with "
+        f"SFT; if too easy, use harder ones. Or raise algorithm.group_size (now {algorithm.group_size}) or "
+        f"sampler.temperature (now {evidence.config.sampler.temperature:g}).",
+        scored[0].rollout_id,
+    )
+
+
+def history_forks(evidence: Evidence) -> Finding | None:
+    calls, forked = _calls(evidence), sum(outcome.forked_calls for outcome in evidence.outcomes)
+    if not forked or forked < _SOME * calls:
+        return None
+    return Finding(
+        "history_forks",
+        f"{forked} of the last {calls} calls had a history that differs from what was sampled. Each is trained on as "
+        "it was sent, but shares fewer tokens with the call before it, so steps are slower.",
+        "Have the agent append each reply unchanged, and leave earlier messages as they are. A chat template that "
+        "drops earlier reasoning has the same effect: see model.name.",
+        next(outcome.rollout_id for outcome in evidence.outcomes if outcome.forked_calls),
+    )
+
+
+def _calls(evidence: Evidence) -> int:
+    return sum(outcome.calls for outcome in evidence.outcomes)

@@ -1,0 +1,183 @@
+"""`history.json`: what a run trains, its settings, and each change to them with its step."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from agl_ray.config import Config
+from agl_ray.config.load import PRIVATE_KEYS
+from agl_ray.litagent.source import source_of
+from agl_ray.model.files import weights_digest
+from agl_ray.types import Dataset, InputError
+from agl_ray.types.training import AlgorithmTraits, Metrics
+
+_RAY_UPLOAD = re.compile(r"/[^\"]*/_ray_pkg_\w+/")
+_FROM_CLIENTS = "the episodes of a swarm"
+AGENT_CODE, VAL_TASKS = "the agent's code", "the validation tasks"
+_PLACES = ("data.train", "data.val", "run.dir")  # the project knows what is in them
+# After a change to one of these, a score no longer means what the earlier ones did.
+_SCORE_KEYS = (
+    AGENT_CODE, VAL_TASKS, "agent", "agent_config", "command", "models", "sampler.val_temperature",
+    "sampler.max_tokens", "sampler.max_context", "rollout.timeout_s",
+)  # fmt: skip
+_WHOLE_KEYS = ("agent", "agent_config", "models")  # the other keys at the top are sections
+_TRAITS_IN_FIRST_RELEASE = {
+    "ppo": AlgorithmTraits(uses_step_rewards=True, compares_within_groups=False),
+    "gigpo": AlgorithmTraits(uses_step_rewards=True),
+    "sft": AlgorithmTraits(compares_within_groups=False, imitates=True),
+}
+
+
+@dataclass(frozen=True)
+class Project:
+    """What a run trains: its agent, tasks and starting weights. A field that is None is unknown, and never differs."""
+
+    agent: str | None = None
+    agent_file: str | None = None
+    agent_code: str | None = None
+    tasks: str | None = None
+    val_tasks: str | None = None
+    weights: str | None = None
+
+    @classmethod
+    def of(cls, config: Config, agent: Any, tasks: Dataset[Any] | None, val_tasks: Dataset[Any] | None) -> "Project":
+        """Without `tasks`, it is a swarm's."""
+        source = source_of(agent) if agent is not None and tasks is not None else None
+        return cls(
+            agent=source.name if source else None,
+            agent_file=without_upload_folder(source.file) if source and source.file else None,
+            agent_code=source.digest if source else None,
+            tasks=_FROM_CLIENTS if tasks is None else _describe(tasks),
+            val_tasks=None if val_tasks is None else _describe(val_tasks),
+            weights=weights_digest(config.model.name),
+        )
+
+    def differs(self, earlier: "Project", field: str) -> bool:
+        then, now = getattr(earlier, field), getattr(self, field)
+        return None not in (then, now) and then != now
+
+    def why_another(self, earlier: "Project") -> str | None:
+        """None if it is the same project. Its code may have been edited, or moved."""
+        if self.differs(earlier, "agent"):
+            return f"its agent was {earlier.agent}, and is now {self.agent}"
+        if self.differs(earlier, "agent_file") and self.differs(earlier, "agent_code"):
+            return f"its agent was in {earlier.agent_file}, and {self.agent_file} has other code"
+        if self.differs(earlier, "tasks"):
+            return f"it trained on {earlier.tasks}, and these are {self.tasks}"
+        if self.differs(earlier, "weights"):
+            return "it began with other weights than model.name has now"
+        return None
+
+    def completed_from(self, earlier: "Project") -> "Project":
+        return Project(**{field: value or getattr(earlier, field) for field, value in vars(self).items()})
+
+
+def without_upload_folder(text: str) -> str:
+    """A Ray job's files are in a new folder whenever one of them has changed."""
+    return _RAY_UPLOAD.sub("", text)
+
+
+def _describe(tasks: Dataset[Any]) -> str:
+    """The same for any order, since a program may shuffle its tasks."""
+    texts = (json.dumps(tasks[index], sort_keys=True) for index in range(len(tasks)))
+    total = sum(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) for text in texts)
+    return f"{len(tasks)} tasks with the digest {total % 2**48:012x}"
+
+
+@dataclass(frozen=True)
+class Change:
+    """A setting, the agent's code or the validation tasks, as they changed between two launches."""
+
+    step: int  # the first that it applies to
+    key: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        if self.key in (AGENT_CODE, VAL_TASKS, *PRIVATE_KEYS):
+            return f"{self.key} changed"
+        return f"{self.key} changed from {json.dumps(self.before)} to {json.dumps(self.after)}"
+
+    def is_under(self, keys: Collection[str]) -> bool:
+        return self.key in keys or self.key.partition(".")[0] in keys
+
+    @property
+    def alters_scores(self) -> bool:
+        return self.is_under(_SCORE_KEYS)
+
+
+@dataclass(frozen=True)
+class History:
+    """The contents of `history.json`."""
+
+    project: Project
+    settings: dict[str, Any]  # the newest, by dotted key
+    traits: AlgorithmTraits
+    changes: list[Change] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, file: Path) -> "History":
+        try:
+            stored = json.loads(file.read_text(encoding="utf-8"))
+            changes = [Change(**each) for each in stored["changes"]]
+            return cls(Project(**stored["project"]), stored["settings"], AlgorithmTraits(**stored["traits"]), changes)
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{file} is damaged ({error!r}). Delete it to go on without the record of earlier changes."
+            ) from None
+
+    @classmethod
+    def of_first_release(cls, tree: dict[str, Any]) -> "History":
+        """A folder of release 0.1.0 has no history, only the config `tree` of its last launch."""
+        return cls(
+            Project(), settings_of(tree), _TRAITS_IN_FIRST_RELEASE.get(tree["algorithm"]["name"], AlgorithmTraits())
+        )
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
+
+    def changes_to(self, project: Project, settings: dict[str, Any], step: int) -> list[Change]:
+        known = (key for key in settings if key in self.settings)
+        changes = [Change(step, key, self.settings[key], settings[key]) for key in known]
+        for key, name in ((AGENT_CODE, "agent_code"), (VAL_TASKS, "val_tasks")):
+            if project.differs(self.project, name):
+                changes.append(Change(step, key, getattr(self.project, name), getattr(project, name)))
+        return [change for change in changes if change.before != change.after]
+
+    def continued(self, now: "History", first_step: int) -> "History":
+        """For a launch whose first new step is `first_step`. Later steps of earlier launches are done again."""
+        earlier = [replace(change, step=min(change.step, first_step)) for change in self.changes]
+        changes = earlier + self.changes_to(now.project, now.settings, first_step)
+        return History(now.project.completed_from(self.project), self.settings | now.settings, now.traits, changes)
+
+    def settings_at(self, step: int) -> dict[str, Any]:
+        return self.settings | {each.key: each.before for each in reversed(self.changes) if each.step > step}
+
+    def comparable_with(self, step: float, steps: Sequence[Metrics]) -> list[Metrics]:
+        """Those whose scores were measured as that step's."""
+        edges = [change.step for change in self.changes if change.alters_scores]
+        return [each for each in steps if all((each["step"] < edge) == (step < edge) for edge in edges)]
+
+    @property
+    def comparable_since(self) -> int:
+        """The first step whose score was measured as the newest is."""
+        return max((change.step for change in self.changes if change.alters_scores), default=0)
+
+
+def settings_of(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's values by dotted key. One that may hold a secret is there only as a digest."""
+    values = {key: tree[key] for key in _WHOLE_KEYS}
+    if not isinstance(values["agent"], list):  # the project knows this agent, wherever its file is
+        del values["agent"]
+    for section in (name for name in tree if name not in _WHOLE_KEYS):
+        values |= {f"{section}.{name}": value for name, value in (tree[section] or {}).items()}
+    values["algorithm.name"] = Path(values["algorithm.name"]).name  # likewise a user's class
+    settings = {}
+    for key in (key for key in values if key not in _PLACES):
+        text = without_upload_folder(json.dumps(values[key], sort_keys=True))
+        settings[key] = hashlib.sha256(text.encode()).hexdigest()[:16] if key in PRIVATE_KEYS else json.loads(text)
+    return settings

@@ -1,0 +1,86 @@
+"""Looks into a run folder from outside, live or not, without Ray."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, Finding, diagnose
+from agl_ray.runs.folder import RunFolder, read_json
+from agl_ray.store import LightningStore
+from agl_ray.types import InputError
+from agl_ray.types.training import Metrics
+
+_STORE_WAIT_S = 5
+_FRESH_S = 20  # for so long, a live run's findings are not worked out again
+
+
+class FolderView:
+    """A run as the commands and the dashboard read it."""
+
+    def __init__(self, path: Path) -> None:
+        self.run = RunFolder.existing(path)
+        self.name, self.run_id = self.run.path.resolve().name, self.run.id
+        self._found: tuple[object, list[Finding]] = None, []
+
+    def status(self) -> dict[str, Any]:
+        run = self.run
+        live, summary = run.is_live(), read_json(run.summary)
+        state = "running" if live else summary.get("state", "running")
+        if state == "running" and not live:  # it was killed
+            state = "interrupted"
+        processes = run.processes() if live else []
+        urls = {
+            f"{role}_url": run.url_of(role) if live else None for role in ("proxy", "store", "dashboard", "metrics")
+        }
+        return {
+            "state": state,
+            "step": summary.get("steps", 0),
+            **urls,
+            "store_url": run.store_url() or urls["store_url"],
+            **({"token": token} if live and (token := run.own_token()) else {}),
+            "processes": [{key: each[key] for key in ("role", "pid", "node")} for each in processes],
+        }
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[LightningStore]:
+        url = self.run.store_url()
+        if not (url or self.run.store.is_file()):
+            raise InputError(f"{self.run.path} has no {self.run.store.name}: the run has not begun, or it was removed.")
+        with self.run.open_store(url, to_read=True) as store:
+            try:
+                await asyncio.wait_for(store.get_weights(self.run_id), _STORE_WAIT_S)
+            except TimeoutError:
+                raise InputError(f"The rollouts are in the store at {url}, which does not answer. Start it.") from None
+            yield store
+
+    async def steps(self) -> list[Metrics]:
+        return self.run.logged_steps()
+
+    async def model(self) -> str | None:
+        """A checkpoint has the tokenizer too, so a run folder can be read on another machine."""
+        newest = self.run.checkpoints.newest()
+        return str(newest / "model") if newest and (newest / "model").is_dir() else self.run.read_config().model.name
+
+    async def findings(self) -> list[Finding]:
+        steps, ended = self.run.logged_steps(), not self.run.is_live()
+        moment = steps[-1:], read_json(self.run.summary), ended or time.monotonic() // _FRESH_S
+        if self._found[0] != moment:
+            async with self.reading() as store:
+                training = await store.get_recent_groups(self.run_id, "train", RECENT_ROLLOUTS)
+                groups = training or await store.get_recent_groups(self.run_id, "val", RECENT_ROLLOUTS)
+            config, traits = self.run.read_config(), self.run.read_history().traits
+            self._found = moment, diagnose(Evidence(config, steps, groups, ended, bool(training), traits))
+        return self._found[1]
+
+    async def health(self) -> dict[str, Any]:
+        run, status = self.run, self.status()
+        parts = []
+        for entry in run.processes() if status["state"] == "running" else ():
+            with suppress(OSError):  # it has just ended
+                silent_s = time.time() - run.entry_of(entry["role"], entry["index"]).stat().st_mtime
+                known = {key: entry[key] for key in ("role", "index", "pid", "node")}
+                parts.append(known | {"silent_s": silent_s if "beat" in entry else 0})
+        return {"state": status["state"], "error": read_json(run.summary).get("error"), "parts": parts}

@@ -1,0 +1,244 @@
+"""The buffer of groups. A batch is the groups of one step and mode. `training/sources` chooses them.
+
+Groups are stored before they run, so a resumed run finds them again. A training group may be queued several steps
+ahead, for one place in the order of tasks. Each place is trained on once: a discarded group is replaced.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts
+from agl_ray.store.database import Database, Row
+from agl_ray.traces.rewards import reward_span
+from agl_ray.types import RolloutConfig, RolloutMode
+from agl_ray.types.calls import CallRecord, Notice
+from agl_ray.types.training import Group, GroupBuffer, WaitingGroup
+
+_BATCH = (
+    "groups JOIN rollouts USING (group_id) "
+    "WHERE run_id = ? AND step = ? AND groups.mode = ? AND NOT discarded AND NOT pooled"
+)
+
+
+POOLED = "groups INDEXED BY pooled_groups"
+_OF_STEP = "run_id = ? AND queued_for = ?"
+_OLDEST_VERSION = (
+    "SELECT min(version) FROM rollouts JOIN attempts AS latest USING (rollout_id) JOIN calls USING (rollout_id, "
+    "attempt_id) WHERE group_id = ? AND received AND role = 'policy' AND latest.sequence_id = "
+    "(SELECT max(sequence_id) FROM attempts WHERE rollout_id = latest.rollout_id)"
+)
+_ONE_BATCH_S = 5  # a batch's rollouts are queued within this
+
+
+def open_batch(
+    db: Database,
+    run_id: str,
+    step: int,
+    mode: RolloutMode,
+    tasks: Sequence[Any],
+    group_size: int,
+    config: RolloutConfig,
+    seed: int,
+    agent_match: str | None = None,
+    after: int = 0,
+) -> None:
+    """Queues `group_size` rollouts of each task, unless the batch already has more than `after` groups.
+
+    They get the resources `run_id`.
+    """
+    _check_batch(group_size, agent_match)
+    if db.value(f"SELECT count(DISTINCT group_id) FROM {_BATCH}", run_id, step, mode) > after:
+        return
+    if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step > ? LIMIT 1", run_id, step):
+        # A replayed step wants a validation that it lacked. What a later step left queued must not run on its weights.
+        discard_unfinished_steps(db, run_id, keep_finished=True)
+    for position, task in enumerate(tasks, after):
+        group_id = new_group(db, run_id, step, mode, agent_match)
+        _fill_group(db, run_id, group_id, task, mode, group_size, config, (seed, step, mode, position))
+
+
+def queue_groups(
+    db: Database,
+    run_id: str,
+    step: int,
+    tasks: Sequence[Any],
+    group_size: int,
+    config: RolloutConfig,
+    seed: int,
+    agent_match: str | None = None,
+) -> None:
+    """Queues a group for each of the step's tasks that has none."""
+    _check_batch(group_size, agent_match)
+    groups = db.all(f"SELECT position, discarded, pooled FROM groups WHERE {_OF_STEP}", run_id, step)
+    wanted = set(range(len(tasks))) - {group["position"] for group in groups if not group["discarded"]}
+    if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step >= ? AND step > 0", run_id, step):
+        wanted &= {group["position"] for group in groups if group["pooled"]}  # a restored store lacks the others
+    db.run(f"UPDATE groups SET pooled = 0 WHERE {_OF_STEP} AND discarded", run_id, step)
+    for position, task in enumerate(tasks):
+        if position in wanted:
+            group_id = new_group(db, run_id, step, "train", agent_match)
+            db.update("groups", {"queued_for": step, "position": position, "pooled": 1}, group_id=group_id)
+            _fill_group(db, run_id, group_id, task, "train", group_size, config, (seed, step, "train", position))
+
+
+def get_group_buffer(db: Database, run_id: str, step: int) -> GroupBuffer:
+    waiting = db.all(
+        "SELECT group_id, queued_for, min(end_time NOT NULL) AS finished, max(status = 'succeeded') AS succeeded, "
+        "total(last_sequence_id) AS begun, EXISTS (SELECT 1 FROM groups AS twin WHERE twin.run_id = groups.run_id "
+        "AND twin.queued_for = groups.queued_for AND twin.position = groups.position AND twin.stale_in) AS resampled "
+        f"FROM {POOLED} JOIN rollouts USING (group_id) WHERE run_id = ? AND pooled AND NOT discarded "
+        "GROUP BY group_id ORDER BY queued_for, position",
+        run_id,
+    )
+    queued = "SELECT queued_for, count(*) AS count FROM groups WHERE run_id = ? AND queued_for >= ? AND NOT discarded"
+    owed = db.all(f"SELECT queued_for FROM {POOLED} WHERE run_id = ? AND pooled AND discarded", run_id)
+    return GroupBuffer(
+        is_taken=bool(count_batch(db, run_id, step, "train")),
+        waiting=[_waiting_group(db, row) for row in waiting],
+        dropped=db.value("SELECT count(*) FROM groups WHERE run_id = ? AND stale_in = ?", run_id, step),
+        queued={row["queued_for"]: row["count"] for row in db.all(f"{queued} GROUP BY queued_for", run_id, step)},
+        owed=[row["queued_for"] for row in owed],
+    )
+
+
+def _waiting_group(db: Database, row: Row) -> WaitingGroup:
+    version = db.value(_OLDEST_VERSION, row["group_id"]) if row["begun"] else None
+    flags = (bool(row[name]) for name in ("finished", "succeeded", "resampled"))
+    return WaitingGroup(row["group_id"], row["queued_for"], version, *flags)
+
+
+def take_groups(db: Database, run_id: str, step: int, chosen: Sequence[str], stale: Sequence[str]) -> GroupBuffer:
+    """Makes the `chosen` groups the step's batch, and drops the `stale` ones."""
+    for group_id in stale:
+        discard_group(db, group_id)
+        db.update("groups", {"stale_in": step}, group_id=group_id)
+    for group_id in chosen:
+        db.update("groups", {"step": step, "pooled": 0}, group_id=group_id)
+    return get_group_buffer(db, run_id, step)
+
+
+def _check_batch(group_size: int, agent_match: str | None) -> None:
+    if not 1 <= group_size <= 1024:
+        raise ValueError(f"group_size: {group_size} is not from 1 to 1024.")
+    try:
+        re.compile(agent_match or "")
+    except re.error as error:
+        raise ValueError(f"agent_match: {error}.") from None
+
+
+def _fill_group(
+    db: Database,
+    run_id: str,
+    group_id: str,
+    task: Any,
+    mode: RolloutMode,
+    size: int,
+    config: RolloutConfig,
+    seeds: tuple[object, ...],
+) -> None:
+    for member in range(size):
+        rollout = rollouts.enqueue_rollout(db, task, mode, run_id, config)
+        place = {"group_id": group_id, "seed": calls.derive_seed(*seeds, member)}
+        db.update("rollouts", place, rollout_id=rollout.rollout_id)
+
+
+def add_given_batch(db: Database, run_id: str, step: int, given: Sequence[tuple[Any, list[CallRecord]]]) -> None:
+    """Stores each (task, calls) as a training rollout that has already earned 1, unless the batch is already there."""
+    if db.one(f"SELECT 1 FROM {_BATCH} LIMIT 1", run_id, step, "train"):
+        return
+    for task, records in given:
+        rollout = rollouts.start_rollout(db, task, "train", run_id)
+        ids = rollout.rollout_id, rollout.attempt.attempt_id
+        for record in records:
+            calls.add_call(db, *ids, record)
+        place = {"group_id": new_group(db, run_id, step, "train", None), "last_sequence_id": len(records)}
+        db.update("rollouts", place, rollout_id=rollout.rollout_id)
+        attempts.finish_attempt(db, *ids, "succeeded", last_spans=[reward_span(1.0)])
+
+
+def new_group(db: Database, run_id: str, step: int, mode: RolloutMode, agent_match: str | None) -> str:
+    group_id = f"gr-{secrets.token_hex(6)}"
+    db.insert(
+        "groups", {"group_id": group_id, "run_id": run_id, "step": step, "mode": mode, "agent_match": agent_match}
+    )
+    return group_id
+
+
+def count_batch(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict[str, int]:
+    """How many of the batch's rollouts have each status."""
+    rows = db.all(f"SELECT status, count(*) AS count FROM {_BATCH} GROUP BY status", run_id, step, mode)
+    return {row["status"]: row["count"] for row in rows}
+
+
+def get_groups(db: Database, run_id: str, step: int, mode: RolloutMode) -> list[Group]:
+    groups: dict[str, Group] = {}
+    sql = f"SELECT group_id, queued_for, rollout_id, status FROM {_BATCH} ORDER BY rollouts.rowid"
+    for row in db.all(sql, run_id, step, mode):
+        group = groups.setdefault(row["group_id"], Group(row["group_id"], [], row["queued_for"] or step))
+        group.outcomes.append(outcomes.read_outcome(db, row["rollout_id"], row["status"]))
+    return list(groups.values())
+
+
+def get_recent_groups(db: Database, run_id: str, mode: RolloutMode, rollouts: int) -> list[Group]:
+    """The newest groups that have ended, oldest first, up to about `rollouts` rollouts in all.
+
+    Discarded ones count only if they are the run's last batch, at which it gave up.
+    """
+    source = "groups JOIN rollouts USING (group_id) WHERE run_id = ?1 AND groups.mode = ?2"
+    last = "SELECT max(start_time) FROM rollouts WHERE group_id = (SELECT group_id FROM groups WHERE run_id = ?1 "
+    last += "ORDER BY rowid DESC LIMIT 1)"
+    newest = db.all(
+        f"SELECT group_id, step, count(*) AS size FROM {source} AND (NOT discarded OR start_time > ({last}) - ?3) "
+        "GROUP BY groups.rowid HAVING min(status IN ('succeeded', 'failed')) ORDER BY groups.rowid DESC LIMIT ?4",
+        *(run_id, mode, _ONE_BATCH_S, rollouts),
+    )
+    groups: list[Group] = []
+    for group in newest:
+        if rollouts <= 0:
+            break
+        members = db.all("SELECT rollout_id, status FROM rollouts WHERE group_id = ? ORDER BY rowid", group["group_id"])
+        groups.append(Group(group["group_id"], [outcomes.read_outcome(db, **each) for each in members], group["step"]))
+        rollouts -= group["size"]
+    return groups[::-1]
+
+
+def get_notices(db: Database, run_id: str, step: int, mode: RolloutMode) -> list[Notice]:
+    sql = (
+        "SELECT code, min(message) AS message, count(*) AS count FROM notices "
+        f"WHERE rollout_id IN (SELECT rollout_id FROM {_BATCH}) GROUP BY code"
+    )
+    return [Notice(**row) for row in db.all(sql, run_id, step, mode)]
+
+
+def discard_unfinished_steps(db: Database, run_id: str, keep_finished: bool = False) -> None:
+    """Sets aside the groups that no committed step has, so that a resumed run samples them afresh.
+
+    `keep_finished` spares those that have their place in the order of tasks, and all their rollouts.
+    """
+    sql = (
+        "SELECT DISTINCT group_id, step, groups.mode FROM rollouts INDEXED BY rollouts_by_status CROSS JOIN groups "
+        "USING (group_id) WHERE status IN ('queuing', 'requeuing', 'preparing', 'running') AND run_id = ?"
+    )
+    running = db.all(sql, run_id)
+    uncommitted = "(pooled OR step NOT IN (SELECT step FROM steps WHERE run_id = groups.run_id))"
+    sql = f"SELECT group_id, queued_for FROM groups WHERE run_id = ? AND NOT discarded AND step > 0 AND {uncommitted}"
+    lost = {row["group_id"] for row in db.all(sql, run_id) if not (keep_finished and row["queued_for"])}
+    # A validation is whole or not at all. One may be unfinished although its step is committed, after a stop.
+    validations = {row["step"] for row in running if row["mode"] == "val"}
+    if not db.one("SELECT 1 FROM steps WHERE run_id = ? AND step = 0", run_id):
+        validations.add(0)
+    for step in validations:
+        lost |= {row["group_id"] for row in db.all(f"SELECT group_id FROM {_BATCH}", run_id, step, "val")}
+    for group_id in lost | {row["group_id"] for row in running}:
+        discard_group(db, group_id)
+
+
+def discard_group(db: Database, group_id: str) -> None:
+    for row in db.all("SELECT rollout_id, status FROM rollouts WHERE group_id = ?", group_id):
+        if row["status"] not in lifecycle.FINISHED:
+            lifecycle.move_rollout(db, row["rollout_id"], "cancelled")
+        # Nobody could run a client's episode again, so it goes back to the pool.
+        db.update("episodes", {"pooled": 1}, rollout_id=row["rollout_id"])
+    db.run("UPDATE groups SET discarded = 1, pooled = queued_for IS NOT NULL WHERE group_id = ?", group_id)

@@ -1,0 +1,156 @@
+"""The queries behind the dashboard, `agl explain` and `agl export`."""
+
+import json
+import re
+from typing import Any
+
+from agl_ray.store import calls, lifecycle, outcomes, spans
+from agl_ray.store.database import Database, Row
+from agl_ray.traces.views import RolloutRow, RolloutView, as_list_item
+from agl_ray.types import RolloutMode, RolloutStatus
+from agl_ray.types.tasks import STEP_KEYS
+
+PAGE = 50
+MOST_COUNTED = 10_000
+_VIEWS_PER_PAGE, _TOKENS_PER_PAGE = 200, 100_000  # a page of views ends at whichever comes first
+
+_SOURCE = "rollouts LEFT JOIN groups USING (group_id)"
+_LATEST = "(SELECT attempt_id FROM attempts WHERE rollout_id = rollouts.rollout_id ORDER BY sequence_id DESC LIMIT 1)"
+_OF_LATEST = f"WHERE rollout_id = rollouts.rollout_id AND attempt_id = {_LATEST}"
+# The span stands in for a reward that came after the rollout's end.
+_REWARD = (
+    "CASE status WHEN 'succeeded' THEN coalesce(rollouts.reward, "
+    f"(SELECT reward FROM spans {_OF_LATEST} AND reward NOT NULL ORDER BY sequence_id DESC LIMIT 1)) END"
+)
+_COLUMNS = (
+    "rollouts.rowid AS place, rollout_id, group_id, run_id, step, rollouts.mode, status, trained_in, advantage, "
+    f"{_REWARD} AS reward, input, start_time, end_time, discarded, stale_in"
+)
+_HAS_TEXT = (
+    "(instr(rollout_id, :plain) OR input LIKE :text ESCAPE '!' OR EXISTS (SELECT 1 FROM calls WHERE rollout_id = "
+    "rollouts.rollout_id AND (text LIKE :text ESCAPE '!' OR messages LIKE :text ESCAPE '!')) OR EXISTS (SELECT 1 FROM "
+    "attempts WHERE rollout_id = rollouts.rollout_id AND status != 'succeeded' AND metadata LIKE :text ESCAPE '!'))"
+)
+
+
+def list_runs(db: Database) -> list[str]:
+    return [row["run_id"] for row in db.all("SELECT run_id FROM groups GROUP BY run_id ORDER BY min(rowid) DESC")]
+
+
+def get_activity(db: Database) -> dict[str, Any]:
+    """Of the whole store: its rollouts by status, and the workers that it heard from last."""
+    counts = db.all("SELECT status, count(*) AS count FROM rollouts GROUP BY status")
+    workers = db.all(
+        "SELECT worker_id, status, max(coalesce(last_heartbeat_time, 0), coalesce(last_dequeue_time, 0), "
+        f"coalesce(last_busy_time, 0)) AS heard FROM workers ORDER BY heard DESC LIMIT {PAGE}"
+    )
+    return {"rollouts": {row["status"]: row["count"] for row in counts}, "workers": workers}
+
+
+def find_rollouts(
+    db: Database,
+    run_id: str | None = None,
+    *,
+    group_id: str | None = None,
+    step: int | None = None,
+    mode: RolloutMode | None = None,
+    status: RolloutStatus | None = None,
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    text: str | None = None,
+    before: int | None = None,
+) -> dict[str, Any]:
+    """A page, newest first. The next begins `before` its `older`. `count` is of this page and those after it."""
+    conditions = {
+        "run_id = ?": run_id,
+        "group_id = ?": group_id,
+        "step = ?": step,
+        "rollouts.mode = ?": mode,
+        "status = ?": status,
+        f"{_REWARD} >= ?": min_reward,
+        f"{_REWARD} <= ?": max_reward,
+        "rollouts.rowid < ?": before,
+    }
+    active = {condition: value for condition, value in conditions.items() if value is not None}
+    where, values = " AND ".join(active) or "true", list(active.values())
+    if text:  # texts are stored as JSON
+        where += " AND " + _HAS_TEXT.replace(":plain", f"?{len(values) + 1}").replace(":text", f"?{len(values) + 2}")
+        values += [text, "%{}%".format(re.sub(r"[%_!]", r"!\g<0>", json.dumps(text)[1:-1]))]
+    # Unless few can match, it walks back from the newest, so that it can stop early.
+    source = _SOURCE if group_id or step is not None else "rollouts NOT INDEXED LEFT JOIN groups USING (group_id)"
+    sql = (
+        f"SELECT rollouts.rowid AS place FROM {source} WHERE {where} ORDER BY rollouts.rowid DESC LIMIT {MOST_COUNTED}"
+    )
+    places = [row["place"] for row in db.all(sql, *values)]
+    reply = f"(SELECT text FROM calls {_OF_LATEST} AND received ORDER BY sequence_id DESC LIMIT 1)"
+    sql = f"SELECT {_COLUMNS}, coalesce({reply}, 'null') AS text FROM {_SOURCE} WHERE rollouts.rowid = ?"
+    rows = [db.all(sql, place)[0] for place in places[:PAGE]]
+    return {
+        "rollouts": [as_list_item(_as_rollout_row(row), row["text"] or "") for row in rows],
+        "count": len(places),
+        "more": len(places) == MOST_COUNTED,
+        "older": places[PAGE - 1] if places[PAGE:] else None,
+    }
+
+
+def _as_rollout_row(row: Row) -> RolloutRow:
+    return RolloutRow(task=row["input"], **{column: row[column] for column in row.keys() - {"input", "text"}})
+
+
+def get_rollout_view(db: Database, rollout_id: str, *, with_spans: bool = True) -> RolloutView:
+    """Raises UnknownIdError if there is no such rollout."""
+    outcome = outcomes.read_outcome(db, rollout_id, lifecycle.rollout_status(db, rollout_id))
+    (row,) = db.all(f"SELECT {_COLUMNS} FROM {_SOURCE} WHERE rollout_id = ?", rollout_id)
+    attempts = outcomes.read_attempts(db, rollout_id)
+    latest = rollout_id, attempts[-1].attempt_id if attempts else ""
+    stored = sorted(spans.stored_spans(db, *latest), key=lambda span: span.sequence_id) if with_spans else []
+    notices = db.all("SELECT DISTINCT message AS notice FROM notices WHERE rollout_id = ? AND attempt_id = ?", *latest)
+    records = calls.get_calls(db, *latest)
+    return RolloutView(_as_rollout_row(row), outcome, attempts, records, stored, [each["notice"] for each in notices])
+
+
+def get_rollout_views(db: Database, run_id: str, after: str | None = None) -> list[RolloutView]:
+    """The page of a run's rollouts that follows the rollout `after`, without their spans. Empty at the end."""
+    start = db.value("SELECT rowid FROM rollouts WHERE rollout_id = ?", after) or 0
+    sql = (
+        "SELECT rollout_id FROM rollouts CROSS JOIN groups USING (group_id) "
+        "WHERE run_id = ? AND rollouts.rowid > ? ORDER BY rollouts.rowid LIMIT ?"
+    )
+    views, tokens = [], 0
+    for row in db.all(sql, run_id, start, _VIEWS_PER_PAGE):
+        views.append(get_rollout_view(db, row["rollout_id"], with_spans=False))
+        tokens += sum(len(record.call.prompt_ids) + len(record.call.output_ids) for record in views[-1].calls)
+        if tokens > _TOKENS_PER_PAGE:
+            break
+    return views
+
+
+def rollout_before_last(db: Database, run_id: str, count: int) -> str | None:
+    """Where `get_rollout_views` must start, to give the newest `count` rollouts that succeeded or failed."""
+    sql = (
+        "SELECT rollout_id FROM rollouts CROSS JOIN groups USING (group_id) "
+        "WHERE run_id = ? AND status IN ('succeeded', 'failed') ORDER BY rollouts.rowid DESC LIMIT 1 OFFSET ?"
+    )
+    return db.value(sql, run_id, count)
+
+
+def find_same_task(db: Database, rollout_id: str) -> list[dict[str, Any]]:
+    """For each step and mode in which the run met this rollout's task: the mean of its rewards, and a rollout.
+
+    A failure counts as the lowest reward that the task has earned, and at most 0. A lost rollout is left out.
+    """
+    lifecycle.rollout_status(db, rollout_id)
+    step_keys = ", ".join(f"'$.{key}'" for key in STEP_KEYS)
+    task = f"CASE WHEN input LIKE '{{%' THEN json_remove(input, {step_keys}) ELSE input END"
+    own = f"(SELECT {task}, run_id FROM {_SOURCE} WHERE rollout_id = ?1)"
+    is_lost = f"status = 'failed' AND (SELECT coalesce(ending, 'lost') FROM attempts {_OF_LATEST}) = 'lost'"
+    ended = (
+        f"SELECT rollouts.rowid AS place, rollout_id, step, rollouts.mode, {_REWARD} AS reward, {is_lost} AS is_lost "
+        f"FROM {_SOURCE} WHERE ({task}, run_id) IS {own} AND status IN ('succeeded', 'failed') AND discarded IS NOT 1"
+    )
+    counted = "CASE WHEN NOT is_lost THEN coalesce(reward, (SELECT min(0, coalesce(min(reward), 0)) FROM ended)) END"
+    return db.all(
+        f"WITH ended AS ({ended}) SELECT step, mode, count(*) AS count, avg({counted}) AS mean, min(place) AS place, "
+        "rollout_id FROM ended GROUP BY coalesce(step, place), mode ORDER BY step, place LIMIT 1000",
+        rollout_id,
+    )

@@ -1,0 +1,137 @@
+"""How a rollout ended, and which of its calls are trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agl_ray.traces.chat_spans import is_call
+from agl_ray.traces.reward_placement import place_rewards
+from agl_ray.traces.rewards import ANNOTATION, find_reward_spans, is_reward_span
+from agl_ray.traces.tree import SpanTree, rewards_in_sequence
+from agl_ray.types import RolloutStatus, Span
+from agl_ray.types.calls import Origin
+from agl_ray.types.statuses import Ending
+from agl_ray.types.training import Outcome
+
+_SILENT_ENDINGS = {
+    "timeout": "The attempt ran past rollout.timeout_s.",
+    "unresponsive": "Whatever ran the attempt died or stopped responding.",
+}
+
+
+@dataclass(frozen=True)
+class AttemptSummary:
+    """How one attempt at a rollout went."""
+
+    attempt_id: str
+    status: str
+    ending: Ending | None
+    worker_id: str | None
+    error: Any
+
+
+@dataclass(frozen=True)
+class CallSummary:
+    """A recorded call without its tokens."""
+
+    span: Span  # its place among the attempt's spans
+    origin: Origin
+    version: int
+    temperature: float
+    truncated: bool
+    forked: bool
+    prompt_tokens: int
+    sampled_tokens: int
+    last_message: object  # the content of the last message that it was sent
+
+
+@dataclass(frozen=True)
+class AttemptTrace:
+    """What one attempt recorded, in order."""
+
+    spans: list[Span]
+    calls: list[CallSummary]
+    agent_match: str | None
+
+
+def select_calls(trace: AttemptTrace) -> tuple[list[CallSummary], list[CallSummary], SpanTree]:
+    """The calls to train on, the calls of agents that `agent_match` leaves out, and the tree of all spans.
+
+    A judge's calls are in neither list. Where a request did not say who made it, the spans round it decide.
+    """
+    tree = SpanTree([*trace.spans, *(call.span for call in trace.calls)])
+    trained: list[CallSummary] = []
+    others: list[CallSummary] = []
+    for call in trace.calls:
+        origin = call.origin
+        if origin.is_side_call or (origin.in_judge is None and tree.is_judge(call.span)):
+            continue
+        if origin.agent is None:
+            is_matched = tree.matching_agent(call.span, trace.agent_match) is not None
+        else:
+            is_matched = not origin.is_of_other_agent(trace.agent_match)
+        (trained if is_matched else others).append(call)
+    return trained, others, tree
+
+
+def outcome_of(
+    rollout_id: str,
+    status: RolloutStatus,
+    attempts: Sequence[AttemptSummary],
+    trace: AttemptTrace,
+    replies: int,
+    too_long: bool,
+) -> Outcome:
+    """`trace`, `replies` and `too_long` describe the last attempt."""
+    trained, others, tree = select_calls(trace)
+    trained_spans, other_spans = [call.span for call in trained], [call.span for call in others]
+    last_messages = {call.span.sequence_id: call.last_message for call in trained}
+    placed = place_rewards(trained_spans, other_spans, trace.spans, tree, last_messages)
+    reward = placed.total if status == "succeeded" else None
+    return Outcome(
+        rollout_id=rollout_id,
+        status=status,
+        ending=_ending(status, reward, attempts),
+        reward=reward,
+        error=None if reward is not None else _why_no_reward(status, attempts),
+        attempts=len(attempts),
+        replies=replies,
+        rewards_emitted=len(find_reward_spans(trace.spans)),
+        summed_reward=sum(filter(None, rewards_in_sequence(trained_spans, trace.spans, other_spans))),
+        calls=len(trained),
+        excluded_calls=len(trace.calls) - len(trained),
+        external_calls=sum(map(is_call, trace.spans)),
+        truncated_calls=sum(call.truncated for call in trained),
+        forked_calls=sum(call.forked for call in trained),
+        prompt_tokens=sum(call.prompt_tokens for call in trained),
+        sampled_tokens=sum(call.sampled_tokens for call in trained),
+        oldest_version=min((call.version for call in trained), default=None),
+        temperature=trained[-1].temperature if trained else None,
+        too_long=too_long,
+        turns=placed.turns,
+        closing_reward=placed.closing,
+        unplaced_rewards=placed.unplaced,
+        parts=placed.parts,
+        attachments=_attachments(trace.spans),
+    )
+
+
+def _attachments(spans: Sequence[Span]) -> dict[str, str]:
+    annotations = [span for span in spans if span.name == ANNOTATION and not is_reward_span(span)]
+    return {key: str(value) for span in annotations for key, value in span.attributes.items() if key.startswith("agl.")}
+
+
+def _ending(status: str, reward: float | None, attempts: Sequence[AttemptSummary]) -> Ending:
+    if status == "succeeded":
+        return "no_reward" if reward is None else "finished"
+    if status == "failed" and attempts:
+        return attempts[-1].ending or "lost"
+    return "lost"
+
+
+def _why_no_reward(status: str, attempts: Sequence[AttemptSummary]) -> str:
+    if status == "succeeded":
+        return "The agent gave no reward. Return a number, or call agl.emit_reward."
+    if status == "failed" and attempts:
+        return str(attempts[-1].error or _SILENT_ENDINGS.get(attempts[-1].status, "The attempt failed."))
+    return f"The rollout is {status}."

@@ -1,0 +1,172 @@
+"""One view of a stored rollout, and the shapes that the dashboard, the commands and the exports give it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from agl_ray.traces import chat_spans
+from agl_ray.traces.outcomes import AttemptSummary
+from agl_ray.traces.rewards import get_reward_value
+from agl_ray.types import RolloutMode, RolloutStatus, Span
+from agl_ray.types.calls import CallRecord, Message, count_shared
+from agl_ray.types.statuses import Ending
+from agl_ray.types.training import Outcome, Turn
+
+Json = dict[str, Any]
+_PREVIEW_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class RolloutRow:
+    """A rollout's task, and its place in a run. The fields of a run are None for a rollout outside any."""
+
+    place: int  # in the order of creation
+    rollout_id: str
+    task: Any
+    mode: RolloutMode | None
+    status: RolloutStatus
+    reward: float | None
+    start_time: float
+    end_time: float | None
+    run_id: str | None
+    group_id: str | None
+    step: int | None
+    trained_in: int | None
+    advantage: list[float]
+    discarded: int | None
+    stale_in: int | None
+
+
+@dataclass(frozen=True)
+class RolloutView:
+    """A rollout in full. Calls, spans and notices are those of its last attempt."""
+
+    row: RolloutRow
+    outcome: Outcome
+    attempts: list[AttemptSummary]
+    calls: list[CallRecord]
+    spans: list[Span]
+    notices: list[str]
+
+    @property
+    def ending(self) -> Ending | None:
+        """None while it runs, or if it was cancelled."""
+        return self.outcome.ending if self.row.status in ("succeeded", "failed") else None
+
+    def calls_with_turns(self) -> list[tuple[CallRecord, Turn | None]]:
+        """A call that is not trained on has no turn."""
+        turns = {turn.sequence_id: turn for turn in self.outcome.turns}
+        return [(record, turns.get(record.sequence_id)) for record in self.calls]
+
+
+def as_list_item(row: RolloutRow, last_reply: str) -> Json:
+    return vars(row) | {"task": _preview(_as_text(row.task)), "reply": _preview(last_reply)}
+
+
+def as_episode(view: RolloutView) -> Json:
+    """For the dashboard's page of one rollout, `agl dev` and `agl explain --rollout`."""
+    calls = [_shown_call(record, turn) for record, turn in view.calls_with_turns()]
+    calls += [_external_call(span) for span in view.spans if chat_spans.is_call(span)]
+    return vars(view.row) | {
+        "task": _as_text(view.row.task),
+        "reward": view.outcome.reward,
+        "ending": view.ending,
+        "error": None if view.row.end_time is None else view.outcome.error,
+        "attempts": [
+            {"status": each.status, "worker_id": each.worker_id, "error": each.error} for each in view.attempts
+        ],
+        "calls": _without_repeated_messages(sorted(calls, key=lambda call: call["sequence_id"])),
+        "spans": [span.model_dump() | {"reward": get_reward_value(span)} for span in view.spans],
+        "notices": view.notices,
+    }
+
+
+def as_summary(view: RolloutView) -> Json:
+    """The fields that every export of a rollout begins with."""
+    row, outcome = view.row, view.outcome
+    return {
+        "rollout_id": row.rollout_id,
+        "group_id": row.group_id,
+        "mode": row.mode,
+        "status": row.status,
+        "task": row.task,
+        "reward": outcome.reward,
+        "step": row.trained_in,
+        "attempts": outcome.attempts,
+        "error": outcome.error,
+        "ending": view.ending,
+    }
+
+
+def as_export_line(view: RolloutView) -> Json:
+    """A line of `agl export --rollouts`."""
+    return as_summary(view) | {"calls": [_exported_call(record, turn) for record, turn in view.calls_with_turns()]}
+
+
+def as_chats(view: RolloutView) -> list[Json]:
+    """Its conversations: one for each trained call that no later call continues."""
+    chats: list[Json] = []
+    for record, turn in view.calls_with_turns():
+        if turn is not None:
+            chats = [chat for chat in chats if chat["messages"] != record.messages[: len(chat["messages"])]]
+            messages, tools = [*record.messages, record.answer], [tool.as_openai() for tool in record.tools]
+            chats.append({"version": record.call.version, "messages": messages, "tools": tools})
+    return chats
+
+
+def _as_text(task: Any) -> str:
+    return task if isinstance(task, str) else json.dumps(task, ensure_ascii=False)
+
+
+def _preview(text: str) -> str:
+    return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:_PREVIEW_CHARACTERS]}…"
+
+
+def _shown_call(record: CallRecord, turn: Turn | None) -> Json:
+    call = record.call
+    return {
+        **{name: getattr(record, name) for name in ("sequence_id", "messages", "answer", "forked")},
+        **{name: getattr(call, name) for name in ("version", "finish_reason")},
+        "tools": [tool.name for tool in record.tools],
+        "prompt_tokens": len(call.prompt_ids),
+        "ids": call.output_ids.tolist(),
+        "logprobs": call.logprobs.tolist(),
+        "trained": turn is not None,
+        "reward": turn.reward if turn else None,
+        "parts": turn.parts if turn else {},
+    }
+
+
+def _external_call(span: Span) -> Json:
+    """A call that only a tracer or a hosted model's proxy saw. It has no tokens."""
+    answers = chat_spans.read_messages(span.attributes, "gen_ai.completion") or [{"role": "assistant", "content": ""}]
+    messages = chat_spans.read_messages(span.attributes, "gen_ai.prompt")
+    return {"sequence_id": span.sequence_id, "messages": messages, "answer": answers[0], "trained": False}
+
+
+def _without_repeated_messages(shown: list[Json]) -> list[Json]:
+    """Each call keeps the messages that the one before it lacks. `kept` counts the rest."""
+    earlier: list[Message] = []
+    for call in shown:
+        messages = call["messages"]
+        kept = count_shared(earlier, messages)
+        call |= {"messages": messages[kept:], "kept": kept, "continues": kept == len(earlier)}
+        earlier = [*messages, call["answer"]]
+    return shown
+
+
+def _exported_call(record: CallRecord, turn: Turn | None) -> Json:
+    return {
+        "prompt_ids": record.call.prompt_ids.tolist(),
+        "output_ids": record.call.output_ids.tolist(),
+        "logprobs": record.call.logprobs.tolist(),
+        "version": record.call.version,
+        "text": record.text,
+        "temperature": record.call.temperature,
+        "finish_reason": record.call.finish_reason,
+        "grammar": record.call.grammar,
+        "excluded": turn is None,
+        "reward": turn.reward if turn else None,
+        "reward_parts": turn.parts if turn else {},
+        "train_prompt_ids": None if record.train_prompt_ids is None else record.train_prompt_ids.tolist(),
+    }

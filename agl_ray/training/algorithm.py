@@ -1,0 +1,114 @@
+"""What the launcher and the loop ask of an algorithm. docs/algorithms.md shows how to write one."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from agl_ray.config import Config
+from agl_ray.training.backends.base import MemoryHandle, MemorySpec
+from agl_ray.training.rl.objective import USER_LOSS_ARGUMENTS, LossTerm, Objective, entropy_term, kl_term, policy_term
+from agl_ray.training.rl.updates import Update, plan_updates
+from agl_ray.training.spec import RunSpec
+from agl_ray.training.step import Step
+from agl_ray.types import Dataset, InputError, RunError
+from agl_ray.types.training import Advantages, AlgorithmTraits, Group, scored
+from agl_ray.utils.imports import import_named
+
+_FIXED_LENGTH = 512  # the scale of the aggregation `fixed_length`, if replies have no limit
+
+
+class TrainingAlgorithm(ABC):
+    """Only `advantages` must be overridden. The other methods declare loss terms, extra models and batch hooks."""
+
+    config: Config
+    traits = AlgorithmTraits()
+
+    @abstractmethod
+    def advantages(self, groups: Sequence[Group]) -> Advantages:
+        """The rollouts to train on, each with one advantage, or one for each of its turns."""
+
+    def policy_loss(self) -> LossTerm:
+        return policy_term(self.config.algorithm)
+
+    def extra_losses(self) -> list[LossTerm]:
+        """Terms that are added to the policy loss."""
+        settings, terms = self.config.algorithm, []
+        if settings.kl_coef and not settings.kl_in_reward:
+            terms.append(kl_term(settings.kl_coef))
+        if settings.entropy_coef:
+            terms.append(entropy_term(settings.entropy_coef))
+        return terms
+
+    def critic_loss(self) -> LossTerm | None:
+        """With one, the learner trains a critic, and takes what `advantages` gives as rewards."""
+        return None
+
+    def memory(self) -> MemorySpec | None:
+        """State that the algorithm keeps between steps."""
+        return None
+
+    def uses_demonstrations(self, tasks: Dataset[Any]) -> bool:
+        """Whether these tasks are conversations to train on as given, with no agent."""
+        return False
+
+    def prepare_run(self, spec: RunSpec) -> RunSpec:
+        """The run as this algorithm needs it. Raises InputError if it cannot train on it."""
+        classes = [each for each in type(self).__mro__ if issubclass(each, TrainingAlgorithm)]
+        modules = sorted({each.__module__ for each in classes if not each.__module__.startswith("agl_ray.")})
+        return replace(spec, config=self.config, objective=self.objective(), memory=self.memory(), user_modules=modules)
+
+    def prepare_task(self, task: Any, step: int) -> Any:
+        """A training task of that step, as the agent gets it."""
+        return task
+
+    async def process_batch(self, groups: list[Group], step: Step, memory: MemoryHandle | None) -> list[Group]:
+        """The groups to take advantages of. It may add to `step.metrics`."""
+        return groups
+
+    def objective(self) -> Objective:
+        return Objective(self.policy_loss(), self.extra_losses(), self.critic_loss(), self.traits.imitates)
+
+    def assign_credit(self, groups: Sequence[Group]) -> list[Update]:
+        """The step's optimiser updates."""
+        settings, train = self.config.algorithm, self.config.train
+        advantages = _users_advantages(settings.advantage, groups) if settings.advantage else self.advantages(groups)
+        max_tokens = self.config.sampler.max_tokens or _FIXED_LENGTH
+        return plan_updates(advantages, settings.aggregation, train.mini_batches, train.epochs, max_tokens)
+
+
+def check_user_functions(config: Config) -> None:
+    """Imports `algorithm.advantage` and `algorithm.loss`, and checks their arguments."""
+    settings = config.algorithm
+    if settings.advantage:
+        _check_arguments("algorithm.advantage", settings.advantage, "group", None)
+    if ":" in settings.loss:
+        _check_arguments(
+            "algorithm.loss", settings.loss, ", ".join(USER_LOSS_ARGUMENTS), **dict.fromkeys(USER_LOSS_ARGUMENTS)
+        )
+
+
+def _check_arguments(key: str, name: str, form: str, *args: Any, **kwargs: Any) -> None:
+    try:
+        inspect.signature(import_named(key, name)).bind(*args, **kwargs)
+    except TypeError:
+        raise InputError(f"{key}: {name} must be a function of ({form}).") from None
+
+
+def _users_advantages(name: str, groups: Sequence[Group]) -> Advantages:
+    function, advantages = import_named("algorithm.advantage", name), Advantages()
+    for group in filter(None, map(scored, groups)):
+        given = function(group)
+        try:
+            for outcome, own in zip(group, given, strict=True):
+                each = np.broadcast_to(np.asarray_chkfinite(own, float), outcome.calls)
+                advantages[outcome] = tuple(each.tolist())
+        except (TypeError, ValueError):
+            raise RunError(
+                f"algorithm.advantage: {name} returned {given!r:.200}. For each of the group's {len(group)} rollouts "
+                "it must give a finite number, or a list with one for each of its turns."
+            ) from None
+    return advantages

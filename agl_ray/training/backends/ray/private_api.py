@@ -1,0 +1,97 @@
+"""All that we use of Ray's private API. pyproject.toml caps Ray's version for it, and a test fails when it moves."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import auto_init_hook, ray_constants, services
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.runtime_env.packaging import pin_runtime_env_uri
+from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
+from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
+
+from agl_ray.utils.access import LOOPBACK
+
+HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
+NO_TASK_EVENTS = {"_system_config": {"task_events_report_interval_ms": 0}}  # only Ray's dashboard would read them
+_PARENT_DEATH = Path(__file__).with_name("parent_death.py")
+
+
+@contextmanager
+def starting_a_private_node(environment: Mapping[str, str]) -> Iterator[None]:
+    """A node that starts inside this gets these variables, listens on 127.0.0.1, and has its own process groups."""
+    environment = {**environment, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    earlier = {name: os.environ.get(name) for name in environment}
+    was_cluster, popen = ray_constants.ENABLE_RAY_CLUSTER, services.ConsolePopen
+    os.environ.update(environment)
+    # Ray read that variable when it was imported, so this process needs the constant set too.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    vars(services)["ConsolePopen"] = _in_own_process_group(popen)
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+        vars(services)["ConsolePopen"] = popen
+        for name, value in earlier.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _in_own_process_group(popen: Any) -> Any:
+    """A SIGTERM to the driver's whole process group must leave Ray up, for the last checkpoint.
+
+    Only on Linux: elsewhere it is by that group that Ray ends its processes when the driver is killed.
+    """
+
+    def start(command: list[str], preexec_fn: object, **options: Any) -> Any:  # the wrapper does that function's work
+        return popen([sys.executable, "-IS", _PARENT_DEATH, str(os.getpid()), *command], process_group=0, **options)
+
+    return start if sys.platform == "linux" else popen
+
+
+class _OnMainThread:
+    def __bool__(self) -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+
+def auto_connect_only_on_main_thread() -> None:
+    """Any call into Ray starts a cluster if there is none. The threads that Serve leaves would do that after a run."""
+    if auto_init_hook.enable_auto_connect is True:
+        vars(auto_init_hook)["enable_auto_connect"] = _OnMainThread()
+
+
+def ensure_auth_token() -> None:
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+
+
+def upload_local_folders(environment: dict[str, Any], scratch: str) -> dict[str, Any]:
+    """Ray's public API uploads the folders of a runtime environment only for a whole job."""
+    for upload in (upload_py_modules_if_needed, upload_working_dir_if_needed):
+        environment = upload(environment, include_gitignore=True, scratch_dir=scratch)
+    return environment
+
+
+def pin_upload(uri: str, seconds: int) -> None:
+    pin_runtime_env_uri(uri, expiration_s=seconds)
+
+
+def keep_serve_replica_on_loopback() -> None:
+    """After a replica's constructor, Serve opens a gRPC port on every interface, even if Ray keeps to loopback."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", LOOPBACK))
+
+
+def delete_app_without_waiting(name: str) -> None:
+    from ray import serve
+
+    serve.delete(name, _blocking=False)

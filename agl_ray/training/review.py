@@ -1,0 +1,157 @@
+"""Looks over each batch: scores it, says what went wrong with it, and stops a run in which nothing works."""
+
+import math
+from collections import deque
+
+from agl_ray.config import Config
+from agl_ray.runs import scores
+from agl_ray.runs.console import RunConsole
+from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, diagnose
+from agl_ray.runs.findings.rollouts import gist, most_typical
+from agl_ray.runs.folder import RunFolder
+from agl_ray.store import LightningStore
+from agl_ray.traces.failures import step_total, with_failure_rewards
+from agl_ray.training.step import Step
+from agl_ray.types import RolloutMode, RunError
+from agl_ray.types.training import AlgorithmTraits, Group, Metrics, Outcome, outcomes_of
+
+_MAX_DEAD_STEPS = 3
+_NO_CALLS = (
+    "The agent earned a reward without calling the model, so there is nothing to train on or to score. "
+    "Give its client base_url=llm.endpoint, and turn off any cache of replies."
+)
+_EXTERNAL_CALLS = (
+    "The agent called only other models, and their calls come without token ids of the model being trained. "
+    "Give its client base_url=llm.endpoint and model=llm.model."
+)
+_EXCLUDED_CALLS = (
+    "None of the agent's calls is trained on: each was made inside a reward, to a name that is declared as not "
+    "trained, or outside the agents that agent_match names. Check `models`, and the pattern against the "
+    "`agent.name` of your spans."
+)
+_COUNTED_TWICE = "The agent's last reward is the sum of its step rewards, so they count twice. Return None."
+_ONLY_THE_LAST = "A rollout gave several rewards. Only its last one is used (under Tinker, the last after each call)."
+_ONLY_THE_TOTAL = "This algorithm ignores step rewards, except in a rollout's total. PPO and GiGPO use them."
+_UNPLACED = (
+    "A reward belongs to no call: it came before the first, or its `call` is no reply in this attempt. "
+    "(Counted as rewards/unplaced.)"
+)
+
+
+class BatchReview:
+    """One for each run, whatever the source of its batches."""
+
+    def __init__(
+        self, config: Config, traits: AlgorithmTraits, run: RunFolder, store: LightningStore, console: RunConsole
+    ) -> None:
+        self._config, self._traits, self._run, self._store, self._console = config, traits, run, store, console
+        self._anything_worked = False
+        self._dead_steps = 0
+        self._recent: deque[Group] = deque(maxlen=math.ceil(RECENT_ROLLOUTS / config.algorithm.group_size))
+
+    async def check(self, step: Step, mode: RolloutMode, groups: list[Group], *, may_stop: bool = True) -> None:
+        """Counts the batch's notices and shows its problems. Raises RunError if the run is hopeless."""
+        await self.count_notices(step, mode)
+        outcomes = outcomes_of(groups)
+        if may_stop:
+            await self._stop_if_hopeless(step, mode, outcomes)
+        self._show_problems(step, mode, outcomes)
+        self._show_reward_problems(outcomes)
+
+    async def count_notices(self, step: Step, mode: RolloutMode) -> None:
+        for notice in await self._store.get_notices(self._run.id, step.number, mode):
+            key = f"notices/{notice.code}"
+            step.metrics[key] = step.metrics.get(key, 0) + notice.count
+            self._console.warn_once(key, f"{notice.message} (Counted as {key}.)")
+
+    def score_training(self, step: Step, groups: list[Group]) -> list[Group]:
+        """Adds the batch's metrics to the step, and returns its groups as they are trained on."""
+        trained = self.with_failure_rewards(step, groups)
+        step.metrics |= scores.train_metrics(groups, trained, self._floor(step, "train", groups))
+        self._recent += groups
+        return trained
+
+    def validation_metrics(self, step: Step, mode: RolloutMode, groups: list[Group]) -> Metrics:
+        return scores.val_metrics(groups, self._floor(step, mode, groups), mode)
+
+    def with_failure_rewards(self, step: Step, groups: list[Group]) -> list[Group]:
+        # Only earlier steps count, so that a replay arrives at the same rewards.
+        earlier = (each.get("train/reward_min", 0.0) for each in self._run.steps if each["step"] < step.number)
+        settings = self._config.rollout.failure_reward, self._config.algorithm.intrinsic_coef
+        return with_failure_rewards(groups, *settings, min(earlier, default=0.0))
+
+    def report_findings(self) -> None:
+        for finding in diagnose(
+            Evidence(self._config, self._run.steps, self._recent, ended=False, traits=self._traits)
+        ):
+            self._console.finding(finding)
+
+    def _floor(self, step: Step, mode: RolloutMode, groups: list[Group]) -> scores.Floor:
+        alike = self._run.read_history().comparable_with(step.number, self._run.steps)
+        return scores.Floor.of(self._config.rollout.failure_reward, mode, [*alike, step.metrics], groups)
+
+    async def _stop_if_hopeless(self, step: Step, mode: RolloutMode, outcomes: list[Outcome]) -> None:
+        """Stops at the third step in a row in which no rollout finishes, or at once if nothing has ever worked.
+
+        Episodes that the model itself makes fail get those three steps: a hard task begins that way.
+        """
+        worked = any(_problem(outcome) is None for outcome in outcomes)
+        self._anything_worked |= worked or any(each.ending == "failed" and each.calls for each in outcomes)
+        if mode == "train":
+            self._dead_steps = 0 if worked else self._dead_steps + 1
+        if self._anything_worked and self._dead_steps < min(_MAX_DEAD_STEPS, self._config.train.steps):
+            return
+        store = self._store
+        if worked or await store.get_steps(self._run.id, step.number):  # a step that is replayed has been judged before
+            return
+        # The same command then tries again, once the agent is fixed.
+        await store.discard_unfinished_steps(self._run.id)
+        groups = [Group("", outcomes)]
+        for finding in diagnose(Evidence(self._config, [], groups, ended=True, training=False, traits=self._traits)):
+            self._console.finding(finding)
+        problem, count = _commonest_problem(outcomes)
+        raise RunError(
+            f"None of the {len(outcomes)} {mode} rollouts of step {step.number} worked. "
+            f"{count} of them ended like this:\n\n{problem}"
+        )
+
+    def _show_problems(self, step: Step, mode: RolloutMode, outcomes: list[Outcome]) -> None:
+        unexplained = [outcome for outcome in outcomes if _problem(outcome)]
+        while unexplained:
+            problem, count = _commonest_problem(unexplained)
+            unexplained = [outcome for outcome in unexplained if gist(_problem(outcome)) != gist(problem)]
+            self._console.warn_once(
+                f"problem {gist(problem)}",
+                f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",
+            )
+
+    def _show_reward_problems(self, outcomes: list[Outcome]) -> None:
+        if self._traits.uses_step_rewards:
+            closed = [each for each in outcomes if each.ending == "finished" and each.closing_reward]
+            if closed and not any(map(_drops_rewards, closed)):
+                self._console.warn_once("twice", _COUNTED_TWICE)
+        elif any(map(_drops_rewards, outcomes)):
+            self._console.warn_once("rewards", _ONLY_THE_LAST)
+        elif any(outcome.rewards_emitted > 1 for outcome in outcomes):
+            self._console.warn_once("step rewards", _ONLY_THE_TOTAL)
+        if any(outcome.unplaced_rewards for outcome in outcomes):
+            self._console.warn_once("unplaced", _UNPLACED)
+
+
+def _problem(outcome: Outcome) -> str | None:
+    if outcome.error or outcome.calls:
+        return outcome.error
+    if outcome.excluded_calls:
+        return _EXCLUDED_CALLS
+    return _EXTERNAL_CALLS if outcome.external_calls else _NO_CALLS
+
+
+def _drops_rewards(outcome: Outcome) -> bool:
+    """Whether it gave several rewards, and its total is not their sum."""
+    kept = not outcome.unplaced_rewards and math.isclose(outcome.reward or 0, step_total(outcome), abs_tol=1e-9)
+    return outcome.ending == "finished" and outcome.rewards_emitted > 1 and not kept
+
+
+def _commonest_problem(outcomes: list[Outcome]) -> tuple[str | None, int]:
+    typical, count = most_typical(outcomes, _problem)
+    return _problem(typical), count

@@ -1,0 +1,144 @@
+"""The loss. An algorithm declares its terms, and the learner hands each pack's tokens to `compute_loss`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from agl_ray.config.schema import AlgorithmConfig
+from agl_ray.training.rl.losses import (
+    clipped_policy_loss,
+    clipped_weight_loss,
+    kl_estimate,
+    sequence_policy_loss,
+    truncated_importance,
+)
+from agl_ray.types import RunError
+from agl_ray.utils.imports import import_named
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+USER_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "calls")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The sampled tokens of one pack. Every tensor has the shape [tokens]."""
+
+    logprobs: Tensor  # under the weights being trained
+    old_logprobs: Tensor  # under the weights that the step began with
+    sampled_logprobs: Tensor  # as the sampler reported them
+    reference_logprobs: Tensor | None  # under the starting model, if a term asks for them
+    entropies: Tensor
+    advantages: Tensor
+    weights: Tensor  # each token's share of the loss, by `algorithm.aggregation`
+    calls: Tensor  # numbers the call that each token belongs to
+    values: Tensor | None  # the critic's, if there is one
+    old_values: Tensor
+    returns: Tensor
+    is_fresh: Tensor  # sampled from the weights that the step began with
+    is_stale: Tensor  # sampled from older weights
+    is_off_policy: Tensor  # sampled after another prompt than it is trained after
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """A term of the loss. `compute` gives each token's loss, and named values to log as means over the tokens."""
+
+    compute: Callable[[Tokens], tuple[Tensor, dict[str, Tensor]]]
+    needs_reference: bool = False
+    needs_own_logprobs: bool = False  # `old_logprobs` must be the learner's, at the cost of a forward pass
+    scales_with_advantage: bool = False  # then rollouts whose advantage is zero need not be computed
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What an algorithm asks of the learner."""
+
+    policy: LossTerm  # stale tokens get importance weights in this term
+    extra: Sequence[LossTerm] = ()
+    critic: LossTerm | None = None  # with this, the learner has a critic, and turns rewards into advantages
+    imitates: bool = False  # the sampler's temperature, grammar and version then make no difference
+
+    @property
+    def needs_reference(self) -> bool:
+        return any(term.needs_reference for term in (self.policy, *self.extra))
+
+    @property
+    def computes_every_rollout(self) -> bool:
+        return bool(self.critic) or not all(term.scales_with_advantage for term in (self.policy, *self.extra))
+
+
+def compute_loss(
+    objective: Objective, tokens: Tokens, config: AlgorithmConfig
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The losses to minimise, and for each further metric the values to average. Both are by their metric's name."""
+    masked = tokens.is_off_policy & (tokens.logprobs < (config.off_policy_floor or -math.inf))
+    tokens = replace(tokens, advantages=tokens.advantages * ~masked)
+    sampled = tokens.sampled_logprobs
+    importance, capped = truncated_importance(
+        tokens.old_logprobs.where(tokens.is_stale, sampled), sampled, config.importance_cap
+    )
+    metrics = {"policy/entropy": tokens.entropies, "policy/masked_fraction": masked, "policy/capped_fraction": capped}
+
+    def computed(term: LossTerm) -> Tensor:
+        losses, named = term.compute(tokens)
+        if getattr(losses, "shape", None) != tokens.logprobs.shape:
+            raise RunError("A loss term must return a tensor with one loss for each token, and a dict of metrics.")
+        metrics.update(named)
+        return losses
+
+    per_token = sum(map(computed, objective.extra), start=importance * computed(objective.policy))
+    losses = {"train/loss": (tokens.weights * per_token).sum()}
+    if objective.critic:
+        losses["critic/loss"] = (tokens.weights * computed(objective.critic)).sum()
+    counted = tokens.weights > 0  # not the filler that keeps the ranks in step
+    gaps = (tokens.logprobs - sampled).abs()[counted & tokens.is_fresh]
+    return losses, {name: values[counted] for name, values in metrics.items()} | {"policy/logprob_gap": gaps}
+
+
+def policy_term(config: AlgorithmConfig) -> LossTerm:
+    """The one that `algorithm.loss` names."""
+    kind, low, high, dual = config.loss, config.clip_low, config.clip_high, config.dual_clip
+
+    def built_in(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        given = tokens.logprobs, tokens.old_logprobs, tokens.advantages
+        if kind == "gspo":
+            losses, clipped = sequence_policy_loss(*given, tokens.calls, low, high, dual)
+        elif kind == "cispo":
+            losses, clipped = clipped_weight_loss(*given, low, high)
+        else:
+            losses, clipped = clipped_policy_loss(*given, low, high, dual)
+        return losses, {"policy/clip_fraction": clipped}
+
+    def users(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        function = import_named("algorithm.loss", kind)
+        losses = function(**{name: getattr(tokens, name) for name in USER_LOSS_ARGUMENTS})
+        if getattr(losses, "shape", None) != tokens.logprobs.shape:
+            raise RunError(f"algorithm.loss: {kind} must return a tensor with one loss for each token.")
+        return unclipped(losses)
+
+    if ":" in kind:
+        return LossTerm(users)
+    # GSPO's clip is narrower than the rounding by which the sampler differs from the learner.
+    return LossTerm(built_in, needs_own_logprobs=kind == "gspo", scales_with_advantage=True)
+
+
+def unclipped(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    return losses, {"policy/clip_fraction": losses.new_zeros(losses.shape)}
+
+
+def kl_term(coefficient: float) -> LossTerm:
+    def compute(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        assert tokens.reference_logprobs is not None
+        kl = kl_estimate(tokens.logprobs, tokens.reference_logprobs)
+        return coefficient * kl, {"policy/kl": kl}
+
+    return LossTerm(compute, needs_reference=True)
+
+
+def entropy_term(coefficient: float) -> LossTerm:
+    return LossTerm(lambda tokens: (-coefficient * tokens.entropies, {}))
