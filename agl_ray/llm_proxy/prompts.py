@@ -1,4 +1,4 @@
-"""From a request to the text and the grammar that the model gets, and from its tokens to the message that it wrote."""
+"""Turns a request into the model's prompt and grammar, and the sampled tokens into a message."""
 
 import secrets
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ Notices = dict[str, str]
 
 @dataclass(frozen=True)
 class Answer:
+    """A sampled reply, cut at its stop string and parsed."""
+
     reply: Reply  # as far as the agent gets it
     text: str
     message: Message
@@ -21,7 +23,7 @@ class Answer:
 
 
 def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str:
-    """It is escaped, for `codec.encode`. A bare prompt is not: whoever writes one writes its control tokens too."""
+    """The prompt, escaped for `codec.encode`. A bare prompt is not escaped: its author writes the control tokens."""
     if isinstance(request.bare_prompt, str):
         return codec.with_start(request.bare_prompt)
     if request.bare_prompt is not None:
@@ -38,18 +40,18 @@ def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str
             notices["template_option"] = f"The agent's {name:.80} is not applied: the chat template has no such option."
     if not template.thinks and any("reasoning_content" in message for message in messages):
         notices["reasoning_content"] = "Earlier reasoning is left out: the model's chat template has no place for it."
-    begun = messages[-1]["content"] if request.continues else ""
+    begun = ""
+    if request.continues:
+        messages, begun = messages[:-1], messages[-1]["content"]
     try:
-        text = template.render(
-            messages[:-1] if request.continues else messages, request.tools, request.template_options
-        )
+        text = template.render(messages, request.tools, request.template_options)
     except ValueError as error:
         raise ChatError(400, "invalid_messages", str(error), "messages") from None
     return text + template.escaped(begun)
 
 
 def grammar_for(codec: ChatCodec, request: ChatRequest, prompt: Prompt) -> str:
-    """Of a request that forces a tool call or JSON. It may take a moment."""
+    """The grammar of a request that forces a tool call or JSON. Compiling it may take a moment."""
     schema = None if request.tool_choice == "required" else request.schema
     tools = request.callable_tools
     grammar = codec.template.grammar(prompt.text, tools, request.several_calls, schema, codec.grammars.marker)
@@ -63,18 +65,18 @@ def read_answer(codec: ChatCodec, request: ChatRequest, prompt: Prompt, reply: R
     reply, text, stop_string = codec.read_reply(prompt, reply, request.stops)
     if request.bare_prompt is not None:
         return Answer(reply, text, {"role": "assistant", "content": text}, stop_string)
-    reading = codec.template.read(prompt.text, text, request.callable_tools)
-    if len(reading.calls) > 1 and not request.several_calls:
+    parsed = codec.template.parse(prompt.text, text, request.callable_tools)
+    if len(parsed.calls) > 1 and not request.several_calls:
         # As if the end of the first call were a stop string: only what the agent gets is trained on.
-        text, stop_string = text[: reading.calls[0].end], None
+        text, stop_string = text[: parsed.calls[0].end], None
         reply = codec.read_reply(prompt, reply, [text])[0]
-        reading = codec.template.read(prompt.text, text, request.callable_tools)
+        parsed = codec.template.parse(prompt.text, text, request.callable_tools)
         notices["parallel_tool_calls"] = "A reply was cut after its first tool call, since the agent allows only one."
-    if reading.broken_call:
+    if parsed.broken_call:
         notices["broken_tool_call"] = (
-            f"A tool call could not be read ({reading.broken_call}). It went back as content, and is trained on."
+            f"A tool call could not be read ({parsed.broken_call}). It went back as content, and is trained on."
         )
-    calls = [tool_call(f"call_{secrets.token_hex(8)}", call.name, call.arguments) for call in reading.calls]
-    optional = {"reasoning_content": reading.reasoning, "tool_calls": calls}
-    message = {"role": "assistant", "content": reading.content} | {key: each for key, each in optional.items() if each}
+    calls = [tool_call(f"call_{secrets.token_hex(8)}", call.name, call.arguments) for call in parsed.calls]
+    optional = {"reasoning_content": parsed.reasoning, "tool_calls": calls}
+    message = {"role": "assistant", "content": parsed.content} | {key: each for key, each in optional.items() if each}
     return Answer(reply, text, message, stop_string)

@@ -1,7 +1,8 @@
-"""Lets a forward pass of stock transformers bring its own attention, as the argument `agl_attend`.
+"""The attention layers of a transformers model: their kinds, and a hook for our own attention.
 
-That gets the layer's number, scaled queries [KV head, token, query head of it, dim], and keys and values
-[KV head, token, dim]. It returns the shape of the queries, in the precision of the values.
+With `OWN_ATTENTION` set, a forward pass brings its attention function as the argument `agl_attend`. That gets the
+layer's number, scaled queries [KV head, token, query head of it, dim], and keys and values [KV head, token, dim]. It
+returns the shape of the queries, in the precision of the values.
 
 Queries and scores are in fp32. Some models have scores in the hundreds, which bf16 would round to whole numbers.
 """
@@ -28,3 +29,32 @@ def _attention(
 
 
 AttentionInterface.register(OWN_ATTENTION, _attention)
+
+
+def attention_in_use(config: Any) -> str:
+    """Such as "sdpa". This and `supports_flex_attention` are our only uses of private names of transformers."""
+    return config._attn_implementation
+
+
+def supports_flex_attention(model: Any) -> bool:
+    return model._supports_flex_attn
+
+
+def attention_windows(config: Any) -> dict[str, int | None]:
+    """The window of each kind of layer in the model; None sees the whole history.
+
+    Raises NotImplementedError for layers such as Mamba, convolution or linear attention. They carry state along the
+    row and ignore masks, so sequences that share a row would leak into one another.
+    """
+    window = getattr(config, "sliding_window", None)
+    windows = {"full_attention": None, "sliding_attention": window}
+    kinds = set(layer_kinds(config))
+    if others := kinds - set(windows):
+        raise NotImplementedError(f"it has {', '.join(sorted(others))} layers")
+    return {kind: windows[kind] for kind in kinds}
+
+
+def layer_kinds(config: Any) -> list[str]:
+    listed = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    uniform = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return list(listed or [uniform] * config.num_hidden_layers)

@@ -1,6 +1,6 @@
 """Sends a folder's weights from one process to many: by NCCL between GPUs, and by gloo without them.
 
-The group is formed afresh each time and is nobody's default, so one that has lost a member spoils only that transfer.
+Each transfer forms its own process group, never the default one, so a lost member spoils only that transfer.
 """
 
 import json
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 
+from agl_ray.model.torch_private import new_process_group
 from agl_ray.types.calls import Channel
 
 
@@ -50,14 +51,8 @@ def _store(channel: Channel, **options: Any) -> dist.Store:
 def _group(store: dist.Store, rank: int, channel: Channel, device: torch.device) -> Iterator[Any]:
     store.set(f"arrived-{rank}", "")
     store.wait([f"arrived-{each}" for each in range(1 + channel.receivers)])  # NCCL's own start has no deadline
-    kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-    if device.type == "cuda":
-        options = kind.Options()
-    else:
-        options = kind._Options()
-        options._devices = [kind.create_device(hostname=_own_address(channel))]
-    options._timeout = timedelta(seconds=channel.timeout_s)
-    group = kind(store, rank, 1 + channel.receivers, options)
+    cpu_address = None if device.type == "cuda" else _own_address(channel)
+    group = new_process_group(store, rank, 1 + channel.receivers, timedelta(seconds=channel.timeout_s), cpu_address)
     try:
         yield group
     except BaseException:

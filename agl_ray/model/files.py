@@ -29,7 +29,7 @@ _USUAL_FILES = [
     "vocab.txt",
 ]
 _SAMPLE_BYTES = 2**16
-COPIES: dict[str, Path] = {}  # by name, the models that this process has been brought
+COPIES: dict[str, Path] = {}  # model name -> this node's copy, for models that came from another node
 
 
 def model_folder(name: str, *, weights: bool = True, key: str = "model.name") -> Path:
@@ -92,7 +92,7 @@ def _is_404(error: BaseException | None) -> bool:
 
 
 def patterns(weights: bool) -> list[str]:
-    return _SMALL_FILES + _WEIGHT_FILES * weights
+    return _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
 
 
 def has_weights(folder: Path) -> bool:
@@ -100,11 +100,12 @@ def has_weights(folder: Path) -> bool:
 
 
 def weights_digest(name: str) -> str | None:
-    """Of a stretch from the middle of every tensor, since reading a large model would take minutes.
+    """A fingerprint of the model's weights, or None if they are not on this machine.
 
-    None if the weights are not on this machine.
+    It hashes only a piece from the middle of each tensor, since reading a large model would take minutes.
     """
-    if not has_weights(folder := model_folder(name, weights=False)):
+    folder = model_folder(name, weights=False)
+    if not has_weights(folder):
         return None
     samples = {}
     for shard in _shards(folder):

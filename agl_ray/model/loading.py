@@ -27,7 +27,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def device_memory(device: torch.device) -> int:
-    """In bytes. For a CPU, the machine's or its container's limit."""
+    """The device's memory in bytes. For a CPU, that is the machine's or, if lower, its container's limit."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [file.read_text().strip() for file in _CGROUP_LIMITS if file.is_file()]
@@ -48,23 +48,3 @@ def save_model(model: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, f
     config = AutoConfig.from_pretrained(folder)
     config.dtype = dtype  # transformers has written that of the model's own parameters
     config.save_pretrained(folder)
-
-
-def attention_windows(config: Any) -> dict[str, int | None]:
-    """The window of each kind of layer in the model; None sees the whole history.
-
-    Raises NotImplementedError for layers such as Mamba, convolution or linear attention. They carry state along the
-    row and ignore masks, so sequences that share a row would leak into one another.
-    """
-    window = getattr(config, "sliding_window", None)
-    windows = {"full_attention": None, "sliding_attention": window}
-    kinds = set(layer_kinds(config))
-    if others := kinds - set(windows):
-        raise NotImplementedError(f"it has {', '.join(sorted(others))} layers")
-    return {kind: windows[kind] for kind in kinds}
-
-
-def layer_kinds(config: Any) -> list[str]:
-    listed = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
-    uniform = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    return list(listed or [uniform] * config.num_hidden_layers)

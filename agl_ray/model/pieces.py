@@ -12,7 +12,7 @@ _CHARACTER_BYTES = 4
 
 
 def token_texts(model: str, ids: Sequence[int]) -> list[str] | None:
-    """A character that takes several tokens goes to the last of them. None if the tokenizer is not on this machine."""
+    """One string for each id, or None without a local tokenizer. A multi-token character goes to its last token."""
     if (tokenizer := _tokenizer(model)) is None:
         return None
     texts, start = [], 0

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from agl_ray.config import load_config
 from agl_ray.model.chat import ChatCodec
-from agl_ray.model.chat.dialects import DIALECTS
+from agl_ray.model.chat.tool_parsers import TOOL_PARSERS
 from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.types.calls import Tool
@@ -143,15 +143,15 @@ PIECES = ["<tool_call>", "</tool_call>", "<function=add>", "</function>", "<para
 @given(st.lists(st.dictionaries(st.text(), JSON, max_size=3), min_size=1, max_size=3))
 def test_any_json_arguments_are_read_back(arguments):
     text = "\n".join(f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': each})}\n</tool_call>" for each in arguments)
-    content, calls = DIALECTS[0].read(text, [])
+    content, calls = TOOL_PARSERS[0].read(text, [])
     assert (content, [json.loads(call.arguments) for call in calls]) == ("", arguments)
 
 
 @given(st.lists(st.sampled_from([*PIECES, '{"name": "add"', ', "parameters": {}', "}", "[", ";"])).map("".join))
 def test_any_text_is_read_or_called_broken(text):
-    for dialect in DIALECTS:
+    for parser in TOOL_PARSERS:
         try:
-            content, calls = dialect.read(text, [Tool(**TOOLS[0]["function"])])
+            content, calls = parser.read(text, [Tool(**TOOLS[0]["function"])])
         except ValueError:
             continue
         assert all(isinstance(json.loads(call.arguments), dict) for call in calls) if calls else content == text

@@ -15,7 +15,7 @@ from hypothesis import given, strategies as st
 import agl_ray as agl
 from agl_ray.config import load_config
 from agl_ray.model.chat import ChatCodec
-from agl_ray.model.chat.dialects import DIALECTS
+from agl_ray.model.chat.tool_parsers import TOOL_PARSERS
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import exports
 from agl_ray.store.routes import store_app
@@ -87,7 +87,7 @@ def test_any_override_is_taken_or_refused_with_a_message(key, value):
 
 
 @given(
-    st.sampled_from(DIALECTS),
+    st.sampled_from(TOOL_PARSERS),
     texts_of(
         *(
             "<tool_call>",
@@ -102,10 +102,10 @@ def test_any_override_is_taken_or_refused_with_a_message(key, value):
         *("{", "}", '"name": "f"', ', "arguments": ', ', "parameters": ', '{"a": 1}', "NaN", '"\\ud800"', "1e999"),
     ),
 )
-def test_any_reply_is_read_as_calls_with_json_arguments_or_said_to_be_broken(dialect, text):
+def test_any_reply_is_read_as_calls_with_json_arguments_or_said_to_be_broken(parser, text):
     tools = [Tool("f", "", {"type": "object", "properties": {"a": {"type": "number"}}})]
     with suppress(ValueError):
-        for call in dialect.read(text, tools)[1]:
+        for call in parser.read(text, tools)[1]:
             assert isinstance(json.loads(call.arguments, parse_constant=pytest.fail), dict) and call.end <= len(text)
 
 

@@ -22,8 +22,8 @@ def in_the_learner(layer, query, key, value):
 
 def in_the_engine(layer, query, key, value):
     cache = torch.stack([key.transpose(0, 1), value.transpose(0, 1)], 1)
-    (cohort,) = plan_attention_groups([np.arange(LENGTH)], [0])
-    return _Reader(cohort, torch.arange(LENGTH), cache[None]).attend(query, cache, None)
+    (group,) = plan_attention_groups([np.arange(LENGTH)], [0])
+    return _Reader(group, torch.arange(LENGTH), cache[None]).attend(query, cache, None)
 
 
 @pytest.mark.parametrize("attend", [in_the_learner, in_the_engine])

@@ -1,4 +1,4 @@
-"""Between messages and token ids."""
+"""Converts between chat messages and token ids."""
 
 from agl_ray.model.chat.codec import ChatCodec, Prompt
 

@@ -31,12 +31,16 @@ _USUAL_TOKEN_LENGTH = 6
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """Messages as the model gets them: rendered by the chat template, and tokenised."""
+
     text: str
     ids: Ids
     messages: list[Message]
 
 
 class ChatCodec:
+    """Converts between one model's messages, text and token ids."""
+
     def __init__(self, folder: Path, max_context: int | None = None) -> None:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -51,7 +55,7 @@ class ChatCodec:
         try:
             self.template = ChatTemplate(self._tokenizer)
         except ValueError as error:
-            raise InputError(f"model.name: {error} Mend the template in {folder}.") from None
+            raise InputError(f"model.name: {error} Fix the template in {folder}.") from None
         self.stop_ids = _end_ids(folder, self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None))
         self.max_context = _context_length(_usable_positions(config), max_context)
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
@@ -59,7 +63,7 @@ class ChatCodec:
         self.grammars = Grammars(folder)
 
     def save(self, folder: Path, temperature: float, max_tokens: int | None) -> None:
-        """Writes the tokenizer, the template and the sampling settings by which others get the replies that we do."""
+        """Writes the tokenizer, template and sampling settings, so that other programs sample as we do."""
         tokenizer = copy.copy(self._tokenizer)
         tokenizer.chat_template = self.template.source
         tokenizer.save_pretrained(folder)
@@ -79,22 +83,23 @@ class ChatCodec:
             file.write_text(json.dumps(json.loads(file.read_text()) | {"temperature": 0.0}, indent=2))
 
     def with_start(self, text: str) -> str:
-        """Bare text, after the start token if the tokenizer adds one."""
+        """`text` with the start token in front, if the tokenizer normally adds one."""
         adds_one = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
         return self._tokenizer.bos_token + text.removeprefix(self._tokenizer.bos_token) if adds_one else text
 
     def encode(self, text: str) -> Ids:
-        """Of a text that may be escaped. The template writes any start token itself."""
+        """Tokenises text that may be escaped. No start token is added, since the template writes its own."""
         first, *others = text.split(BREAK)
         ids = self._tokenizer.encode(first, add_special_tokens=False, verbose=False)
         if others:  # after a token, since SentencePiece would put a space at the start of a text
             lead = self._tokenizer.eos_token or ""
             pieces = self._tokenizer([lead + each for each in others], add_special_tokens=False, verbose=False)
-            ids += [token for piece in pieces["input_ids"] for token in piece[bool(lead) :]]
+            skip = 1 if lead else 0
+            ids += [token for piece in pieces["input_ids"] for token in piece[skip:]]
         return np.array(ids, np.int32)
 
     def is_far_too_long(self, text: str) -> bool:
-        """For the context. It tokenises little more than the context would hold, however long the text is."""
+        """Whether `text` clearly overflows the context. Little more than one context of it is tokenised."""
         if len(text) <= max(_CHUNK, _USUAL_TOKEN_LENGTH * self.max_context):
             return False
         if len(text) // self.longest_token >= self.max_context:
@@ -105,7 +110,7 @@ class ChatCodec:
         return any(total >= self.max_context for total in accumulate(counts))
 
     def encode_reply(self, prompt: Prompt, message: Message) -> Ids:
-        """A given reply, with the end token that the template closes it with."""
+        """Tokenises a reply that was not sampled, and adds the end token that the template closes it with."""
         whole = self._tokenizer.apply_chat_template([*prompt.messages, message], tokenize=False)
         after = self.encode(whole.rpartition(message["content"].strip() or prompt.text)[2])
         end = next((token for token in after if token in self.stop_ids), self._tokenizer.eos_token_id)

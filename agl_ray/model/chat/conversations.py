@@ -1,4 +1,4 @@
-"""Given conversations as calls, as if the model had written their replies."""
+"""Turns the conversations of an SFT data set into call records, as if the model had written their replies."""
 
 import time
 from typing import Any

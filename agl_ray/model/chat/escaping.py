@@ -13,11 +13,13 @@ BREAK = "\ud800"  # half of a surrogate pair, which no valid text has
 
 
 class Escaper:
+    """Escapes one model's control tokens."""
+
     def __init__(self, control_tokens: Collection[str]) -> None:
-        self._pattern = re.compile(_any_of(sorted(token for token in control_tokens if token[1:])) or "(?!)")
+        self._pattern = re.compile(_any_of(sorted(token for token in control_tokens if len(token) > 1)) or "(?!)")
 
     def escaped(self, value: Any) -> Any:
-        """Of a text, or of each text in a message or a tool."""
+        """Escapes a string, or every string inside a message or a tool."""
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(each) for key, each in value.items()}
         if isinstance(value, list):
@@ -40,7 +42,7 @@ def after(text: str, length: int) -> str:
 
 
 def _any_of(words: list[str]) -> str:
-    """A pattern for sorted words that shares their beginnings: some models have a thousand such tokens."""
+    """A regex for the sorted words, nested by common prefix for speed: some models have a thousand control tokens."""
     if "" in words or not words:
         return ""
     groups = groupby(words, key=lambda word: word[0])

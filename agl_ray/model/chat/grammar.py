@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from transformers import AutoConfig, AutoTokenizer
 
-Mask = NDArray[np.uint8]  # one bit a token, lowest first
+Mask = NDArray[np.uint8]  # one bit for each token of the vocabulary, lowest first
 # The spacing of a template's `tojson`, so that a forced call is rendered again as it was sampled.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_FORBIDDEN = -1e9  # finite, so that an entropy is too
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -19,7 +22,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 class Grammars:
-    """Over one model's tokens. A grammar is in llguidance's Lark."""
+    """Compiles grammars, written in llguidance's Lark syntax, for one model's vocabulary."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -28,7 +31,6 @@ class Grammars:
     @functools.cached_property
     def _tokenizer(self) -> Any:
         from llguidance.hf import from_tokenizer
-        from transformers import AutoConfig, AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False).get_text_config()
@@ -47,14 +49,20 @@ class Grammars:
         return LLMatcher(self._tokenizer, grammar, log_level=0)
 
     def masks(self, grammar: str, ids: Iterable[int]) -> Mask:
-        """What could be sampled before each of `ids`. The token that was sampled is always among it."""
+        """The mask of allowed tokens at each position of `ids`. The token that was sampled is always allowed."""
         matcher, rows = self.matcher(grammar), []
         for token in map(int, ids):
-            rows.append(mask := next_mask(matcher))
-            mask[token // 8] |= 1 << token % 8
+            rows.append(next_mask(matcher))
+            rows[-1][token // 8] |= 1 << token % 8
             matcher.consume_token(token)
         return np.stack(rows)
 
 
 def next_mask(matcher: Any) -> Mask:
     return np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
+
+
+def mask_logits(logits: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+    """Rules out the tokens that `masks` forbid. `logits` is [rows, vocabulary] in fp32, with a `Mask` for each row."""
+    bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, _FORBIDDEN)

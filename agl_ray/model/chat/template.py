@@ -1,17 +1,17 @@
-"""A model's chat template, and the reading of its replies: reasoning, content and tool calls."""
+"""Renders a model's chat template, and parses its replies into reasoning, content and tool calls."""
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-from agl_ray.model.chat.dialects import DIALECTS, Dialect, Hermes, Marker, ToolCall
 from agl_ray.model.chat.escaping import Escaper
 from agl_ray.model.chat.grammar import json_rule
+from agl_ray.model.chat.tool_parsers import TOOL_PARSERS, Hermes, Marker, ToolCall, ToolParser
 from agl_ray.types.calls import Message, Tool
 
 _THINK, _END_THINK = "<think>", "</think>"
@@ -21,15 +21,17 @@ _TOOL_PREAMBLE = Path(__file__).with_name("tool_preamble.jinja")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedReply:
+    """The text of a reply, split into the fields of an assistant message."""
+
     content: str
     reasoning: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
-    broken_call: str | None = None  # why text that began like a tool call is content
+    broken_call: str | None = None  # why a tool call could not be parsed; its text is then in `content`
 
 
 class ChatTemplate:
-    """Raises ValueError for messages that the template refuses."""
+    """A model's chat template, with its tool parser. Rendering raises ValueError for messages that it refuses."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -37,9 +39,10 @@ class ChatTemplate:
         self.escaped = Escaper(self._control_tokens()).escaped
         self._source = str(tokenizer.chat_template)
         self.thinks = _END_THINK in self._source
-        own = self._own_dialect()
-        self.knows_tools, self._dialect = own is not None, own or Hermes()
-        # What we render, and so what an export must have.
+        parser = self._detect_tool_parser()
+        self.knows_tools = parser is not None
+        self._parser = parser or Hermes()
+        # The template that we render, which an export must ship too.
         self.source = tokenizer.chat_template if self.knows_tools else self._with_tool_preamble()
 
     def takes(self, option: str) -> bool:
@@ -48,46 +51,47 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
     ) -> str:
-        """The result is escaped: it is for `ChatCodec.encode`."""
+        """The prompt's text, escaped for `ChatCodec.encode`."""
         options = self.escaped(dict(options or {}))
         messages = self.escaped([_with_parsed_arguments(message) for message in messages])
         offered = self.escaped([tool.as_openai() for tool in tools]) or None
         if not self.knows_tools:
             return self._apply(messages, tools=offered, chat_template=self.source, **options)
-        return self._apply(messages if self._dialect.several else _one_call_each(messages), tools=offered, **options)
+        if not self._parser.allows_parallel_calls:
+            messages = _one_call_each(messages)
+        return self._apply(messages, tools=offered, **options)
 
-    def read(self, prompt: str, text: str, tools: Sequence[Tool]) -> Reading:
-        """Without `tools`, nothing is taken for a call. The `end` of a call counts from the start of `text`."""
+    def parse(self, prompt: str, text: str, tools: Sequence[Tool]) -> ParsedReply:
+        """Parses the reply `text`. Tool calls are looked for only if there are `tools`."""
         reasoning, rest = None, text
-        if self.thinks and (self._is_thinking(prompt) or text.lstrip().startswith(_THINK)):
+        if self.thinks and (prompt.rstrip().endswith(_THINK) or text.lstrip().startswith(_THINK)):
             thought, _, rest = text.partition(_END_THINK)
             reasoning, rest = thought.lstrip().removeprefix(_THINK).strip("\n"), rest.lstrip("\n")
         try:
-            content, calls = self._dialect.read(rest, tools) if tools else (rest, [])
+            content, calls = self._parser.read(rest, tools) if tools else (rest, [])
         except ValueError as error:
-            return Reading(rest, reasoning, broken_call=str(error))
+            return ParsedReply(rest, reasoning, broken_call=str(error))
         skipped = len(text) - len(rest)
-        return Reading(content, reasoning, [ToolCall(each.name, each.arguments, skipped + each.end) for each in calls])
+        return ParsedReply(content, reasoning, [replace(call, end=skipped + call.end) for call in calls])
 
     def grammar(
         self, prompt: str, tools: Sequence[Tool], several: bool, schema: dict[str, Any] | None, marker: Marker
     ) -> str:
-        """For a reply that calls one of `tools` or is JSON that fits `schema`. The model may think first."""
+        """The grammar of a reply that calls one of `tools`, or is JSON that fits `schema`. It may think first."""
         answers, rules = [], []
         if tools:
-            answers.append('call ("\\n" call)*' if several and self._dialect.several else "call")
-            rules.append(self._dialect.rules(tools, marker))
+            answers.append('call ("\\n" call)*' if several and self._parser.allows_parallel_calls else "call")
+            rules.append(self._parser.rules(tools, marker))
         if schema is not None:
             answers.append(json_rule(schema))
         thought = ""
         if self.thinks and not prompt.rstrip().endswith(_END_THINK):
-            thought = 'thought "\\n\\n"' if self._is_thinking(prompt) else f'({marker(_THINK)} thought "\\n\\n")?'
+            has_begun = prompt.rstrip().endswith(_THINK)
+            thought = 'thought "\\n\\n"' if has_begun else f'({marker(_THINK)} thought "\\n\\n")?'
             end = marker(_END_THINK)
-            rules.append(f"thought{'[lazy]' * end.startswith(chr(34))}: /(.|\\n)*/ {end}")
+            name = "thought[lazy]" if end.startswith('"') else "thought"  # plain text, unlike a token, could run on
+            rules.append(f"{name}: /(.|\\n)*/ {end}")
         return "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
-
-    def _is_thinking(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(_THINK)
 
     def _apply(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:
         try:
@@ -98,7 +102,7 @@ class ChatTemplate:
             raise ValueError(f"The model's chat template refuses these messages: {error}.") from None
 
     def _control_tokens(self) -> set[str]:
-        """The special ones, and others that mark turns. Replies spell out their reasoning, so its tags are left."""
+        """Special tokens, and added tokens that mark turns. Not the reasoning tags, since replies contain those."""
         turns = self._apply(_HELLO)
         with suppress(ValueError):
             turns += self._apply([*_HELLO, {"role": "assistant", "content": "Hello"}, *_HELLO])
@@ -106,8 +110,8 @@ class ChatTemplate:
         marking = {token.content for token in added if token.special or token.content in turns}
         return {token for token in marking if token.strip()} - {_THINK, _END_THINK}
 
-    def _own_dialect(self) -> Dialect | None:
-        """None unless the template shows the tools and their results, and writes calls in a way that we can read."""
+    def _detect_tool_parser(self) -> ToolParser | None:
+        """The parser that reads back a probe call. None if none does, or if the template drops tools or results."""
         function = {"name": _PROBE.name, "arguments": {"word": "seven"}}
         call = {"id": "call00001", "type": "function", "function": function}
         asked: list[Any] = [*_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}]
@@ -117,12 +121,12 @@ class ChatTemplate:
             if _PROBE.description not in whole or result["content"] not in whole:
                 return None
             written = whole.partition("Hello")[2].partition(result["content"])[0]
-            for dialect in DIALECTS:
-                bare = written[written.find("{") : written.rfind("}") + 1]
+            bare = written[written.find("{") : written.rfind("}") + 1]
+            for parser in TOOL_PARSERS:
                 with suppress(ValueError):
-                    calls = dialect.read(written if isinstance(dialect, Hermes) else bare, [_PROBE])[1]
+                    _, calls = parser.read(written if isinstance(parser, Hermes) else bare, [_PROBE])
                     if [(each.name, json.loads(each.arguments)) for each in calls] == [tuple(function.values())]:
-                        return dialect
+                        return parser
         return None
 
     def _with_tool_preamble(self) -> str:
@@ -135,7 +139,7 @@ class ChatTemplate:
 
 
 def _with_parsed_arguments(message: Message) -> Message:
-    """Templates expect objects. Arguments that are none stay text, so that the model sees what it wrote."""
+    """Templates expect a call's arguments as an object. Invalid JSON stays text, so the model sees what it wrote."""
     from pydantic_core import from_json  # here, so that an engine can run without pydantic
 
     if not message.get("tool_calls"):
@@ -150,7 +154,7 @@ def _with_parsed_arguments(message: Message) -> Message:
 
 
 def _one_call_each(messages: list[Message]) -> list[Message]:
-    """Several calls at once become a call and its result in turn."""
+    """Rewrites a message with parallel tool calls as one message for each call, followed by that call's result."""
     split: list[Message] = []
     waiting: list[Message] = []
     for message in messages:

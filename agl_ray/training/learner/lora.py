@@ -51,25 +51,23 @@ class Lora:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        """The model then computes what it did before training. peft's own switch would also freeze the adapters."""
-        self._set_scale(0)
+        """Makes the model compute what it did before training. peft's own switch would also freeze the adapters."""
+        for layer in self._layers:
+            layer.set_scale("default", 0)
         try:
             yield
         finally:
-            self._set_scale(1)
-
-    def _set_scale(self, scale: float) -> None:
-        for layer in self._layers:
-            layer.set_scale("default", scale)
+            for layer in self._layers:
+                layer.set_scale("default", 1)
 
     def write(self, adapters: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-        """A folder that `peft.PeftModel.from_pretrained` reads. `dtype` is that of the merged model."""
+        """Writes a folder that `peft.PeftModel.from_pretrained` reads. `dtype` is that of the merged model."""
         self._config.save_pretrained(str(folder))
         save_file({_file_name(name): tensor for name, tensor in adapters.items()}, folder / _FILE)
         (folder / _MERGE_FILE).write_text(json.dumps({"dtype": str(dtype).removeprefix("torch.")}))
 
     def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The state of a plain model that computes the same."""
+        """Merges the adapters into `state`, giving the weights of a plain model that computes the same."""
         plain = {}
         for name, tensor in state.items():
             layer, wrapped, kind = name.partition(".base_layer.")
@@ -82,7 +80,7 @@ class Lora:
 
 
 def write_merged(adapter: Path, folder: Path) -> None:
-    """A plain Hugging Face folder, from an adapter and the model that it names. It has the sampler's weights."""
+    """Merges a saved adapter into its base model, and writes a Hugging Face folder with the sampler's weights."""
     config = json.loads((adapter / "adapter_config.json").read_text())
     dtype = torch.float32  # release 0.1.0 wrote no such file, and merged in fp32
     if (adapter / _MERGE_FILE).exists():

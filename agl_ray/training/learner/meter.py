@@ -7,13 +7,15 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from agl_ray.model.loading import layer_kinds
+from agl_ray.model.attention import layer_kinds
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.rl.packs import Sample, tree_pack
 from agl_ray.types.training import Metrics
 
 
 class Meter:
+    """Adds up the time, packs and FLOPs of one training step, for its metrics."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, ranks: int) -> None:
         self._device, self._dtype, self._ranks = device, dtype, ranks
         self._matmul_rate = 0.0
@@ -40,7 +42,7 @@ class Meter:
             metrics["learner/packs"] = len(self._recomputed_blocks)
             metrics["learner/recomputed_layers"] = sum(self._recomputed_blocks) / len(self._recomputed_blocks)
         if self.flops:
-            # Measured after a step, and not at start-up, when other parts are using the cores.
+            # Measured after a step, and not at start-up, when other components are using the cores.
             self._matmul_rate = self._matmul_rate or matmul_rate(self._device, self._dtype)
             metrics["learner/flops_s"] = rate = self.flops / self._seconds["forward_backward"]
             metrics["learner/matmul_share"] = rate / self._ranks / self._matmul_rate
@@ -48,7 +50,7 @@ class Meter:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOPs a second: the best of five products of square matrices."""
+    """The device's peak FLOPs a second, as the best of five products of square matrices."""
     size = 8192 if device.type == "cuda" else 1024
     matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
     for _ in range(5):
@@ -65,13 +67,14 @@ def _now(device: torch.device) -> float:
 
 
 def useful_flops(policy: Policy, samples: Sequence[Sample], head: bool = True) -> float:
-    """Of a forward and a backward pass over one tree of `samples`. Nothing masked, padded or repeated counts."""
+    """The FLOPs of a forward and backward pass over one tree of `samples`, less all masked, padded or repeated work."""
     config, whole = policy.config, tree_pack(samples)
     # A weight takes part in three products, or in two if it is frozen.
     weights = [each for block in policy.blocks for each in block.parameters() if each.dim() == 2]
-    per_node = sum(each.numel() * (4 + 2 * each.requires_grad) for each in weights)
+    per_node = sum(each.numel() * (6 if each.requires_grad else 4) for each in weights)
     output = policy.model.get_output_embeddings().weight
-    per_source = head * output.numel() * (4 + 2 * output.requires_grad)
+    per_logit_row = output.numel() * (6 if output.requires_grad else 4)
+    logit_rows = len(np.unique(whole.targets.sources)) if head else 0
     seen = whole.positions[0] + 1
     pairs = sum(
         np.minimum(seen, config.sliding_window).sum() if kind == "sliding_attention" else seen.sum()
@@ -80,4 +83,4 @@ def useful_flops(policy: Policy, samples: Sequence[Sample], head: bool = True) -
     )
     heads = getattr(config, "num_attention_heads", 0)
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
-    return float(whole.nodes * per_node + len(np.unique(whole.targets.sources)) * per_source + 12 * width * int(pairs))
+    return float(whole.nodes * per_node + logit_rows * per_logit_row + 12 * width * int(pairs))

@@ -1,6 +1,5 @@
-"""A sharded model with its optimiser: the policy, a separate critic, or the frozen reference."""
+"""Loads, shards, updates and saves one model of the learner."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +14,7 @@ from agl_ray.model.files import model_folder
 from agl_ray.model.loading import load_model, pick_device, pick_dtype, save_model
 from agl_ray.training.learner.lora import Lora
 from agl_ray.training.learner.policy import Policy
-from agl_ray.training.learner.rounding import add_dither, add_remainder, remainder_of
+from agl_ray.training.learner.rounding import add_dither, add_remainder, own_shard, remainder_of
 from agl_ray.training.learner.selfcheck import check_head, skip_empty_blocks, why_no_trees
 from agl_ray.training.learner.sharding import gather_weights, reshard, shard
 
@@ -23,6 +22,8 @@ Role = Literal["policy", "critic", "reference"]
 
 
 class Network:
+    """A sharded model with its optimiser: the policy, a separate critic, or the frozen reference."""
+
     def __init__(self, config: Config, role: Role, tree: bool, checkpoint: Path | None = None) -> None:
         device, adapted = pick_device(), role != "reference" and config.model.lora_rank > 0
         folder = checkpoint / "model" if checkpoint and not adapted else model_folder(config.model.name)
@@ -38,7 +39,8 @@ class Network:
             self.why_no_trees = why_no_trees(module) if tree else None
         self.lora = None
         if adapted:
-            self.lora = Lora(module.model, config.model, config.run.seed, checkpoint and checkpoint / "adapter")
+            saved = checkpoint / "adapter" if checkpoint else None
+            self.lora = Lora(module.model, config.model, config.run.seed, saved)
         if tree and not self.why_no_trees:
             skip_empty_blocks(module, device)
         self.dtype = pick_dtype(config.model.precision, device)
@@ -50,13 +52,14 @@ class Network:
         self.optimizer = None
         if role != "reference":
             lr = config.critic.lr if role == "critic" else config.train.lr
-            self.optimizer = Optimizer(self.trained(), lr, config, checkpoint and checkpoint / "optimizer")
+            self.optimizer = Optimizer(self.trained(), lr, config, checkpoint / "optimizer" if checkpoint else None)
 
     @torch.no_grad()
     def _start_master_weights(self, checkpoint: Path | None) -> None:
         trained = self.trained()
         if checkpoint and (checkpoint / "remainders").is_dir():
-            dcp.load(remainders := self._remainders(), checkpoint_id=checkpoint / "remainders")
+            remainders = self._remainders()
+            dcp.load(remainders, checkpoint_id=checkpoint / "remainders")
             for name, weights in trained.items():
                 add_remainder(weights, remainders[name])
             return
@@ -68,7 +71,7 @@ class Network:
 
     @property
     def bytes_held(self) -> int:
-        """By all ranks together. A trained weight has a gradient, two moments and a copy to compute with."""
+        """The memory on all ranks together. A trained weight has a gradient, two moments and a copy to compute with."""
         return sum(each.numel() * (18 if each.requires_grad else 6) for each in self.module.parameters())
 
     def trained(self) -> dict[str, Tensor]:
@@ -76,12 +79,9 @@ class Network:
         return {name: each for name, each in self.module.model.named_parameters() if each.requires_grad}
 
     def some_weights(self) -> Tensor:
-        """A copy of the same few trained weights each time: this rank's first, of several matrices."""
+        """Copies the same few trained weights each time: the start of this rank's shard of several matrices."""
         matrices = [each.detach() for each in self.trained().values() if each.dim() == 2][1:]  # less the embedding
-        shards = (
-            each.to_local() if isinstance(each, DTensor) else each for each in matrices[:: len(matrices) // 16 + 1]
-        )
-        return torch.cat([shard.flatten()[:1024] for shard in shards])
+        return torch.cat([own_shard(each).flatten()[:1024] for each in matrices[:: len(matrices) // 16 + 1]])
 
     def update(self) -> float:
         assert self.optimizer
@@ -100,7 +100,7 @@ class Network:
         dcp.save(self.optimizer.state(), checkpoint_id=folder / "optimizer")
 
     def write_model(self, folder: Path) -> None:
-        """The weights that the learner computes with. They are sampled, validated and exported as they are."""
+        """Writes the weights that the learner computes with. They are sampled, validated and exported as they are."""
         reshard(self.module)
         if state := gather_weights(self.module.model.state_dict(keep_vars=True), self.dtype):
             save_model(self.module.model, self.lora.merged(state) if self.lora else state, self.dtype, folder)
@@ -114,7 +114,7 @@ class Network:
 
 
 class Optimizer:
-    """AdamW, behind a clip of the gradient's norm."""
+    """AdamW with gradient clipping."""
 
     def __init__(self, parameters: dict[str, Tensor], lr: float, config: Config, saved: Path | None) -> None:
         self._parameters, self._max_norm = parameters, config.train.max_grad_norm
@@ -127,9 +127,8 @@ class Optimizer:
             dcp.load(self.state(), checkpoint_id=saved)
 
     def update(self) -> float:
-        """Applies the gradient if its norm, which is returned, is finite. That is global, so all ranks decide alike."""
-        parameters: Iterable[Tensor] = self._parameters.values()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self._max_norm)
+        """Takes a step unless the gradient's norm, which it returns, is not finite. All ranks see the same norm."""
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if norm.isfinite():
             self._adam.step()

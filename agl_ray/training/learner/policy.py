@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from agl_ray.model.attention import OWN_ATTENTION
-from agl_ray.training.learner.masks import tree_masks
+from agl_ray.model.attention import OWN_ATTENTION, attention_in_use
 from agl_ray.training.learner.token_scores import token_scores
-from agl_ray.training.learner.tree_attention import TreeAttention
+from agl_ray.training.learner.tree_attention import TreeAttention, tree_masks
 from agl_ray.training.rl.packs import Pack
 
 LOGITS_PER_CHUNK = 2**26
@@ -23,13 +22,15 @@ _FLEX_BLOCK = 128
 
 
 class Scores(NamedTuple):
+    """What the model computes for each trained token of a pack."""
+
     logprobs: Tensor  # [targets], in fp32
     entropies: Tensor
     hidden: Tensor  # [targets, width of the model]; what the head read
 
 
 class Policy(nn.Module):
-    """The root FSDP module. The head runs inside its `forward`, while a tied embedding is still gathered."""
+    """Wraps a model as the root FSDP module. The head runs inside `forward`, while a tied embedding is gathered."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -39,14 +40,18 @@ class Policy(nn.Module):
         self._scale, self._cap = times / over, getattr(self.config, "final_logit_softcapping", None)
         self.alters_logits = self._scale != 1 or bool(self._cap)
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self.recomputed_blocks = 0  # the first so many keep no activations; if any, nor does the head
+        self.recomputed_blocks = 0  # this many blocks, from the first, keep no activations; if any, nor does the head
         # transformers' own checkpointing needs training mode, and so brings dropout.
         for index, block in enumerate(self.blocks):
             block.forward = functools.partial(self._run_block, index, block.forward)
 
     @property
+    def attention(self) -> str:
+        return attention_in_use(self.config)
+
+    @property
     def has_dense_masks(self) -> bool:
-        return self.config._attn_implementation not in (OWN_ATTENTION, "flex_attention")
+        return self.attention not in (OWN_ATTENTION, "flex_attention")
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index < self.recomputed_blocks and torch.is_grad_enabled():
@@ -54,7 +59,7 @@ class Policy(nn.Module):
         return forward(*args, **kwargs)
 
     def forward(self, pack: Pack, masks: Tensor | None = None, only_hidden: bool = False) -> Scores:
-        """At each of the pack's targets, among the tokens that `masks` allow."""
+        """Scores each of the pack's targets, among the tokens that the grammar's `masks` allow."""
         hidden = self._hidden_states(pack)
         targets = pack.targets
         sources, ids, temperatures = (
@@ -67,9 +72,9 @@ class Policy(nn.Module):
         rows = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
         parts = hidden.split(rows), ids.split(rows), temperatures.split(rows)
         chunks = list(zip(*parts, repeat(None) if masks is None else masks.split(rows), strict=False))
-        score = (
-            functools.partial(checkpoint, self._score, use_reentrant=False) if self.recomputed_blocks else self._score
-        )
+        score = self._score
+        if self.recomputed_blocks:
+            score = functools.partial(checkpoint, self._score, use_reentrant=False)
         scores = [*(score(*chunk) for chunk in chunks[:-1]), self._score(*chunks[-1])]
         logprobs, entropies = zip(*scores, strict=True)
         return Scores(torch.cat(logprobs), torch.cat(entropies), hidden)
@@ -86,19 +91,18 @@ class Policy(nn.Module):
         return token_scores(self.logits(hidden), ids, temperatures, masks)
 
     def _hidden_states(self, pack: Pack) -> Tensor:
-        """[nodes, width of the model]"""
+        """The last layer's output for each node: [nodes, width of the model]."""
         embedding = self.model.get_input_embeddings().weight
-        if self.config._attn_implementation == "flex_attention":
+        if self.attention == "flex_attention":
             pack = _pad_to_bucket(pack)
         inputs: dict[str, Any] = {"input_ids": torch.from_numpy(pack.tokens).to(embedding.device)}
         if pack.subtree_end is not None:
             inputs["position_ids"] = depths = torch.from_numpy(pack.positions).to(embedding.device)
             subtree_end = torch.from_numpy(pack.subtree_end).to(embedding.device)
-            tree = self.config, subtree_end, depths[0]
-            if self.config._attn_implementation == OWN_ATTENTION:
-                inputs["agl_attend"] = TreeAttention(*tree)
+            if self.attention == OWN_ATTENTION:
+                inputs["agl_attend"] = TreeAttention(self.config, subtree_end, depths[0])
             else:
-                inputs["attention_mask"] = tree_masks(*tree, embedding.dtype)
+                inputs["attention_mask"] = tree_masks(self.config, subtree_end, depths[0], embedding.dtype)
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
 

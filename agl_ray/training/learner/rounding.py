@@ -7,6 +7,7 @@ hundred by a whole step, and so has its full effect on average. It costs nothing
 """
 
 import functools
+import math
 import zlib
 
 import numpy as np
@@ -43,7 +44,7 @@ def remainder_of(weights: Tensor) -> Tensor:
 @torch.no_grad()
 def add_remainder(weights: Tensor, remainder: Tensor) -> None:
     """Turns rounded weights, held in fp32, back into the master weights that they came from."""
-    _bits(weights).add_(_own_shard(remainder))
+    _bits(weights).add_(own_shard(remainder))
 
 
 @functools.cache
@@ -53,16 +54,16 @@ def _dither() -> Tensor:
 
 
 def _bits(weights: Tensor) -> Tensor:
-    return _own_shard(weights).detach().view(torch.int32)
+    return own_shard(weights).detach().view(torch.int32)
 
 
-def _own_shard(tensor: Tensor) -> Tensor:
+def own_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _first_index(weights: Tensor) -> int:
-    """Of this rank's shard, in the flattened whole. FSDP deals out the rows as `torch.chunk` does."""
+    """Where this rank's shard starts in the flattened whole. FSDP splits the rows as `torch.chunk` does."""
     if not isinstance(weights, DTensor):
         return 0
     mesh, rows = weights.device_mesh, weights.shape[0]
-    return mesh.get_local_rank() * -(-rows // mesh.size()) * (weights.numel() // rows)
+    return mesh.get_local_rank() * math.ceil(rows / mesh.size()) * (weights.numel() // rows)

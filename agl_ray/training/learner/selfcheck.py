@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from agl_ray.model.attention import OWN_ATTENTION
-from agl_ray.model.loading import attention_windows
+from agl_ray.model.attention import OWN_ATTENTION, attention_windows, supports_flex_attention
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.rl.packs import Sample, flat_pack, tree_pack
 from agl_ray.types import InputError
@@ -36,7 +35,7 @@ def check_head(policy: Policy) -> None:
 
 @torch.no_grad()
 def why_no_trees(policy: Policy, attention: str | None = None) -> str | None:
-    """The reason why a prefix tree would be wrong for this model, if there is one. It may first get a new attention."""
+    """Why this model cannot be trained on prefix trees, or None if it can. `attention`, if given, is set first."""
     samples = _samples()
     flat = policy(flat_pack([[sample] for sample in samples])).logprobs
     try:
@@ -54,10 +53,10 @@ def why_no_trees(policy: Policy, attention: str | None = None) -> str | None:
 
 
 def skip_empty_blocks(policy: Policy, device: torch.device) -> None:
-    """Gives the model an attention that does so, if it can take one. If not, a tree has a dense mask."""
-    model, own = policy.model, policy.config._attn_implementation
+    """Switches to an attention that skips masked blocks, if the model can. If not, a tree gets a dense mask."""
+    original = policy.attention
     if device.type == "cpu":
         if why_no_trees(policy, OWN_ATTENTION):
-            model.set_attn_implementation(own)
-    elif model._supports_flex_attn:
-        model.set_attn_implementation("flex_attention")
+            policy.model.set_attn_implementation(original)
+    elif supports_flex_attention(policy.model):
+        policy.model.set_attn_implementation("flex_attention")

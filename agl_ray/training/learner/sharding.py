@@ -21,6 +21,8 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class Rank:
+    """One learner process's place among the ranks, and how it finds the others."""
+
     index: int = 0
     count: int = 1
     rendezvous: Path | tuple[str, int] | None = None  # on one node, a fresh file; else rank 0's address
@@ -65,7 +67,7 @@ def reshard(policy: Policy) -> None:
 
 
 def gather_weights(shards: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """The whole tensors on rank 0's CPU; empty elsewhere. Every rank must call it."""
+    """Gathers the shards into whole tensors on rank 0's CPU. Every rank must call it; the others get `{}`."""
     state: dict[str, torch.Tensor] = {}
     gathered: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
     for name, tensor in shards.items():

@@ -1,4 +1,4 @@
-"""From logits to the logprob of each sampled token and the entropy there, without a copy of them in fp32."""
+"""Computes each sampled token's logprob and entropy from the logits, without keeping an fp32 copy of them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agl_ray.model.masking import mask_logits
+from agl_ray.model.chat.grammar import mask_logits
 
 CPU_LOGITS_AT_ONCE = 2**19  # they stay in the processor's cache
 

@@ -1,13 +1,51 @@
-"""Attention over a prefix tree, a block of nodes at a time. A block meets only itself and its ancestors."""
+"""Attention over a prefix tree, where a node sees only itself and its ancestors.
 
+`TreeAttention` is our own, for CPUs. `tree_masks` gives the masks for FlexAttention (block-sparse) and SDPA (dense).
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
 
-from agl_ray.model.loading import attention_windows, layer_kinds
+from agl_ray.model.attention import attention_in_use, attention_windows, layer_kinds
+from agl_ray.model.torch_private import softmax_backward
 
 BLOCK_NODES = 128
+
+
+def tree_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.dtype) -> Any:
+    """The `attention_mask` for a transformers model: one mask, or a dict of them if its layers differ."""
+    size = len(subtree_end)
+    masks: dict[str, Any] = {}
+    for kind, window in attention_windows(config).items():
+        sees = _visibility(subtree_end, depths, window)
+        if attention_in_use(config) == "flex_attention":
+            create = _compiled_block_mask() if subtree_end.is_cuda else create_block_mask
+            masks[kind] = create(sees, None, None, size, size, device=subtree_end.device)
+        else:
+            nodes = torch.arange(size, device=subtree_end.device)
+            visible = sees(None, None, nodes[:, None], nodes[None, :])
+            masks[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
+    return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+@functools.cache
+def _compiled_block_mask() -> Callable[..., Any]:
+    """Uncompiled, it builds the dense mask first: 10 bytes for each pair of nodes."""
+    return torch.compile(create_block_mask)
+
+
+def _visibility(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
+    def sees(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        ancestor = (key <= query) & (query < subtree_end[key])
+        # A window counts steps up the tree, not slots in the row.
+        return ancestor & (depths[query] - depths[key] < window) if window else ancestor
+
+    return sees
 
 
 class _Block(NamedTuple):
@@ -17,7 +55,7 @@ class _Block(NamedTuple):
 
 
 class TreeAttention:
-    """One pack's `agl_attend`."""
+    """One pack's `agl_attend`. It works a block of nodes at a time, and reads only the keys that the block sees."""
 
     def __init__(self, config: Any, subtree_end: Tensor, depths: Tensor) -> None:
         plans = {kind: _blocks(subtree_end, depths, window) for kind, window in attention_windows(config).items()}
@@ -28,15 +66,17 @@ class TreeAttention:
 
 
 def _blocks(subtree_end: Tensor, depths: Tensor, window: int | None) -> list[_Block]:
+    sees = _visibility(subtree_end, depths, window)
     blocks, every = [], torch.arange(len(depths), device=depths.device)
     for first in range(0, len(every), BLOCK_NODES):
         nodes = every[first : first + BLOCK_NODES, None]
         keys = (subtree_end[: first + len(nodes)] > first).nonzero()[:, 0]
-        visible = (keys <= nodes) & (nodes < subtree_end[keys])
-        if window:  # it counts steps up the tree, not places in the row
-            visible &= depths[nodes] - depths[keys] < window
-            keys, visible = keys[wanted := visible.any(0)], visible[:, wanted]
-        visible = visible[:, int(visible.all(0)[:-1].cumprod(0).sum()) :]
+        visible = sees(None, None, nodes, keys)
+        if window:
+            wanted = visible.any(0)
+            keys, visible = keys[wanted], visible[:, wanted]
+        seen_by_all = int(visible.all(0)[:-1].cumprod(0).sum())  # these leading keys need no mask
+        visible = visible[:, seen_by_all:]
         mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill_(~visible, -torch.inf)
         blocks.append(_Block(slice(first, first + len(nodes)), keys, mask[:, None]))
     return blocks
@@ -49,7 +89,7 @@ def _weights(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """The weights are computed again in the backward pass, so memory grows with the nodes and not with their pairs."""
+    """Recomputes the weights in the backward pass, so that memory grows with the nodes and not with their pairs."""
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block]) -> Tensor:
@@ -72,7 +112,7 @@ class _Attention(torch.autograd.Function):
             queries, of_output = query[:, nodes].flatten(1, 2), gradient[:, nodes].flatten(1, 2)
             weights = _weights(queries, keys, mask)
             of_weights = torch.bmm(of_output, values.mT).float()
-            of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
+            of_scores = softmax_backward(of_weights, weights)
             of_scores, weights, queries = (each.to(values.dtype) for each in (of_scores, weights, queries))
             of_query[:, nodes] = torch.bmm(of_scores, keys).unflatten(1, (len(mask), -1))
             of_seen = torch.stack([torch.bmm(of_scores.mT, queries), torch.bmm(weights.mT, of_output)])

@@ -1,4 +1,4 @@
-"""Divides the tokens of a pass into cohorts, each of which attends in one go."""
+"""Divides the tokens of a forward pass into attention groups. Each group's attention is one batched product."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from agl_ray.training.sampler.prefix_cache import Slots
 from agl_ray.types.calls import shared_length
 
 _PREFILL_BLOCK = 128
-_COHORT_COST = 1000  # a cohort's calls into torch take about as long as reading this many slots
+_GROUP_COST = 1000  # a group's calls into torch take about as long as reading this many slots
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionGroup:
-    """Each row's keys are the `shared` slots, and then its `own`."""
+    """Queries that attend together. Each row's keys are the `shared` cache slots, followed by its `own`."""
 
     tokens: NDArray[np.int64]  # [rows, queries]: places in the pass
     shared: Slots
@@ -24,23 +24,23 @@ class AttentionGroup:
 
 
 def plan_attention_groups(sequences: Sequence[Slots], starts: Sequence[int]) -> list[AttentionGroup]:
-    """A sequence's tokens from its start on are in the pass, after those of the sequences before it."""
-    cohorts, decoding, at = [], [], 0
+    """Groups the tokens of a pass, which are those of each sequence from its start on, one sequence after another."""
+    groups, decoding, at = [], [], 0
     for slots, start in zip(sequences, starts, strict=True):
         if len(slots) - start == 1:
             decoding.append((at, slots))
         else:
             for first in range(start, len(slots), _PREFILL_BLOCK):
                 end = min(first + _PREFILL_BLOCK, len(slots))
-                cohorts.append(AttentionGroup(np.arange(first, end)[None] + at - start, slots[:0], slots[None, :end]))
+                groups.append(AttentionGroup(np.arange(first, end)[None] + at - start, slots[:0], slots[None, :end]))
         at += len(slots) - start
     decoding.sort(key=lambda row: row[1].astype(">u4").tobytes())  # so rows that share slots are neighbours
     for rows, shared in _decoding_runs([slots for _, slots in decoding]):
         places, members = zip(*decoding[rows], strict=True)
         columns = np.arange(shared, max(map(len, members)))
         own = np.stack([slots.take(columns, mode="clip") for slots in members])
-        cohorts.append(AttentionGroup(np.array(places)[:, None], members[0][:shared], own))
-    return cohorts
+        groups.append(AttentionGroup(np.array(places)[:, None], members[0][:shared], own))
+    return groups
 
 
 def _decoding_runs(rows: Sequence[Slots]) -> list[tuple[slice, int]]:
@@ -53,9 +53,10 @@ def _decoding_runs(rows: Sequence[Slots]) -> list[tuple[slice, int]]:
         longest = np.maximum.accumulate(lengths[:end][::-1])
         shared = np.append(0, np.minimum.accumulate(links[: end - 1][::-1]))
         counts = np.arange(1, end + 1)
-        shared[(counts - 1) * shared < _COHORT_COST] = 0
-        options = costs[:end][::-1] + _COHORT_COST + shared + counts * (longest - shared)
-        costs[end] = options[best := int(options.argmin())]
+        shared[(counts - 1) * shared < _GROUP_COST] = 0
+        options = costs[:end][::-1] + _GROUP_COST + shared + counts * (longest - shared)
+        best = int(options.argmin())
+        costs[end] = options[best]
         choices.append((slice(end - 1 - best, end), int(shared[best])))
     runs, end = [], len(rows)
     while end:

@@ -1,4 +1,4 @@
-"""What every engine does. tests/unit/test_engines.py holds each to it."""
+"""The interface of an inference engine. tests/unit/test_engines.py checks every engine against it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from agl_ray.types.calls import Channel, Ids, Reply, Sampling
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """What an engine needs to start: which one, the model, and its share of the device."""
+
     kind: Literal["vllm", "torch"]
     model: str
     precision: str
@@ -20,13 +22,13 @@ class EngineSettings:
 
 
 class Engine(Protocol):
-    """`load` and `sleep` are called only while nothing is being generated."""
+    """Samples replies from one model. `load` and `sleep` are called only while nothing is being generated."""
 
     notices: list[str]
     seconds: Counter[str]  # spent on "prefill" and "decode", if it can tell them apart. The reader may clear it
 
     async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
-        """Samples from all that the grammar allows, at the given temperature. Cancelling it stops the work."""
+        """Samples one reply, with no top-k or top-p. Cancelling the call stops the work."""
 
     async def load(self, source: str | Channel) -> None:
         """Wakes if asleep, takes a folder's weights, and forgets all that was computed with the old ones.

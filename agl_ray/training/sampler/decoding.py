@@ -1,4 +1,4 @@
-"""A request on its way through the torch engine, and the choice of its next token."""
+"""The torch engine's requests, the interface of a batch of them, and the sampling of their next tokens."""
 
 import random
 from collections.abc import Sequence
@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from agl_ray.model.chat.grammar import next_mask
-from agl_ray.model.masking import mask_logits
+from agl_ray.model.chat.grammar import mask_logits, next_mask
 from agl_ray.types.calls import Ids, Reply, Sampling
 
 _BLOCK = 128
+_MAX_SEPARATE_REQUESTS = 8
 
 
 class Request:
+    """One reply being generated: its tokens so far, and its grammar's matcher if it has one."""
+
     def __init__(self, prompt: Ids, sampling: Sampling, matcher: Any = None) -> None:
         self.sampling, self.matcher = sampling, matcher
         self.prompt_length = len(prompt)
@@ -59,14 +61,49 @@ class Batch(Protocol):
         """Forgets every request and token. It allocates nothing on the device."""
 
 
+class SeparateBatch:
+    """A `Batch` that decodes each request by itself, with the model's own cache. Slow, but right for any model."""
+
+    def __init__(self, model: Any) -> None:
+        self.requests: list[Request] = []
+        self.computed_tokens = 0
+        self._model = model
+        self._caches: dict[Request, dict[str, Any]] = {}
+
+    def admit(self, request: Request) -> bool:
+        if len(self.requests) == _MAX_SEPARATE_REQUESTS:
+            return False
+        self.requests.append(request)
+        return True
+
+    def forward(self) -> torch.Tensor:
+        return torch.stack([self._next_logits(request) for request in self.requests])
+
+    def remove(self, request: Request) -> None:
+        self.requests.remove(request)
+        self._caches.pop(request, None)
+
+    def clear(self) -> None:
+        self.requests, self.computed_tokens, self._caches = [], 0, {}
+
+    def _next_logits(self, request: Request) -> torch.Tensor:
+        cache = self._caches.get(request, {})
+        new = torch.tensor(request.ids[-1:] if cache else request.ids, dtype=torch.long, device=self._model.device)
+        output = self._model(input_ids=new[None], use_cache=True, logits_to_keep=1, **cache)
+        # Models differ in what they call their cache, but take it back under the name they gave it.
+        self._caches[request] = {name: output[name] for name in output if "cache" in name or name == "past_key_values"}
+        self.computed_tokens += len(new)
+        return output.logits[0, -1]
+
+
 def sample(logits: torch.Tensor, requests: Sequence[Request]) -> tuple[list[int], list[float]]:
     """One token for each request, and its logprob. Temperature 0 takes the likeliest, with its logprob at 1."""
     temperatures = torch.tensor([request.sampling.temperature for request in requests], device=logits.device)
     greedy = temperatures == 0
     logits = logits.float().div_(temperatures.masked_fill(greedy, 1)[:, None])
-    if bound := [row for row, request in enumerate(requests) if request.matcher]:
-        masks = torch.from_numpy(np.stack([next_mask(requests[row].matcher) for row in bound]))
-        logits[bound] = mask_logits(logits[bound], masks.to(logits.device))
+    if constrained := [row for row, request in enumerate(requests) if request.matcher]:
+        masks = torch.from_numpy(np.stack([next_mask(requests[row].matcher) for row in constrained]))
+        logits[constrained] = mask_logits(logits[constrained], masks.to(logits.device))
     probabilities = logits.softmax(-1)
     # A running sum over the whole vocabulary is slow, so a block is drawn first, and then a token of it.
     padding = -logits.shape[1] % _BLOCK

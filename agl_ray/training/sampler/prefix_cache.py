@@ -1,4 +1,4 @@
-"""Which slots of the KV memory hold which tokens. A prefix that sequences share is held once."""
+"""Tracks which slots of the KV cache hold which tokens."""
 
 from dataclasses import dataclass
 
@@ -13,15 +13,19 @@ _MAX_FINISHED = 512
 
 @dataclass(frozen=True, eq=False)
 class Cached:
+    """A sequence of tokens, and the cache slots that hold their keys and values."""
+
     ids: Ids
     slots: Slots  # one for each of `ids`, and perhaps more, for tokens yet to come
 
 
 class PrefixCache:
+    """Hands out the slots of the KV cache, with reference counts. A prefix that sequences share is held once."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._users = np.zeros(size, np.int16)  # of each slot
-        self._finished: list[Cached] = []  # longest unused first
+        self._finished: list[Cached] = []  # least recently used first
 
     def claim(self, prefix: Ids, length: int, running: list[Cached]) -> tuple[Slots, int] | None:
         """Slots for `length` tokens that begin with `prefix`, and how many are filled already. None if it is full."""
@@ -36,13 +40,13 @@ class PrefixCache:
         self._users[shared] += 1
         while self._free < length - filled:
             self._forget(self._finished[0])
-        # The lowest, so that the system need never supply the memory of the rest.
+        # The lowest free slots, so that the operating system never has to allocate the memory of the rest.
         fresh = np.flatnonzero(self._users[: np.count_nonzero(self._users) + length] == 0)[: length - filled]
         self._users[fresh] = 1
         return np.concatenate([shared, fresh]), filled
 
     def finish(self, done: Cached) -> None:
-        """Keeps its tokens for later turns, for as long as there is room."""
+        """Keeps a finished sequence cached for later turns, for as long as there is room."""
         self._users[done.slots[len(done.ids) :]] -= 1
         for old in [each for each in self._finished if shared_length(each.ids, done.ids) == len(each.ids)]:
             self._forget(old)

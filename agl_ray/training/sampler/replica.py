@@ -1,11 +1,12 @@
-"""Keeps an engine on the weights that its requests ask for."""
+"""Starts an engine, and keeps it on the weights that its requests ask for."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from agl_ray.training.sampler.base import Engine
+from agl_ray.model.files import model_folder
+from agl_ray.training.sampler.base import Engine, EngineSettings
 from agl_ray.types.calls import FROZEN, Channel, Ids, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
 
@@ -20,9 +21,9 @@ class Frozen:
 
 
 class Replica:
-    """Every request names the newest weights, so a replica that restarted or missed an update catches up by itself.
+    """An engine, and the version of the weights that it holds. One reply never mixes two versions.
 
-    Weights change only between replies: one reply never mixes two versions.
+    Every request names the newest weights, so a replica that restarted or missed an update catches up by itself.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class Replica:
                     await self._frozen.engine.sleep()
 
     def take_times(self) -> Metrics:
-        """Since the last call: how long it had a request, and what the engine did meanwhile."""
+        """The time since the last call that the replica was busy, and how the engine spent it."""
         self._count_time()
         seconds, self._busy_s = {"sampler": self._busy_s, **self._engine.seconds}, 0.0
         self._engine.seconds.clear()
@@ -105,7 +106,28 @@ class Replica:
 
     def _count_time(self) -> None:
         before, self._counted_at = self._counted_at, time.perf_counter()
-        self._busy_s += bool(self._in_flight) * (self._counted_at - before)
+        if self._in_flight:
+            self._busy_s += self._counted_at - before
 
     async def _folder_of(self, weights: Weights) -> str:
         return await asyncio.to_thread(self._fetch, weights.path) if weights.path else self._base_folder
+
+
+def start_engine(settings: EngineSettings) -> Engine:
+    """Starts the engine that the settings name, and imports only that one."""
+    if settings.kind == "vllm":
+        from agl_ray.training.sampler.vllm_engine import VllmEngine
+
+        return VllmEngine(settings)
+    from agl_ray.training.sampler.torch_engine import TorchEngine
+
+    return TorchEngine(settings)
+
+
+def start_replica(settings: EngineSettings, fetch: Callable[[str], str] = str) -> Replica:
+    """A frozen model gets an engine of its own beside the policy's, and half of the memory."""
+    frozen = None
+    if name := settings.frozen_model:
+        settings = replace(settings, gpu_memory=settings.gpu_memory / 2)
+        frozen = Frozen(start_engine(replace(settings, model=name)), str(model_folder(name)))
+    return Replica(start_engine(settings), str(model_folder(settings.model)), fetch, frozen)

@@ -1,7 +1,7 @@
-"""Decodes many requests in one forward pass. A prefix that they share is computed, held and read once.
+"""The torch engine's fast batch.
 
-The model is stock transformers with our attention function, which does the cache's work: the forward pass is one flat
-run of tokens.
+The model is stock transformers with our attention function, which also keeps the KV cache. So the forward pass is one
+flat run of tokens.
 """
 
 import functools
@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agl_ray.model.attention import OWN_ATTENTION
-from agl_ray.model.loading import attention_windows, layer_kinds
+from agl_ray.model.attention import OWN_ATTENTION, attention_windows, layer_kinds
 from agl_ray.training.sampler.attention_groups import AttentionGroup, plan_attention_groups
 from agl_ray.training.sampler.decoding import Request
 from agl_ray.training.sampler.prefix_cache import Cached, PrefixCache, Slots
@@ -23,6 +22,8 @@ _MAX_SLOTS = 2**19
 
 
 class SharedBatch:
+    """A `Batch` that decodes all its requests in one pass. A shared prefix is computed, stored and read once."""
+
     def __init__(self, model: Any, memory_bytes: int) -> None:
         """Raises NotImplementedError for a model whose attention this does not reproduce."""
         config = model.config.get_text_config()
@@ -36,11 +37,8 @@ class SharedBatch:
         self._slots: dict[Request, Slots] = {}
         self._unfilled: dict[Request, int] = {}  # where the prefill of a new request begins
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        self._slot_shape = (
-            2,
-            heads,
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        )
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self._slot_shape = (2, heads, head_dim)
         slot_bytes = len(self._windows) * int(np.prod(self._slot_shape)) * model.dtype.itemsize
         self._allocate(min(max(0, memory_bytes) // slot_bytes, _MAX_SLOTS))
 
@@ -64,7 +62,7 @@ class SharedBatch:
         tokens = [request.ids[start:] for request, start in zip(self.requests, starts, strict=True)]
         new = [(np.arange(start, len(slots)), slots[start:]) for slots, start in zip(sequences, starts, strict=True)]
         positions, written = (self._tensor(np.concatenate(each)) for each in zip(*new, strict=True))
-        readers = [_Reader(cohort, positions, self._kv) for cohort in plan_attention_groups(sequences, starts)]
+        readers = [_Reader(group, positions, self._kv) for group in plan_attention_groups(sequences, starts)]
         self.computed_tokens += len(positions)
         return self._model(
             input_ids=self._tensor(np.concatenate(tokens))[None],
@@ -75,7 +73,7 @@ class SharedBatch:
         ).logits[0]
 
     def remove(self, request: Request) -> None:
-        """Call it after `forward`."""
+        """Ends a request, and leaves its tokens cached. Call it only after `forward`."""
         self.requests.remove(request)
         self._cache.finish(Cached(request.ids[:-1], self._slots.pop(request)))  # the newest token has no KV yet
 
@@ -106,23 +104,23 @@ class SharedBatch:
 
 
 class _Reader:
-    """One cohort's attention, with what is the same in every layer."""
+    """Computes one attention group's output from the cache. It keeps the indices and masks that all layers share."""
 
-    def __init__(self, cohort: AttentionGroup, positions: Tensor, kv: Tensor) -> None:
+    def __init__(self, group: AttentionGroup, positions: Tensor, kv: Tensor) -> None:
         heads, device = kv.shape[3], kv.device
-        places = torch.from_numpy(cohort.tokens).to(device)
+        places = torch.from_numpy(group.tokens).to(device)
         self.tokens, self._positions = places.flatten(), positions[places]
-        self._shared_length = len(cohort.shared)
+        self._shared_length = len(group.shared)
         # The rows to gather from a layer's cache, in the order [key or value, head, slot].
         offsets = torch.arange(2 * heads, device=device)[:, None]
         self._shared, self._own = (
             (torch.tensor(slots, device=device).flatten() * 2 * heads + offsets).flatten()
-            for slots in (cohort.shared, cohort.own)
+            for slots in (group.shared, group.own)
         )
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
-        """Query heads that share a KV head act as its tokens, so each key is read once."""
+        """Query heads that share a KV head are treated as extra queries of it, so that each key is read once."""
         (heads, _, group, dim), (rows, queries) = query.shape, self._positions.shape
         query, cache = query.index_select(1, self.tokens), cache.view(-1, dim)
         keys, values = cache.index_select(0, self._own).view(2, heads * rows, -1, dim)

@@ -1,4 +1,4 @@
-"""The engine that needs only torch: continuous batching over a transformers model."""
+"""The engine that needs only torch and transformers."""
 
 import asyncio
 import gc
@@ -13,10 +13,9 @@ import torch
 from agl_ray.model.chat.grammar import Grammars
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
+from agl_ray.model.torch_private import pack_linear_layers
 from agl_ray.training.sampler.base import EngineSettings
-from agl_ray.training.sampler.decoding import Batch, Request, sample
-from agl_ray.training.sampler.packed_linear import pack_linear_layers
-from agl_ray.training.sampler.separate_batch import SeparateBatch
+from agl_ray.training.sampler.decoding import Batch, Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
 from agl_ray.types.calls import Channel, Ids, Reply, Sampling
 
@@ -28,6 +27,8 @@ _CHECK_BYTES = 2**26
 
 
 class TorchEngine:
+    """An `Engine` that does continuous batching over a transformers model, on a CPU or a GPU."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self.notices: list[str] = []
         self.seconds: Counter[str] = Counter()
@@ -39,7 +40,7 @@ class TorchEngine:
         self._futures: dict[Request, asyncio.Future[Reply]] = {}
         self._decoder: asyncio.Task[None] | None = None
         self._model: Any = None
-        self._shares = True
+        self._can_share_pass = True
         self.batch: Batch | None = None
         self._grammars = Grammars(model_folder(settings.model))
         self._thread.submit(self._start, str(model_folder(settings.model))).result()
@@ -113,7 +114,7 @@ class TorchEngine:
         return ended
 
     def _admit(self, batch: Batch) -> dict[Request, Exception]:
-        """As many as there is room for. Returns those whose memory could not be had."""
+        """Admits as many waiting requests as there is room for. Returns those whose memory could not be allocated."""
         refused: dict[Request, Exception] = {}
         while self._waiting:
             try:
@@ -142,7 +143,7 @@ class TorchEngine:
             raise
         except (RuntimeError, AttributeError, TypeError) as error:
             self.notices.append(f"The torch engine decodes this model's requests one by one, which is slow: {error}.")
-            self._shares = False
+            self._can_share_pass = False
             self._load(folder)
         else:
             self.batch = self._new_batch()
@@ -153,7 +154,7 @@ class TorchEngine:
         self.batch = self._new_batch()
 
     def _pack(self) -> None:
-        if self._shares and self._device.type == "cpu":
+        if self._can_share_pass and self._device.type == "cpu":
             pack_linear_layers(self._model)
 
     def _unload(self) -> None:
@@ -163,7 +164,7 @@ class TorchEngine:
             torch.cuda.empty_cache()
 
     def _new_batch(self) -> Batch:
-        if not self._shares:
+        if not self._can_share_pass:
             return SeparateBatch(self._model)
         memory = device_memory(self._device)
         if self._device.type == "cpu":

@@ -1,4 +1,4 @@
-"""vLLM, by token id."""
+"""The engine that runs vLLM."""
 
 import os
 from collections import Counter
@@ -15,10 +15,10 @@ from agl_ray.types.calls import Channel, Ids, Reply, Sampling
 
 
 class WorkerExtension:
-    """Mixed into vLLM's worker."""
+    """Methods that vLLM adds to its worker class, for `collective_rpc` to call."""
 
     def receive_weights(self: Any, **channel: Any) -> str | None:
-        """Returns what went wrong. Raising in the middle of a reload would leave the model unfit for the next."""
+        """Loads broadcast weights. A failure is returned, since raising in mid-reload would break the next reload."""
         failure = None
 
         def received() -> Iterator[Any]:
@@ -41,6 +41,8 @@ class WorkerExtension:
 
 
 class VllmEngine:
+    """An `Engine` on vLLM's `AsyncLLM`. Token ids go in and come out, so vLLM tokenises nothing."""
+
     def __init__(self, settings: EngineSettings) -> None:
         # vLLM reads these as it is imported. Left alone, it reports usage and listens on the outside address.
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -58,7 +60,7 @@ class VllmEngine:
         placement: dict[str, Any] = {"gpu_memory_utilization": settings.gpu_memory}
         if self._on_cpu:
             placement = {"kv_cache_memory_bytes": 2**30, "block_size": 32, "enforce_eager": True}
-            if settings.tensor_parallel > 1:  # or it wants a NUMA node for each part
+            if settings.tensor_parallel > 1:  # or it wants a NUMA node for each worker
                 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         arguments = AsyncEngineArgs(
             model=str(model_folder(settings.model)),
@@ -108,8 +110,10 @@ class VllmEngine:
             await self._llm.pause_generation(mode="abort")  # clears out requests whose callers have left
         if isinstance(source, str):
             await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": source})
-        elif any(failures := await self._llm.collective_rpc("receive_weights", kwargs=asdict(source))):
-            raise RuntimeError(f"The broadcast of the weights failed: {next(filter(None, failures))}")
+        else:
+            failures = await self._llm.collective_rpc("receive_weights", kwargs=asdict(source))
+            if failure := next(filter(None, failures), None):
+                raise RuntimeError(f"The broadcast of the weights failed: {failure}")
         if self._on_cpu:
             await self._llm.collective_rpc("repack_output_layer")
         if self._asleep:

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls: how to read each, and the grammar that forces one."""
+"""One parser for each format in which models write tool calls. Each also gives the grammar that forces a call."""
 
 import json
 import re
@@ -11,24 +11,26 @@ from agl_ray.model.chat.grammar import json_rule
 from agl_ray.types.calls import Tool
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-Marker = Callable[[str], str]  # a marker as a grammar's symbol: it may be one token of its own
+Marker = Callable[[str], str]  # turns a tag into a grammar symbol; the tag may be a special token
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A tool call that was parsed from a reply."""
+
     name: str
     arguments: str  # a JSON object
-    end: int  # of its text in the reply
+    end: int  # the offset in the reply at which the call's text ends
 
 
 class Hermes:
-    """JSON between tags, as Qwen2.5 and Qwen3 write it. Also what a model without a way of its own is taught."""
+    """JSON between tags, as Qwen2.5 and Qwen3 write it. Also the format for models that have none of their own."""
 
-    several = True  # whether one message may hold several calls
+    allows_parallel_calls = True
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
-        """The text apart from the calls, and the calls. Raises ValueError if one is broken."""
+        """Splits a reply into its other text and its tool calls. Raises ValueError if a call is malformed."""
         prose, calls, place = [], [], 0
         while (start := text.find(OPEN, place)) >= 0:
             prose.append(text[place:start])
@@ -59,7 +61,9 @@ class Xml(Hermes):
         schema = next((tool.parameters for tool in tools if tool.name == head[1]), {})
         arguments, place = {}, head.end()
         while found := _PARAMETER.match(text, place):
-            arguments[found[1]], place = _typed(found[2], schema.get("properties", {}).get(found[1])), found.end()
+            name, value = found.groups()
+            arguments[name] = _typed(value, schema.get("properties", {}).get(name))
+            place = found.end()
         return head[1], _dumps(arguments), _expect("</function>", text, place)
 
     def _function_rules(self, tools: Sequence[Tool]) -> str:
@@ -73,7 +77,7 @@ class Xml(Hermes):
 class Llama:
     """The whole reply is one JSON object, as Llama 3.1 and later write it."""
 
-    several = False
+    allows_parallel_calls = False
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
         head = re.match(r'\s*(<\|python_tag\|>)?\s*(?=\{\s*("type":\s*"function",\s*)?"name")', text)
@@ -89,8 +93,8 @@ class Llama:
         return f"call: function\n{_json_call_rules(tools, 'parameters')}"
 
 
-Dialect = Hermes | Llama
-DIALECTS: tuple[Dialect, ...] = (Hermes(), Xml(), Llama())
+ToolParser = Hermes | Llama
+TOOL_PARSERS: tuple[ToolParser, ...] = (Hermes(), Xml(), Llama())
 
 
 def _read_json_call(text: str, start: int, key: str) -> tuple[str, str, int]:
@@ -100,7 +104,8 @@ def _read_json_call(text: str, start: int, key: str) -> tuple[str, str, int]:
         raise ValueError("it is nested too deeply") from None
     if not (isinstance(value, dict) and isinstance(value.get("name"), str) and value["name"].isprintable()):
         raise ValueError("no function is named")
-    if value.keys() - {"name", "type", key} or not isinstance(arguments := value.get(key, {}), dict):
+    arguments = value.get(key, {})
+    if value.keys() - {"name", "type", key} or not isinstance(arguments, dict):
         raise ValueError(f"its {key} are not an object")
     return value["name"], _dumps(arguments), end
 
@@ -130,5 +135,5 @@ def _typed(text: str, schema: Any) -> Any:
 
 
 def _dumps(value: Any) -> str:
-    """As a template's `tojson` writes it. Raises ValueError for NaN or half a surrogate pair, which clients refuse."""
+    """JSON as a template's `tojson` writes it. Raises ValueError for NaN or a lone surrogate: clients refuse them."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
