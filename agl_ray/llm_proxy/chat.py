@@ -1,4 +1,4 @@
-"""A call to the model, apart from any wire format."""
+"""The proxy's own form of a request, a response and an error, which every wire format is converted to or from."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Caller:
+    """Who sent a request, and the state of their connection."""
+
     attempt: tuple[str, str] | None  # without one, the call is answered but not recorded
     hung_up: asyncio.Future[None]  # done once the agent has closed its connection
     accepted: asyncio.Event  # set once the request is known to be sound: a stream may then begin
@@ -22,15 +24,17 @@ class Caller:
     is_large: bool = False
 
     async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Work on a large request would hold up all other calls. For a small one, a thread costs more than it saves."""
+        """Runs `work`, on a thread if the request is large enough to hold up other calls."""
         return await asyncio.to_thread(work, *arguments) if self.is_large else work(*arguments)
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A checked request for one reply."""
+
     messages: list[Message] = field(default_factory=list)
     train_messages: list[Message] | None = None  # the reply is trained as the answer to these
-    bare_prompt: str | list[int] | None = None  # in place of messages: neither rendered, nor its reply read
+    bare_prompt: str | list[int] | None = None  # in place of messages: no chat template, and the reply is not parsed
     continues: bool = False  # the last message is the start of the reply
     tools: list[Tool] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] = "auto"
@@ -50,6 +54,8 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class ChatResponse:
+    """One reply, as a message and as the tokens that were sampled."""
+
     id: str
     message: Message
     reply: Reply

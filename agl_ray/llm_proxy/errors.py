@@ -1,4 +1,4 @@
-"""Refusals in the shape of the vendor whose SDK is asking, so that its retries behave."""
+"""Error responses in the format of the vendor whose SDK is calling, so that its retries work."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def is_anthropics(request: Request) -> bool:
 
 
 def error_body(request: Request, error: ChatError) -> dict[str, Any]:
-    return (anthropic_messages if is_anthropics(request) else openai_chat).error_body(error)
+    return anthropic_messages.error_body(error) if is_anthropics(request) else openai_chat.error_body(error)
 
 
 def error_response(request: Request, error: ChatError | Refusal) -> JSONResponse:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,10 +10,8 @@ from typing import Any, NotRequired, TypedDict
 from urllib.parse import urlsplit
 
 from agl_ray.llm_proxy.chat import Caller, ChatError, hung_up_error, unknown_attempt_error
-from agl_ray.llm_proxy.lite import import_litellm
 from agl_ray.store import LightningStore
 from agl_ray.traces import chat_spans
-from agl_ray.traces.chat_spans import bare_span
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
 
@@ -22,9 +21,29 @@ _OPENAI_FIELDS = frozenset(
     "logit_bias logprobs top_logprobs seed tools tool_choice parallel_tool_calls functions function_call "
     "response_format reasoning_effort verbosity modalities audio prediction service_tier store user thinking".split()
 )
+_VENDORS = ("openai.com", "azure.com", "googleapis.com", "anthropic.com", "groq.com", "mistral.ai")
+_LOCAL_COPIES = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+_NO_TOKEN_IDS = (
+    "The back end of {!r} returned no token ids (prompt_token_ids, and token_ids in its choice), so this call cannot "
+    "be trained on. Serve the model with a vLLM that honours return_token_ids, or use agl.GRPO or agl.SFT."
+)
+
+
+def import_litellm() -> Any:
+    """Imports LiteLLM so that it fetches nothing and reads no `.env`."""
+    for name in _LOCAL_COPIES:
+        os.environ.setdefault(f"LITELLM_LOCAL_{name}", "True")
+    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
+    import litellm
+
+    litellm.suppress_debug_info = True
+    litellm.disable_hf_tokenizer_download = True
+    return litellm
 
 
 class ModelConfig(TypedDict):
+    """One entry of a `model_list`, in LiteLLM's format."""
+
     model_name: str
     litellm_params: dict[str, Any]
     model_info: NotRequired[dict[str, Any]]
@@ -32,6 +51,8 @@ class ModelConfig(TypedDict):
 
 @dataclass(frozen=True)
 class HostedSettings:
+    """The hosted models of a proxy, and what to ask of them and record."""
+
     model_list: list[ModelConfig] = field(default_factory=list)
     router_settings: dict[str, Any] = field(default_factory=dict)
     ask_for_token_ids: bool = True
@@ -59,6 +80,8 @@ def check_model_list(model_list: Any) -> list[ModelConfig]:
 
 
 class HostedModels:
+    """Answers chat completions from the models of a `model_list`."""
+
     def __init__(self, store: LightningStore, settings: HostedSettings) -> None:
         self.names, self.replaces_policy = settings.names, bool(settings.as_policy)
         self._store, self._settings = store, settings
@@ -75,13 +98,8 @@ class HostedModels:
 
     async def complete(self, body: dict[str, Any], caller: Caller) -> dict[str, Any]:
         began = time.time()
-        if self._router is None or not self.serves(body.get("model")):
-            message = f"model: there is no {body.get('model')!r}. This proxy serves {', '.join(self.names) or 'none'}."
-            if self.replaces_policy and caller.attempt:
-                message += " Ask for llm.model, or declare the name under `models` in the config."
-                number = await self._store.get_next_span_sequence_id(*caller.attempt)
-                await self._store.add_notices(*caller.attempt, number, {"undeclared_model": message})
-            raise ChatError(400, "model_not_found", message, "model")
+        if not self.serves(body.get("model")):
+            await self._refuse_model(body.get("model"), caller)
         try:
             if not body["messages"]:
                 raise KeyError("messages")
@@ -105,11 +123,12 @@ class HostedModels:
                 await self._store.add_notices(*attempt, sequence_id, notice, of_side_call=overrides is None)
             raise
         if attempt:
-            attributes |= {} if overrides is None else {chat_spans.AS_POLICY: True}
+            if overrides is not None:
+                attributes[chat_spans.AS_POLICY] = True
             attributes |= chat_spans.response_attributes(response)
             if self._settings.need_token_ids and not {"prompt_token_ids", "response_token_ids"} <= attributes.keys():
                 raise ChatError(400, "no_token_ids", _NO_TOKEN_IDS.format(body["model"]))
-            span = bare_span(*attempt, sequence_id, began, time.time(), caller.traced_as)
+            span = chat_spans.bare_span(*attempt, sequence_id, began, time.time(), caller.traced_as)
             span.attributes |= attributes
             await self._store.add_span(span)
         return response | {chat_spans.RECORDED: bool(attempt)}
@@ -118,12 +137,22 @@ class HostedModels:
         wildcards = [name[:-1] for name in self.names if name.endswith("*")]
         return isinstance(model, str) and (model in self.names or model.startswith(tuple(wildcards)))
 
+    async def _refuse_model(self, model: Any, caller: Caller) -> None:
+        message = f"model: there is no {model!r}. This proxy serves {', '.join(self.names) or 'none'}."
+        if self.replaces_policy and caller.attempt:
+            message += " Ask for llm.model, or declare the name under `models` in the config."
+            number = await self._store.get_next_span_sequence_id(*caller.attempt)
+            await self._store.add_notices(*caller.attempt, number, {"undeclared_model": message})
+        raise ChatError(400, "model_not_found", message, "model")
+
     async def _ask(self, body: dict[str, Any], caller: Caller) -> dict[str, Any]:
         assert self._router
         fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
         arguments = {name: fields.pop(name) for name in _OPENAI_FIELDS & fields.keys()}
-        arguments |= {"extra_body": fields} if fields else {}
-        arguments |= {"logprobs": True} if self._settings.ask_for_logprobs else {}
+        if fields:
+            arguments["extra_body"] = fields
+        if self._settings.ask_for_logprobs:
+            arguments["logprobs"] = True
         work = asyncio.ensure_future(self._router.acompletion(**arguments))
         try:
             await asyncio.wait([work, caller.hung_up], return_when=asyncio.FIRST_COMPLETED)
@@ -136,29 +165,21 @@ class HostedModels:
             status = status if isinstance(status, int) and status >= 400 else 502
             if isinstance(error, import_litellm().ContextWindowExceededError):
                 raise ChatError(status, "context_length_exceeded", str(error))
-            # What a model refuses to read may be what the policy wrote, so it is no outage.
+            # A refusal may be caused by what the policy wrote, so it does not count as an outage.
             raise ChatError(status, "upstream_refusal" if status in (400, 422) else "upstream_error", str(error))
         return work.result().model_dump(warnings=False)
 
 
 def _overridden(body: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As for our own model, `max_tokens` is only a limit."""
+    """Applies the config's sampling settings to a request. As for our own model, `max_tokens` is only a limit."""
     if limit := overrides.get("max_tokens"):
         field = "max_completion_tokens" if body.get("max_completion_tokens") else "max_tokens"
-        body = body | {field: min(asked, limit) if isinstance(asked := body.get(field), int) else limit}
+        asked = body.get(field)
+        body = body | {field: min(asked, limit) if isinstance(asked, int) else limit}
     return body | {"temperature": overrides["temperature"]} if "temperature" in overrides else body
 
 
-_NO_TOKEN_IDS = (
-    "The back end of {!r} returned no token ids (prompt_token_ids, and token_ids in its choice), so this call cannot "
-    "be trained on. Serve the model with a vLLM that honours return_token_ids, or use agl.GRPO or agl.SFT."
-)
-
-
 def _may_be_vllm(parameters: Mapping[str, Any]) -> bool:
-    """A vendor's own API refuses a field that it does not know."""
+    """Whether the server may take `return_token_ids`. A vendor's own API refuses a field that it does not know."""
     provider, host = str(parameters["model"]).partition("/")[0], urlsplit(parameters.get("api_base") or "").hostname
     return provider == "hosted_vllm" or (provider == "openai" and bool(host) and not str(host).endswith(_VENDORS))
-
-
-_VENDORS = ("openai.com", "azure.com", "googleapis.com", "anthropic.com", "groq.com", "mistral.ai")

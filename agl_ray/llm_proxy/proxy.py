@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig, check_model_list
-from agl_ray.llm_proxy.lite import import_litellm
+from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig, check_model_list, import_litellm
 from agl_ray.store import LightningStore
 from agl_ray.types import LLM, InputError, ProxyLLM
 from agl_ray.utils import access
@@ -17,9 +16,10 @@ _MIDDLEWARES = ("rollout_attempt", "stream_conversion")
 
 
 class LLMProxy:
-    """Repeated model names are replicas. With `require_token_ids`, a reply without them is an error.
+    """Serves the models of a `model_list` over HTTP, and records their calls in a store.
 
-    It always serves from one thread, so `num_workers` and `launch_mode` have no effect.
+    Repeated model names are replicas. With `require_token_ids`, a reply without them is an error. It always serves
+    from one thread, so `num_workers` and `launch_mode` have no effect.
     """
 
     def __init__(
@@ -131,7 +131,7 @@ def _check_names(argument: str, given: Sequence[Any], known: Sequence[str]) -> l
 
 
 def _router_settings(config: Any) -> dict[str, Any]:
-    """What a config of LiteLLM's own server says about routing. There is no such server here."""
+    """Takes the router's settings from a config written for LiteLLM's own server, and refuses the rest."""
     if not isinstance(config, dict):
         raise InputError("litellm_config: give it as a dict.")
     general = dict(config.get("litellm_settings") or {})

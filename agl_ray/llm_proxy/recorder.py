@@ -38,8 +38,8 @@ _API_TEMPERATURE = 1.0  # what a request without one means to OpenAI and Anthrop
 
 
 @dataclass
-class _Exchange:
-    """One choice of a call in progress."""
+class _Choice:
+    """One of a request's `n` replies, while it is prepared, sampled and recorded."""
 
     request: ChatRequest
     reservation: CallReservation
@@ -52,13 +52,13 @@ class _Exchange:
     sampling: Sampling = field(init=False)
 
     @property
-    def is_left_alone(self) -> bool:
+    def is_untrained(self) -> bool:
         """Whether it is known already that the call will not be trained on."""
         return self.origin.is_side_call or self.origin.is_of_other_agent(self.reservation.agent_match)
 
 
 class Recorder:
-    """Holds no state between calls, so a restart loses nothing."""
+    """Samples and records the calls to the policy. It holds no state between calls, so a restart loses nothing."""
 
     def __init__(
         self,
@@ -79,39 +79,38 @@ class Recorder:
     def names(self) -> list[str]:
         return list(dict.fromkeys([self.model_name, *self.roles]))
 
-    async def complete(self, name: str, choices: Sequence[ChatRequest], caller: Caller) -> list[ChatResponse]:
-        """Each choice is recorded as a call of its own. If the agent does not get them all, none is trained on."""
+    async def complete(self, name: str, requests: Sequence[ChatRequest], caller: Caller) -> list[ChatResponse]:
+        """Answers one request for each choice. Unless the agent gets them all, none is trained on."""
         attempt, origin = caller.attempt, Origin(self.roles.get(name, "policy"), caller.in_judge, caller.agent)
         undeclared = None if name in self.roles else name or None
-        exchanges = [
-            _Exchange(request, await self._ticket(caller, undeclared, choice), origin, dict(request.notices))
-            for choice, request in enumerate(choices)
+        choices = [
+            _Choice(request, await self._reserve(caller, undeclared, index), origin, dict(request.notices))
+            for index, request in enumerate(requests)
         ]
         responses: list[ChatResponse] = []
         try:
-            if undeclared and (first := exchanges[0].reservation.policy_name) and first != undeclared:
-                raise _second_name(first, undeclared, self.model_name)
-            for exchange in exchanges:
-                await self._prepare(exchange, caller)
+            _refuse_second_name(choices[0].reservation.policy_name, undeclared, self.model_name)
+            for choice in choices:
+                await self._prepare(choice, caller)
             caller.accepted.set()
-            for exchange, sampled in zip(exchanges, await self._sample(exchanges, caller), strict=True):
-                responses.append(await self._record(exchange, *sampled, attempt, _span_of(caller, len(responses))))
+            for choice, sampled in zip(choices, await self._sample(choices, caller), strict=True):
+                responses.append(await self._record(choice, *sampled, attempt, _span_of(caller, len(responses))))
             if caller.hung_up.done():
                 raise hung_up_error()
             return responses
         except BaseException as error:
             if isinstance(error, Exception):
                 code = error.code if isinstance(error, ChatError) else "proxy_error"
-                exchanges[0].notices[code] = f"A call got no reply. {error}"
+                choices[0].notices[code] = f"A call got no reply. {error}"
             if attempt:
-                for exchange in exchanges[: len(responses)]:
-                    await self._store.withdraw_call(*attempt, exchange.reservation.sequence_id)
+                for choice in choices[: len(responses)]:
+                    await self._store.withdraw_call(*attempt, choice.reservation.sequence_id)
             raise
         finally:
-            for exchange in exchanges:
-                if attempt and exchange.notices:
-                    sequence_id = exchange.reservation.sequence_id
-                    await self._store.add_notices(*attempt, sequence_id, exchange.notices, origin.is_side_call)
+            for choice in choices:
+                if attempt and choice.notices:
+                    sequence_id = choice.reservation.sequence_id
+                    await self._store.add_notices(*attempt, sequence_id, choice.notices, origin.is_side_call)
 
     async def count_tokens(self, request: ChatRequest) -> int:
         return len(await asyncio.to_thread(self._encode, request))
@@ -119,11 +118,11 @@ class Recorder:
     async def history(self, attempt: AttemptKey, sequence_id: int) -> list[Message]:
         return await self._store.get_call_messages(*attempt, sequence_id)
 
-    async def _ticket(self, caller: Caller, name: str | None, choice: int) -> CallReservation:
+    async def _reserve(self, caller: Caller, name: str | None, index: int) -> CallReservation:
         if caller.attempt is None:
             weights = await self._store.get_weights(self._run_id)
             return CallReservation(0, False, None, secrets.randbits(56), None, weights, {}, keeps_temperature=True)
-        sent = caller.sent and replace(caller.sent, digest=f"{caller.sent.digest}/{choice}")
+        sent = replace(caller.sent, digest=f"{caller.sent.digest}/{index}") if caller.sent else None
         try:
             reservation = await self._store.begin_call(self._run_id, *caller.attempt, name, sent)
         except ValueError:
@@ -132,44 +131,45 @@ class Recorder:
             raise _ended()
         return reservation
 
-    async def _prepare(self, exchange: _Exchange, caller: Caller) -> None:
-        request, codec = exchange.request, self.codec
-        escaped = await caller.compute(self._text, request, exchange.notices)
-        ids, text = await self._ids(escaped, exchange, caller), unescaped(escaped)
+    async def _prepare(self, choice: _Choice, caller: Caller) -> None:
+        request, codec = choice.request, self.codec
+        escaped = await caller.compute(self._text, request, choice.notices)
+        ids, text = await self._ids(escaped, choice, caller), unescaped(escaped)
         if len(ids) >= codec.max_context:
             raise self._too_long(str(len(ids)))
         if not len(ids):
             raise ChatError(400, "invalid_messages", "The prompt has no tokens.", "messages")
-        exchange.prompt = Prompt(text, ids, request.messages or [{"role": "user", "content": text}])
+        choice.prompt = Prompt(text, ids, request.messages or [{"role": "user", "content": text}])
         if request.train_messages:
-            exchange.train_ids = await caller.compute(self._encode, replace(request, messages=request.train_messages))
-            if len(exchange.train_ids) >= codec.max_context:
-                raise self._too_long(str(len(exchange.train_ids)))
+            choice.train_ids = await caller.compute(self._encode, replace(request, messages=request.train_messages))
+            if len(choice.train_ids) >= codec.max_context:
+                raise self._too_long(str(len(choice.train_ids)))
         grammar = None
         if request.tool_choice == "required" or request.schema is not None:
-            grammar = await asyncio.to_thread(grammar_for, codec, request, exchange.prompt)
-        max_tokens, temperature = self._max_tokens(exchange), self._temperature(exchange)
-        exchange.sampling = Sampling(max_tokens, temperature, exchange.reservation.seed, codec.stop_ids, grammar)
+            grammar = await asyncio.to_thread(grammar_for, codec, request, choice.prompt)
+        max_tokens, temperature = self._max_tokens(choice), self._temperature(choice)
+        choice.sampling = Sampling(max_tokens, temperature, choice.reservation.seed, codec.stop_ids, grammar)
 
     def _text(self, request: ChatRequest, notices: Notices) -> str:
         given = request.bare_prompt
         if isinstance(given, list) and len(given) >= self.codec.max_context:
             raise self._too_long(str(len(given)))
-        if self.codec.is_far_too_long(text := prompt_text(self.codec, request, notices)):
+        text = prompt_text(self.codec, request, notices)
+        if self.codec.is_far_too_long(text):
             raise self._too_long(f"more than {self.codec.max_context}")
         return text
 
     def _encode(self, request: ChatRequest) -> Ids:
         return self.codec.encode(self._text(request, {}))
 
-    async def _ids(self, text: str, exchange: _Exchange, caller: Caller) -> Ids:
-        if isinstance(given := exchange.request.bare_prompt, list):
+    async def _ids(self, text: str, choice: _Choice, caller: Caller) -> Ids:
+        if isinstance(given := choice.request.bare_prompt, list):
             return np.array(given, np.int32)
-        earlier, attempt = exchange.reservation.earlier, caller.attempt
+        earlier, attempt = choice.reservation.earlier, caller.attempt
         if attempt and (parent := self.codec.find_continued(unescaped(text), earlier)) is not None:
             before, tail = await self._store.get_call_ids(*attempt, parent), after(text, earlier[parent].length)
             if (ids := await caller.compute(self.codec.extend, before, tail)) is not None:
-                exchange.parent = parent
+                choice.parent = parent
                 return ids
         return await caller.compute(self.codec.encode, text)
 
@@ -180,52 +180,52 @@ class Recorder:
         )
         return ChatError(400, "context_length_exceeded", message, "messages")
 
-    def _temperature(self, exchange: _Exchange) -> float:
-        key = "temperature" if exchange.reservation.training else "val_temperature"
-        ours, theirs = getattr(self._config, key), exchange.request.temperature
+    def _temperature(self, choice: _Choice) -> float:
+        key = "temperature" if choice.reservation.training else "val_temperature"
+        ours, theirs = getattr(self._config, key), choice.request.temperature
         if theirs is None:
-            return _API_TEMPERATURE if ours is None or exchange.origin.is_side_call else ours
-        if ours is None or exchange.reservation.keeps_temperature or exchange.is_left_alone:
+            return _API_TEMPERATURE if ours is None or choice.origin.is_side_call else ours
+        if ours is None or choice.reservation.keeps_temperature or choice.is_untrained:
             return theirs if theirs >= 0.01 else 0  # dividing by less could overflow
         if theirs != ours:
-            exchange.notices[key] = f"The agent's temperature {theirs} is overridden by sampler.{key}={ours}."
+            choice.notices[key] = f"The agent's temperature {theirs} is overridden by sampler.{key}={ours}."
         return ours
 
-    def _max_tokens(self, exchange: _Exchange) -> int:
-        taken = max(len(exchange.prompt.ids), 0 if exchange.train_ids is None else len(exchange.train_ids))
+    def _max_tokens(self, choice: _Choice) -> int:
+        taken = max(len(choice.prompt.ids), 0 if choice.train_ids is None else len(choice.train_ids))
         limit, cause = self.codec.max_context - taken, "the room left in the context"
-        wanted = exchange.request.max_tokens
+        wanted = choice.request.max_tokens
         if wanted is None:
             return min(limit, self._config.max_tokens or UNASKED_MAX_TOKENS)
-        if self._config.max_tokens and self._config.max_tokens < limit and not exchange.origin.is_side_call:
+        if self._config.max_tokens and self._config.max_tokens < limit and not choice.origin.is_side_call:
             limit, cause = self._config.max_tokens, "sampler.max_tokens"
         if wanted > limit:
-            exchange.notices["max_tokens"] = f"The agent's max_tokens {wanted} is lowered to {limit}, which is {cause}."
+            choice.notices["max_tokens"] = f"The agent's max_tokens {wanted} is lowered to {limit}, which is {cause}."
         return min(wanted, limit)
 
-    async def _sample(self, exchanges: list[_Exchange], caller: Caller) -> list[tuple[Reply, int]]:
-        reservation = exchanges[0].reservation
-        weights = FROZEN if exchanges[0].origin.role == "frozen" else reservation.weights
-        each = [
-            asyncio.ensure_future(self._generate(one.prompt.ids, one.sampling, weights, reservation.group_id))
-            for one in exchanges
+    async def _sample(self, choices: list[_Choice], caller: Caller) -> list[tuple[Reply, int]]:
+        reservation = choices[0].reservation
+        weights = FROZEN if choices[0].origin.role == "frozen" else reservation.weights
+        tasks = [
+            asyncio.ensure_future(self._generate(each.prompt.ids, each.sampling, weights, reservation.group_id))
+            for each in choices
         ]
         try:
-            await self._wait(asyncio.gather(*each, return_exceptions=True), reservation, caller)
+            await self._wait(asyncio.gather(*tasks, return_exceptions=True), reservation, caller)
         finally:
-            unfinished = [task for task in each if task.cancel()]
+            unfinished = [task for task in tasks if task.cancel()]
         if caller.hung_up.done():
             raise hung_up_error()
         if unfinished:
             raise ChatError(504, "sampler_timeout", "The sampler had not answered when rollout.timeout_s ran out.")
-        for error in filter(None, (task.exception() for task in each)):
+        for error in filter(None, (task.exception() for task in tasks)):
             if isinstance(error, NotImplementedError):
                 raise ChatError(400, "unsupported_parameter", f"This cannot be sampled: {error}.")
             raise ChatError(503, "sampler_error", f"The sampler failed: {error}") from error
-        return [task.result() for task in each]
+        return [task.result() for task in tasks]
 
     async def _wait(self, work: asyncio.Future[Any], reservation: CallReservation, caller: Caller) -> None:
-        """Until the work is done, the agent hangs up or the attempt's time is over."""
+        """Waits until the work is done, the agent hangs up or the attempt's time is over."""
 
         async def ends_within(seconds: float | None) -> bool:
             awaited: list[asyncio.Future[Any]] = [work, caller.hung_up]
@@ -234,64 +234,64 @@ class Recorder:
         if caller.attempt is None or reservation.deadline is None or reservation.time_limit is None:
             await ends_within(None)
             return
-        # If one reply takes half of all the time, a timeout is the sampler's doing. It is noted before it can come.
-        if reservation.time_limit / 2 < reservation.deadline - time.time() and not await ends_within(
-            reservation.time_limit / 2
-        ):
+        # A timeout is the sampler's fault if one reply took half of the attempt's time. Note that before it comes.
+        half = reservation.time_limit / 2
+        if half < reservation.deadline - time.time() and not await ends_within(half):
             slow = {"sampler_slow": "The sampler took more than half of rollout.timeout_s over one reply."}
             await self._store.add_notices(*caller.attempt, reservation.sequence_id, slow)
         await ends_within(reservation.deadline - time.time())
 
     async def _record(
-        self, exchange: _Exchange, sampled: Reply, version: int, attempt: AttemptKey | None, traced_as: str | None
+        self, choice: _Choice, sampled: Reply, version: int, attempt: AttemptKey | None, traced_as: str | None
     ) -> ChatResponse:
-        prompt, sampling, sequence_id = exchange.prompt, exchange.sampling, exchange.reservation.sequence_id
-        answer = read_answer(self.codec, exchange.request, prompt, sampled, exchange.notices)
+        prompt, sampling, sequence_id = choice.prompt, choice.sampling, choice.reservation.sequence_id
+        answer = read_answer(self.codec, choice.request, prompt, sampled, choice.notices)
         reply, message = answer.reply, answer.message
         if attempt:
             ids, logprobs = np.array(reply.ids, np.int32), np.array(reply.logprobs, np.float32)
+            call = Call(prompt.ids, ids, logprobs, sampling.temperature, version, reply.finish_reason, sampling.grammar)
             record = CallRecord(
                 sequence_id=sequence_id,
-                call=Call(
-                    prompt.ids, ids, logprobs, sampling.temperature, version, reply.finish_reason, sampling.grammar
-                ),
+                call=call,
                 messages=prompt.messages,
                 text=answer.text,
                 transcript=self.codec.transcript(prompt, reply),
-                forked=_forked(exchange),
-                start_time=exchange.began,
+                forked=_forked(choice),
+                start_time=choice.began,
                 end_time=time.time(),
                 traced_as=traced_as,
                 reply=None if message == {"role": "assistant", "content": answer.text} else message,
-                tools=exchange.request.tools,
-                train_prompt_ids=exchange.train_ids,
-                origin=exchange.origin,
+                tools=choice.request.tools,
+                train_prompt_ids=choice.train_ids,
+                origin=choice.origin,
             )
-            if not await self._store.add_call(*attempt, record, exchange.parent):
+            if not await self._store.add_call(*attempt, record, choice.parent):
                 raise _ended()
         name = response_id(attempt[1], sequence_id) if attempt else f"chatcmpl-{secrets.token_hex(12)}"
         thought = len(self.codec.encode(message["reasoning_content"])) if "reasoning_content" in message else 0
         return ChatResponse(name, message, reply, len(prompt.ids), answer.stop_string, min(thought, len(reply.ids)))
 
 
-def _span_of(caller: Caller, choice: int) -> str | None:
-    """The first choice stands in for the tracer's span, and the others are its siblings."""
-    if not (caller.traced_as and choice):
+def _span_of(caller: Caller, index: int) -> str | None:
+    """The span id of a choice. The first replaces the tracer's span, and the others are its siblings."""
+    if not (caller.traced_as and index):
         return caller.traced_as
     trace, _, parent = caller.traced_as.split("-")
     return f"{trace}-{secrets.token_hex(8)}-{parent}"
 
 
-def _forked(exchange: _Exchange) -> bool:
+def _forked(choice: _Choice) -> bool:
     """Whether the last reply in the history, after earlier calls, had to be tokenised afresh."""
-    request, earlier = exchange.request, exchange.reservation.earlier
+    request, earlier = choice.request, choice.reservation.earlier
     history = request.messages[:-1] if request.continues else request.messages
     replies = [place for place, message in enumerate(history, 1) if message["role"] == "assistant"]
-    reused = 0 if exchange.parent is None else earlier[exchange.parent].messages
+    reused = 0 if choice.parent is None else earlier[choice.parent].messages
     return bool(earlier and replies) and reused < replies[-1]
 
 
-def _second_name(first: str, second: str, policy: str) -> ChatError:
+def _refuse_second_name(first: str | None, second: str | None, policy: str) -> None:
+    if not first or not second or first == second:
+        return
     other = json.dumps(first if second == policy else second)[:200]
     message = (
         f"This attempt has called two models, {first!r:.200} and {second!r:.200}, and only one name can mean the "
@@ -299,7 +299,7 @@ def _second_name(first: str, second: str, policy: str) -> ChatError:
         "for a model elsewhere, `frozen` for the starting model, `untrained` for the policy without training on these "
         "calls, or `policy` to train on them too."
     )
-    return ChatError(400, "undeclared_model", message, "model")
+    raise ChatError(400, "undeclared_model", message, "model")
 
 
 def _ended() -> ChatError:

@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Converts Anthropic's Messages API to and from chat completions."""
 
 import json
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ class _Body(Fields):
 
 
 def to_chat(fields: Json) -> Json:
-    """Fields that are not named here mean the same in a chat completion, or are refused there."""
+    """The same request as a chat completion. Fields that are not named here pass through unchanged."""
     body = check(_Body, fields)
     if body.thread and body.thread.type == "continue":  # on this error, the SDK sends the history by itself
         raise ChatError(404, _NO_THREAD, "thread: this endpoint keeps no threads. Send the whole history.", "thread")
@@ -76,21 +76,22 @@ def to_chat(fields: Json) -> Json:
         message.refuse_others(f"messages.{index}")
         param = f"messages.{index}.content"
         messages += [_reply(blocks, param)] if message.role == "assistant" else _turn(message.role, blocks, param)
-    choice, output = body.tool_choice, output_config.format or body.output_format
-    chat = {
+    chat: Json = {
         "messages": messages,
-        "continue_final_message": body.messages[-1].role == "assistant" or None,
+        "continue_final_message": True if body.messages[-1].role == "assistant" else None,
         "stop": body.stop_sequences,
         "tools": [_tool(tool, f"tools.{index}") for index, tool in enumerate(body.tools or ())] or None,
-        "tool_choice": choice
-        and _TOOL_CHOICES.get(choice.type, {"type": "function", "function": {"name": choice.name}}),
-        "parallel_tool_calls": False if choice and choice.disable_parallel_tool_use else None,
         "reasoning_effort": output_config.effort,
-        "response_format": output
-        and {"type": "json_schema", "json_schema": {"name": "reply", "schema": output.get("schema")}},
     }
-    if foreign := [name for name in ("n", "logprobs") if name in body.others()]:
-        raise unsupported(foreign[0])
+    if choice := body.tool_choice:
+        chat["tool_choice"] = _TOOL_CHOICES.get(choice.type, {"type": "function", "function": {"name": choice.name}})
+        chat["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
+    chat["response_format"] = output = output_config.format or body.output_format
+    if output:
+        schema = {"name": "reply", "schema": output.get("schema")}
+        chat["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if chat_only := [name for name in ("n", "logprobs") if name in body.others()]:
+        raise unsupported(chat_only[0])
     return body.others() | {name: value for name, value in chat.items() if value is not None}
 
 
@@ -130,11 +131,12 @@ def _turn(role: str, blocks: list[Json], param: str) -> list[Json]:
             continue
         content = _content(block.get("content") or "", f"{param}.{index}.content")
         if block.get("is_error"):  # a chat has no such flag
-            content = (
-                f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
-            )
+            label = {"type": "text", "text": "Error:"}
+            content = f"Error: {content}" if isinstance(content, str) else [label, *content]
         results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
-    return results + ([{"role": role, "content": _content(rest, param)}] if rest or not results else [])
+    if rest or not results:
+        results.append({"role": role, "content": _content(rest, param)})
+    return results
 
 
 def _content(blocks: Any, param: str) -> Any:

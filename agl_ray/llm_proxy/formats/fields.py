@@ -46,6 +46,8 @@ _BOOKKEEPING = {
 
 
 class Fields(BaseModel):
+    """Base of the request bodies. Unknown fields are kept, so that each can be refused or passed on."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     def others(self) -> Json:
@@ -55,7 +57,7 @@ class Fields(BaseModel):
 
     def refuse_others(self, where: str, *harmless: str) -> None:
         if used := [name for name, value in self.others().items() if value and name not in harmless]:
-            raise unsupported(f"{where}.{used[0]}", _cure(used[0], type(self).model_fields))
+            raise unsupported(f"{where}.{used[0]}", _hint(used[0], type(self).model_fields))
 
 
 F = TypeVar("F", bound=Fields)
@@ -71,13 +73,13 @@ def check(kind: type[F], fields: Any, where: str = "") -> F:
         raise invalid(".".join(filter(None, [where, *path])) or "body", reason) from None
 
 
-def _cure(name: str, known: Iterable[str]) -> str:
+def _hint(name: str, known: Iterable[str]) -> str:
     meant = [] if name in _REFUSED else get_close_matches(name[:200], known, 1, 0.8)
     return f"Did you mean `{meant[0]}`?" if meant else "Leave it out."
 
 
 def notices_for(body: Fields) -> dict[str, str]:
-    """Refuses the fields that can be neither honoured nor safely left out."""
+    """A notice for each field that is safely left out. A field that cannot be left out is refused."""
     notices = {}
     for name, value in body.others().items():
         if value in (_BIASING | _ADVICE | _REFUSED).get(name, ()):
@@ -87,7 +89,7 @@ def notices_for(body: Fields) -> dict[str, str]:
         elif name in _ADVICE:
             why = "the sampler has no such feature"
         else:
-            raise unsupported(name, _cure(name, type(body).model_fields))
+            raise unsupported(name, _hint(name, type(body).model_fields))
         notices[name] = f"The agent's {name} is not applied: {why}."
     return notices
 
@@ -96,8 +98,8 @@ def invalid(param: str, reason: str) -> ChatError:
     return ChatError(400, "invalid_request", f"{param}: {reason}.", param)
 
 
-def unsupported(param: str, cure: str = "Leave it out.") -> ChatError:
-    return ChatError(400, "unsupported_parameter", f"This endpoint does not support `{param:.200}`. {cure}", param)
+def unsupported(param: str, fix: str = "Leave it out.") -> ChatError:
+    return ChatError(400, "unsupported_parameter", f"This endpoint does not support `{param:.200}`. {fix}", param)
 
 
 def data_event(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""Parses and answers OpenAI's chat completions API."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -59,6 +59,8 @@ class _Thinking(Fields):
 
 
 class SamplingFields(Fields):
+    """The fields that chat completions and completions share."""
+
     model: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -73,6 +75,8 @@ class SamplingFields(Fields):
 
 
 class Body(SamplingFields):
+    """The body of a chat completions request."""
+
     messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     train_messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -88,7 +92,7 @@ class Body(SamplingFields):
 
 
 def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
-    """One request for each choice."""
+    """Checks a body, and returns it with one request for each of its `n` choices."""
     body = check(Body, fields)
     notices = notices_for(body)
     tools = read_tools(body.tools or [])
@@ -164,20 +168,20 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
 
 
 def completion(body: Body, responses: Sequence[ChatResponse], decode: Decode) -> Json:
-    choices = []
-    for index, response in enumerate(responses):
-        message, reply = response.message, response.reply
-        calls = "tool_calls" in message
-        choices.append(
-            {
-                "index": index,
-                "message": message | {"content": message["content"] or None} if calls else message,
-                "logprobs": {"content": _logprobs(response, decode)} if body.logprobs else None,
-                "finish_reason": "tool_calls" if calls and reply.finish_reason == "stop" else reply.finish_reason,
-                "stop_reason": response.stop_string,
-            }
-        )
+    choices = [_choice(index, response, body, decode) for index, response in enumerate(responses)]
     return envelope("chat.completion", body, responses, choices)
+
+
+def _choice(index: int, response: ChatResponse, body: Body, decode: Decode) -> Json:
+    message, reason = response.message, response.reply.finish_reason
+    has_calls = "tool_calls" in message
+    return {
+        "index": index,
+        "message": message | {"content": message["content"] or None} if has_calls else message,
+        "logprobs": {"content": _logprobs(response, decode)} if body.logprobs else None,
+        "finish_reason": "tool_calls" if has_calls and reason == "stop" else reason,
+        "stop_reason": response.stop_string,
+    }
 
 
 def _logprobs(response: ChatResponse, decode: Decode) -> list[Json]:
@@ -229,6 +233,7 @@ def chunks(kind: str, body: Json, whole: Json, parts: Sequence[Json]) -> Iterato
 
 
 def error_body(error: ChatError) -> dict[str, Any]:
-    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
-    fields = {"message": str(error), "type": "server_error" if error.status >= 500 else kind}
-    return {"error": fields | {"param": error.param, "code": error.code}}
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    if error.status == 429:
+        kind = "rate_limit_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}

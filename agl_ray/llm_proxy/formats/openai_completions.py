@@ -1,6 +1,7 @@
 """OpenAI's completions: a bare prompt, without the chat template."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Annotated
 
@@ -14,6 +15,8 @@ _Ids = list[Annotated[StrictInt, Field(ge=0)]]
 
 
 class Body(SamplingFields):
+    """The body of a completions request."""
+
     prompt: str | list[str] | _Ids | list[_Ids]
     logprobs: Annotated[int, Field(ge=0)] | None = None
     echo: bool | None = None
@@ -33,31 +36,18 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
     notices = notices_for(body)
     if body.logprobs:
         notices["top_logprobs"] = "The agent's logprobs get the sampled token only, and no alternatives."
-    requests = [
-        ChatRequest(
-            bare_prompt=prompt,
-            max_tokens=body.max_tokens,
-            temperature=body.temperature,
-            stops=body.stops,
-            notices=notices,
-        )
-        for prompt in body.prompts
-    ]
-    return body, [request for request in requests for _ in range(body.n or 1)]
+    shared = ChatRequest(max_tokens=body.max_tokens, temperature=body.temperature, stops=body.stops, notices=notices)
+    return body, [replace(shared, bare_prompt=prompt) for prompt in body.prompts for _ in range(body.n or 1)]
 
 
 def completion(body: Body, responses: Sequence[ChatResponse], decode: Decode) -> Json:
     choices = []
     for index, response in enumerate(responses):
         prompt = body.prompts[index // (body.n or 1)] if body.echo else ""
-        choices.append(
-            {
-                "index": index,
-                "text": (prompt if isinstance(prompt, str) else decode(prompt)) + response.message["content"],
-                "logprobs": None if body.logprobs is None else _logprobs(response, decode),
-                "finish_reason": response.reply.finish_reason,
-            }
-        )
+        choice: Json = {"index": index, "text": prompt if isinstance(prompt, str) else decode(prompt)}
+        choice["text"] += response.message["content"]
+        choice["logprobs"] = None if body.logprobs is None else _logprobs(response, decode)
+        choices.append(choice | {"finish_reason": response.reply.finish_reason})
     return envelope("text_completion", body, responses, choices)
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""Converts OpenAI's Responses API to and from chat completions."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -54,10 +54,10 @@ def unknown_response_error() -> ChatError:
 
 
 def to_chat(fields: Json, history: Sequence[Message] = ()) -> Json:
-    """Fields that are not named here mean the same in a chat completion, or are refused there."""
+    """The same request as a chat completion. Fields that are not named here pass through unchanged."""
     body = check(_Body, fields)
-    if foreign := [name for name in ("n", "messages") if name in body.others()]:
-        raise unsupported(foreign[0])
+    if chat_only := [name for name in ("n", "messages") if name in body.others()]:
+        raise unsupported(chat_only[0])
     if nested := [index for index, tool in enumerate(body.tools or ()) if "function" in tool]:
         raise invalid(f"tools.{nested[0]}", "in Responses, name and parameters stand beside type, not under function")
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
@@ -76,13 +76,13 @@ def to_chat(fields: Json, history: Sequence[Message] = ()) -> Json:
         "response_format": _nested(text.format, "json_schema"),
         "verbosity": text.verbosity,
         "reasoning_effort": reasoning.effort,
-        "logprobs": _LOGPROBS in (body.include or ()) or None,
+        "logprobs": True if _LOGPROBS in (body.include or ()) else None,
     }
     return body.others() | {name: value for name, value in chat.items() if value is not None}
 
 
 def _nested(value: Any, kind: str) -> Any:
-    """A chat completion keeps under the name of a type what Responses keeps beside it."""
+    """Turns Responses' `{"type": kind, ...}` into a chat completion's `{"type": kind, kind: {...}}`."""
     if isinstance(value, dict) and value.get("type") == kind:
         return {"type": kind, kind: {name: field for name, field in value.items() if name != "type"}}
     return value

@@ -38,7 +38,7 @@ def read_tools(given: list[Json]) -> list[Tool]:
 
 
 def read_tool_choice(given: str | Json | None, tools: list[Tool]) -> tuple[Any, str | None]:
-    """The mode, and the one tool that must be called."""
+    """Returns the mode (none, auto or required), and the tool's name if one tool must be called."""
     if isinstance(given, dict):
         if given.get("type") != "function":
             raise unsupported(f"tool_choice.type={given.get('type')}", "Use none, auto, required or one function.")
