@@ -1,4 +1,4 @@
-"""Values that came from the environment, and so must not be written down or shown."""
+"""Keeps values that came from the environment out of what is written down or shown."""
 
 import os
 import re
@@ -21,13 +21,13 @@ def is_secret_name(name: str) -> bool:
 
 
 def secret_in(text: str) -> str | None:
-    """The name of a variable, called a key or the like, whose value is in `text`."""
+    """The name of an environment variable that looks like a key and whose value is in `text`, if there is one."""
     return next((name for value, name in _keys().items() if value in text), None)
 
 
 def concealed(tree: Any) -> Any:
-    """With `${oc.env:NAME}` in place of each such variable's value."""
-    variables = _variables()
+    """Replaces the value of each key, and of each variable that the config reads, with `${oc.env:NAME}`."""
+    variables = _keys() | {os.environ[name]: name for name in sorted(_referenced) if os.environ.get(name)}
 
     def conceal(text: str) -> str:
         found = sorted((value for value in variables if _has(text, value, variables[value])), key=len, reverse=True)
@@ -38,18 +38,14 @@ def concealed(tree: Any) -> Any:
 
 
 def revealed(tree: Any) -> Any:
-    """The reverse. Raises KeyError for a variable that is not set."""
+    """Undoes `concealed`. Raises KeyError for a variable that is not set."""
     return map_texts(tree, lambda text: _REFERENCE.sub(lambda match: os.environ[match[1]], text))
 
 
 def _keys() -> dict[str, str]:
-    """Names by value, of the variables that look like a key. A plain word, as in SORT_KEY=question, does not."""
+    """Maps value to name, for the variables that look like a key. A plain word, as in SORT_KEY=question, does not."""
     named = ((value, name) for name, value in os.environ.items() if is_secret_name(name))
     return {value: name for value, name in named if len(value) >= _SHORTEST_KEY and not value.isalpha()}
-
-
-def _variables() -> dict[str, str]:
-    return _keys() | {os.environ[name]: name for name in sorted(_referenced) if os.environ.get(name)}
 
 
 def _has(text: str, value: str, name: str) -> bool:

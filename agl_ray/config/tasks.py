@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.config.task_files.arrow import read_hub
-from agl_ray.config.task_files.folder import read_folder
-from agl_ray.config.task_files.kinds import read_file, reader_of
+from agl_ray.config.task_files.kinds import read_file, read_folder, reader_of
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.tasks import encode_task
 
@@ -65,7 +64,7 @@ def _fit_together(tasks: list[Any]) -> bool:
 
 
 def check_for_agent(agent: Any, given: Mapping[str, Any]) -> None:
-    """An agent may know what its tasks must be like. `given` has the data sets by their keys."""
+    """Runs the agent's own check of its tasks, if it has one. `given` maps config keys to data sets."""
     if checker := getattr(agent, "task_checker", None):
         with checker() as check:
             for key, tasks in given.items():

@@ -18,16 +18,16 @@ _CODE_PAGES = (*(f"cp{page}" for page in (874, 932, 949, 1250, 1251, 1252, 1253,
 _CHUNK_BYTES = 2**20
 
 
-def read_text(path: Path, max_bytes: int, cure: str) -> str:
-    """The file's text, without a byte-order mark. `cure` says what to do about a file over `max_bytes`."""
-    return read_as_utf8(path, max_bytes, cure).decode()
+def read_text(path: Path, max_bytes: int, fix: str) -> str:
+    """The file's text, without a byte-order mark. `fix` says what to do about a file over `max_bytes`."""
+    return read_as_utf8(path, max_bytes, fix).decode()
 
 
-def read_as_utf8(path: Path, max_bytes: int, cure: str) -> bytes:
-    """As `read_text`, but not yet a string, which one emoji would make four times as large."""
+def read_as_utf8(path: Path, max_bytes: int, fix: str) -> bytes:
+    """Like `read_text`, but returns UTF-8 bytes. As a string, one emoji would make the text four times as large."""
     import chardet
 
-    data = _read_bytes(path, max_bytes, cure)
+    data = _read_bytes(path, max_bytes, fix)
     encoding = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
     )["encoding"]
@@ -45,16 +45,16 @@ def read_as_utf8(path: Path, max_bytes: int, cure: str) -> bytes:
     return data
 
 
-def _read_bytes(path: Path, max_bytes: int, cure: str) -> bytes:
+def _read_bytes(path: Path, max_bytes: int, fix: str) -> bytes:
     try:
         if path.stat().st_size > max_bytes:
-            raise InputError(f"{path} is larger than {max_bytes >> 20} MiB. {cure}")
+            raise InputError(f"{path} is larger than {max_bytes >> 20} MiB. {fix}")
         if path.suffix.lower() != ".gz":
             return path.read_bytes()
         with gzip.open(path) as file:
             # Seeking decompresses without keeping anything, and stops at the end.
             if (size := file.seek(max_bytes + 1)) > max_bytes:
-                raise InputError(f"{path} is larger than {max_bytes >> 20} MiB once decompressed. {cure}")
+                raise InputError(f"{path} is larger than {max_bytes >> 20} MiB once decompressed. {fix}")
             file.seek(0)
             return file.read(size)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

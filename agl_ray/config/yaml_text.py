@@ -1,4 +1,4 @@
-"""Guards against what YAML and OmegaConf would make of a config: other values than were meant, or billions of them."""
+"""Guards a config against two traps of YAML and OmegaConf: misread values, and expansion without bound."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _TOO_LARGE = f"With its {{}} filled in, the config would grow by over {MAX_VALUE
 
 
 def as_meant(text: str, key: str = "") -> str:
-    """YAML text, of the value of `key` or of the whole config, with quotes round what must stay text.
+    """Puts quotes round the values that must stay text. `text` is the YAML of `key`, or of the whole config.
 
     YAML would read 007 as 7 and 1:30 as 90. They stay text, which a key that wants a number refuses. NO and 1.10 stay
     text in a command. In `agent_config` and `variables` no type says what they mean, so they are refused.
@@ -27,7 +27,8 @@ def as_meant(text: str, key: str = "") -> str:
     for visits, (path, node) in enumerate(_nodes(root, key) if root else ()):
         if visits > len(text) + MAX_VALUES:
             raise InputError(_TOO_LARGE.format("aliases"))
-        if not (isinstance(node, yaml.ScalarNode) and node.style is None) or _has_tag(text, node):
+        has_tag = text.startswith("!", node.start_mark.index)
+        if not isinstance(node, yaml.ScalarNode) or node.style is not None or has_tag:
             continue
         section, is_ambiguous = path.partition(".")[0], _AMBIGUOUS.fullmatch(node.value)
         if is_ambiguous and section in ("agent_config", "variables"):
@@ -43,12 +44,8 @@ def as_meant(text: str, key: str = "") -> str:
     return text
 
 
-def _has_tag(text: str, node: yaml.Node) -> bool:
-    return text.startswith("!", node.start_mark.index)
-
-
 def _nodes(node: yaml.Node, path: str) -> Iterator[tuple[str, yaml.Node]]:
-    """Each with its dotted key. One that has aliases comes once for each. A mapping's keys have no dotted key."""
+    """Every node with its dotted key, once for each alias of it. A mapping's keys get an empty dotted key."""
     yield path, node
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
@@ -60,7 +57,7 @@ def _nodes(node: yaml.Node, path: str) -> Iterator[tuple[str, yaml.Node]]:
 
 
 def refuse_runaway_references(tree: Any) -> None:
-    """Counts what resolving `${...}` would copy, without copying it."""
+    """Refuses `${...}` references that loop or would copy too much. It counts them without resolving them."""
     values = characters = 0
 
     def visit(place: tuple[Any, ...], following: tuple[Any, ...]) -> None:
@@ -85,7 +82,7 @@ def refuse_runaway_references(tree: Any) -> None:
 
 
 def _at(tree: Any, place: tuple[Any, ...]) -> Any:
-    """None if there is nothing."""
+    """The value at the path `place`, or None if there is none."""
     for key in place:
         if isinstance(tree, list):
             tree = tree[int(key)] if str(key).isdecimal() and int(key) < len(tree) else None

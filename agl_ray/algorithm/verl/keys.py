@@ -5,7 +5,7 @@ from typing import Any
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "rollout", "model"))
 AGGREGATOR = "agentlightning.trace_aggregator"
 
-# verl's key: ours, and verl's default.
+# verl's key -> (our key, verl's default)
 RENAMED: dict[str, tuple[str, Any]] = {
     "algorithm.norm_adv_by_std_in_grpo": ("algorithm.divide_by_std", True),
     "algorithm.gamma": ("algorithm.gamma", None),
@@ -56,7 +56,7 @@ DTYPE_KEYS = (
     "critic.model.fsdp_config.mixed_precision.param_dtype",
 )
 
-# These take part in working out one of ours.
+# verl's key -> our key that is computed from it, alone or with others
 DERIVED: dict[str, str] = {
     "algorithm.adv_estimator": "algorithm.name",
     "algorithm.kl_ctrl.kl_coef": "algorithm.kl_coef",
@@ -109,7 +109,7 @@ _FP32 = ("fp32", "float32")
 _TOOL_FORMATS = ("hermes", "llama3_json", "qwen3_coder", "qwen3_xml")
 _WHOLE_STATE = (["model", "optimizer", "extra"], ["model", "optimizer", "extra", "hf_model"])
 
-# By the reason why no other will do: patterns of keys, and the values that ask for what we do anyway.
+# Keys that cannot be chosen: reason -> key pattern -> the values that ask for what we do anyway.
 # With no value, the key must be null or left out.
 FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
     "the KL term is k1 in a reward and k3 in a loss, with a constant weight": {

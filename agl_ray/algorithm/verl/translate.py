@@ -7,24 +7,8 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from agl_ray.algorithm.verl.keys import (
-    ACTOR,
-    AGGREGATIONS,
-    AGGREGATOR,
-    DECIDING,
-    DERIVED,
-    DTYPE_KEYS,
-    ESTIMATORS,
-    FIXED,
-    LOSSES,
-    MACHINERY,
-    MODEL,
-    OUR_SECTIONS,
-    PRECISIONS,
-    RENAMED,
-    ROLLOUT,
-    SWITCHES,
-)
+from agl_ray.algorithm.verl import keys
+from agl_ray.algorithm.verl.keys import ACTOR, AGGREGATOR, DERIVED, FIXED, MODEL, OUR_SECTIONS, RENAMED, ROLLOUT
 from agl_ray.config.load import config_keys
 from agl_ray.types import InputError
 
@@ -32,11 +16,13 @@ _FLAGS = {"true": True, "false": False}  # `${oc.env:...}` gives text
 _OUR_KEYS = {key for key, _ in config_keys() if key.startswith(("critic.", "tips."))}
 _MOST_REFILLS = 100  # where verl has no limit
 _NEVER_REACHED = -1e9  # a logprob
-_KNOWN = [*RENAMED, *DERIVED, *(key for keys in FIXED.values() for key in keys if "*" not in key)]
+_KNOWN = [*RENAMED, *DERIVED, *(key for patterns in FIXED.values() for key in patterns if "*" not in key)]
 
 
 @dataclass(frozen=True)
 class Translation:
+    """A verl config in our own keys, with what those cannot say and the verl keys that were ignored."""
+
     tree: dict[str, Any]
     ignored: list[str]
     epochs: int | None  # if they limit the number of steps
@@ -59,6 +45,7 @@ def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
         raise InputError(f"{MODEL}.path: missing. Name the model.")
     _derive(given, ours, gpus_exist)
     _choose_algorithm(given, ours)
+    _set_algorithm_options(given, ours)
     _check_credit(given, ours)
     if (resume := given.get("trainer.resume_mode", "auto")) not in ("auto", "disable"):
         raise InputError(
@@ -70,13 +57,12 @@ def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
         if value is not None:
             native.setdefault(section, {})[name] = value
     by_epochs = "steps" not in native["train"] or ("trainer.total_epochs" in given and "train.steps" not in own)
-    return Translation(
-        native, ignored, _count(given, "trainer.total_epochs", 30) if by_epochs else None, resume == "auto"
-    )
+    epochs = _count(given, "trainer.total_epochs", 30) if by_epochs else None
+    return Translation(native, ignored, epochs, may_resume=resume == "auto")
 
 
 def in_verl_terms(message: str) -> str:
-    """An error about our keys, with verl's names for them."""
+    """Rewrites an error about our keys with verl's names for them."""
     names = {name: key for key, (name, _) in RENAMED.items()}
     lines = (line.partition(":") for line in message.splitlines())
     return "\n".join(
@@ -85,14 +71,15 @@ def in_verl_terms(message: str) -> str:
 
 
 def _own_keys(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Their values stay whole, since some are mappings."""
+    """Our own keys in a verl config. Their values are not flattened, since some are mappings."""
     own: dict[str, Any] = {}
     for section in OUR_SECTIONS:
-        if section in ("agent", "agent_config") or (keys := tree.get(section)) is None:
+        values = tree.get(section)
+        if section in ("agent", "agent_config") or values is None:
             continue
-        if not isinstance(keys, Mapping):
-            raise InputError(f"{section}: it must be a section with keys, not {keys!r}.")
-        own |= {f"{section}.{name}": value for name, value in keys.items()}
+        if not isinstance(values, Mapping):
+            raise InputError(f"{section}: it must be a section with keys, not {values!r}.")
+        own |= {f"{section}.{name}": value for name, value in values.items()}
     return own
 
 
@@ -100,14 +87,15 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = prefix + str(name).lstrip("+")  # Hydra's mark of a new key
-        flat |= (
-            _flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: _FLAGS.get(str(value).lower(), value)}
-        )
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{key}.")
+        else:
+            flat[key] = _FLAGS.get(str(value).lower(), value)
     return flat
 
 
 def _check_keys(given: Mapping[str, Any]) -> list[str]:
-    """Returns those that are ignored."""
+    """Refuses the keys that cannot be honoured, and returns those that are ignored."""
     ignored, problems = [], []
     for key, value in given.items():
         if key in RENAMED or key in DERIVED:
@@ -117,13 +105,13 @@ def _check_keys(given: Mapping[str, Any]) -> list[str]:
         elif fixed := _fixed(key):
             reason, values = fixed
             if value not in values:
-                cure = f"Set it to {' or '.join(map(repr, values))}" if values else "Leave the key out"
-                problems.append(f"{key}: {value!r} cannot be honoured: {reason}. {cure}.")
-        elif any(fnmatchcase(key, each) for each in MACHINERY):
+                fix = f"Set it to {' or '.join(map(repr, values))}" if values else "Leave the key out"
+                problems.append(f"{key}: {value!r} cannot be honoured: {reason}. {fix}.")
+        elif any(fnmatchcase(key, each) for each in keys.MACHINERY):
             ignored.append(key)
         elif meant := get_close_matches(key, _KNOWN, 1, 0.9):
             problems.append(f"{key}: unknown key. Did you mean {meant[0]}? If not, leave it out.")
-        elif key.startswith(DECIDING):
+        elif key.startswith(keys.DECIDING):
             problems.append(
                 f"{key}: it may change the result, and agl-ray has nothing for it. Check it, or leave it out."
             )
@@ -137,11 +125,11 @@ def _check_keys(given: Mapping[str, Any]) -> list[str]:
 def _is_switched_off(key: str, given: Mapping[str, Any]) -> bool:
     if key.startswith("critic."):
         return given.get("algorithm.adv_estimator", "gae") != "gae"
-    return any(fnmatchcase(key, pattern) and not given.get(switch) for pattern, switch in SWITCHES.items())
+    return any(fnmatchcase(key, pattern) and not given.get(switch) for pattern, switch in keys.SWITCHES.items())
 
 
 def _fixed(key: str) -> tuple[str, tuple[Any, ...]] | None:
-    """Why the key has no choice of values, and those that it may have."""
+    """For a key in `FIXED`, the reason and the values that it may have."""
     for reason, patterns in FIXED.items():
         for pattern, values in patterns.items():
             if fnmatchcase(key, pattern):
@@ -150,7 +138,7 @@ def _fixed(key: str) -> tuple[str, tuple[Any, ...]] | None:
 
 
 def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) -> None:
-    ours["algorithm.aggregation"] = _one_of(given, f"{ACTOR}.loss_agg_mode", AGGREGATIONS)
+    ours["algorithm.aggregation"] = _one_of(given, f"{ACTOR}.loss_agg_mode", keys.AGGREGATIONS)
     if not given.get(f"{ACTOR}.use_kl_loss"):
         ours["algorithm.kl_coef"] = 0.0
     if given.get(f"{ROLLOUT}.val_kwargs.do_sample") is False:
@@ -167,9 +155,11 @@ def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) ->
         ours[key] = 0 if ours[key] == -1 else ours[key]
     for key, name in (("data.train_files", "data.train"), ("data.val_files", "data.val")):
         files = given.get(key)
-        if isinstance(files, list) and len(files) > 1:
-            raise InputError(f"{key}: only one file can be given. Join them, or pass the tasks to fit.")
-        ours[name] = (files[0] if files else None) if isinstance(files, list) else files
+        if isinstance(files, list):
+            if len(files) > 1:
+                raise InputError(f"{key}: only one file can be given. Join them, or pass the tasks to fit.")
+            files = files[0] if files else None
+        ours[name] = files
     project = given.get("trainer.project_name", "verl_examples")
     experiment = given.get("trainer.experiment_name", "gsm8k")
     ours["run.dir"] = ours["run.dir"] or f"checkpoints/{project}/{experiment}"
@@ -178,7 +168,7 @@ def _derive(given: Mapping[str, Any], ours: dict[str, Any], gpus_exist: bool) ->
 
 
 def _context(given: Mapping[str, Any]) -> int | None:
-    """What the sampler takes, but no more than would be trained on: no call is cut or dropped later."""
+    """The context length: the least of verl's limits on sampling and training, so that no call is cut later."""
     limits = [_count(given, key, 1) for key in ("data.max_train_length", "data.max_total_length") if key in given]
     if f"{ROLLOUT}.max_model_len" in given:
         limits.append(_count(given, f"{ROLLOUT}.max_model_len", 1))
@@ -191,23 +181,24 @@ def _context(given: Mapping[str, Any]) -> int | None:
 
 
 def _precision(given: Mapping[str, Any]) -> str:
-    keys = [key for key in DTYPE_KEYS if given.get(key, "auto") != "auto" and not _is_switched_off(key, given)]
-    precisions = [_one_of(given, key, PRECISIONS) for key in keys]
-    for key, precision in zip(keys, precisions, strict=True):
+    named = [key for key in keys.DTYPE_KEYS if given.get(key, "auto") != "auto" and not _is_switched_off(key, given)]
+    precisions = [_one_of(given, key, keys.PRECISIONS) for key in named]
+    for key, precision in zip(named, precisions, strict=True):
         if precision != precisions[0]:
             raise InputError(
                 f"{key}: {given[key]!r} cannot be honoured: sampler and learner compute in one precision, and "
-                f"{keys[0]} is {given[keys[0]]!r}. Set them alike."
+                f"{named[0]} is {given[named[0]]!r}. Set them alike."
             )
     return precisions[0] if precisions else "auto"
 
 
 def _choose_algorithm(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
-    ours["algorithm.name"] = name = _one_of(given, "algorithm.adv_estimator", ESTIMATORS)
-    ours["algorithm.loss"] = _one_of(given, f"{ACTOR}.policy_loss.loss_mode", LOSSES)
+    ours["algorithm.name"] = name = _one_of(given, "algorithm.adv_estimator", keys.ESTIMATORS)
+    ours["algorithm.loss"] = _one_of(given, f"{ACTOR}.policy_loss.loss_mode", keys.LOSSES)
     # Without the final reward on each call, GRPO there compares whole rollouts, by their extrinsic rewards alone.
     by_rollout = name == "grpo" and given.get("algorithm.use_final_reward_as_step_reward") is False
-    ours["algorithm.intrinsic_coef"] = float(given.get("algorithm.use_intrinsic_reward") is True and not by_rollout)
+    use_intrinsic = given.get("algorithm.use_intrinsic_reward") is True and not by_rollout
+    ours["algorithm.intrinsic_coef"] = 1.0 if use_intrinsic else 0.0
     if str(given.get("trainer.critic_warmup", 0)) != "0":
         ours["critic.warmup_steps"] = _count(given, "trainer.critic_warmup", 1) - 1  # it names the actor's first step
     if given.get("tips.use_tips"):
@@ -218,14 +209,17 @@ def _choose_algorithm(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
         ours["algorithm.off_policy_floor"] = _NEVER_REACHED
     if given.get("algorithm.adv_estimator") == "rloo":
         ours |= {"algorithm.leave_one_out": True, "algorithm.divide_by_std": False}
+
+
+def _set_algorithm_options(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
+    name = ours["algorithm.name"]
     if given.get("algorithm.filter_groups.enable"):
         key = "algorithm.filter_groups.max_num_gen_batches"
         unlimited = str(given.get(key) or 0) in ("0", "-1")
         ours["algorithm.refill_rounds"] = _MOST_REFILLS if unlimited else _count(given, key, 1) - 1
     if name == "gigpo":
-        ours["algorithm.divide_by_std"] = _one_of(
-            given, "algorithm.gigpo.mode", {"mean_norm": False, "mean_std_norm": True}
-        )
+        modes = {"mean_norm": False, "mean_std_norm": True}
+        ours["algorithm.divide_by_std"] = _one_of(given, "algorithm.gigpo.mode", modes)
         if given.get("algorithm.gigpo.enable_similarity"):
             ours["algorithm.step_similarity"] = given.get("algorithm.gigpo.similarity_thresh", 0.95)
     if name == "ppo":
@@ -256,14 +250,15 @@ def _check_credit(given: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
 
 
 def _one_of(given: Mapping[str, Any], key: str, meanings: Mapping[str, Any]) -> Any:
-    """The first is verl's default."""
-    if (value := given.get(key, next(iter(meanings)))) not in list(meanings):
+    """Looks the key's value up in `meanings`, whose first entry is verl's default."""
+    value = given.get(key, next(iter(meanings)))
+    if value not in list(meanings):
         raise InputError(f"{key}: {value!r} cannot be honoured. Use one of {', '.join(meanings)}.")
     return meanings[value]
 
 
 def _count(given: Mapping[str, Any], key: str, default: int) -> int:
-    """`${oc.env:...}` gives text."""
+    """The key's value as a whole number of 1 or more. It may be text, which `${oc.env:...}` gives."""
     value = given.get(key, default)
     if not str(value).isdecimal() or int(value) < 1:
         raise InputError(f"{key}: {value!r} is not a whole number of 1 or more.")

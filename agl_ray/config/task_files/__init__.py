@@ -1,1 +1,1 @@
-"""A reader for each kind of task file. `agl_ray.config.tasks` chooses among them."""
+"""A reader for each kind of task file. `kinds` chooses among them."""

@@ -11,13 +11,13 @@ from typing import Any
 
 from agl_ray.types import Dataset, InputError
 
-_HUB_CURE = "If a file was meant, there is none of that name. A hub name is owner/name[:subset][@split]."
+_HUB_FIX = "If a file was meant, there is none of that name. A hub name is owner/name[:subset][@split]."
 _MAX_ROWS_AHEAD = 1024
 _MAX_BYTES_AHEAD = 2**22
 
 
 class ArrowTasks:
-    """A data set's rows as JSON values. It reads ahead of a walk, since a thousand rows cost as much as a few dozen."""
+    """A data set's rows as JSON values. Reading in order is batched: a thousand rows cost as much as a few dozen."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._length = dataset, len(dataset)
@@ -82,12 +82,12 @@ def read_hub(name: str, subset: str | None, split: str | None, usual_splits: Seq
     try:
         loaded = import_datasets().load_dataset(name, subset, split=split)
     except Exception as error:
-        raise InputError(f"the data set {name} cannot be loaded: {error}\n{_HUB_CURE}") from None
+        raise InputError(f"the data set {name} cannot be loaded: {error}\n{_HUB_FIX}") from None
     return ArrowTasks(loaded if split is not None else choose_split(name, loaded, usual_splits))
 
 
 def read_saved(folder: Path, usual_splits: Sequence[str]) -> ArrowTasks:
-    """What `save_to_disk` wrote."""
+    """Reads a folder that `save_to_disk` wrote."""
     try:
         loaded = import_datasets().load_from_disk(str(folder))
     except Exception as error:

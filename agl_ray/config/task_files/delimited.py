@@ -52,7 +52,7 @@ def read_tsv(path: Path) -> PackedTasks:
 
 
 def _read(path: Path) -> tuple[bytes, str | None]:
-    """The text, and the delimiter if its first line names one."""
+    """Returns the file's text, and the delimiter if its first line names one."""
     csv.field_size_limit(MAX_TASK_BYTES)
     data = read_task_text(path)
     if hint := _EXCELS_HINT.match(data):
@@ -84,7 +84,7 @@ def _delimiter(path: Path, data: bytes) -> str:
 
 
 def _quotes_are_text(path: Path, data: bytes) -> bool:
-    """Spreadsheets quote a TSV file's cells. Most programs do not, and then every line has all its tabs."""
+    """Whether a TSV file's quotes are plain text: one is unbalanced, and every line has all its tabs."""
     if not (quote := _OPEN_QUOTE.search(data)):
         return False
     tabs = (line.count(b"\t") for line in lines_of(path, data) if not line.isspace())
@@ -102,8 +102,8 @@ def _tasks(path: Path, data: bytes, dialect: _Dialect) -> PackedTasks:
     delimiter = dialect.delimiter
     header = next((line for line in _top_lines(data) if delimiter in line), "")
     dialect = replace(dialect, padded=0 < header.count(delimiter) == header.count(f"{delimiter} "))
-    cure = f"A cell that holds {delimiter!r} needs quotes."
-    table = Table(_rows(path, data, dialect), f"{path}, line", cure, padded=dialect.padded)
+    fix = f"A cell that holds {delimiter!r} needs quotes."
+    table = Table(_rows(path, data, dialect), f"{path}, line", fix, padded=dialect.padded)
     settings = dialect.reader([]).dialect  # building these for each task would cost as much as parsing it
     return PackedTasks(data, (row.span for row in table.body()), partial(_parse, settings, table.names))
 
@@ -124,8 +124,8 @@ def _rows(path: Path, data: bytes, dialect: _Dialect) -> Iterator[Row]:
                 yield Row(number, cells, (start, end))
             start, number = end, reader.line_num + 1
     except csv.Error as error:
-        cure = 'Put a cell that holds a " in quotes, and double the ".'
-        raise InputError(f"{path}, line {number}: {error}. {cure}") from None
+        fix = 'Put a cell that holds a " in quotes, and double the ".'
+        raise InputError(f"{path}, line {number}: {error}. {fix}") from None
 
 
 def _parse(settings: Any, names: list[str], text: str) -> dict[str, str]:

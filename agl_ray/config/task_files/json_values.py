@@ -14,7 +14,7 @@ from agl_ray.types.tasks import MAX_TASK_BYTES
 
 logger = logging.getLogger(__name__)
 
-_CURE = "Write one JSON value a line, or one list of them, with text in double quotes."
+_FIX = "Write one JSON value a line, or one list of them, with text in double quotes."
 _SIZE_LIMIT = f"A task may not be larger than {MAX_TASK_BYTES >> 20} MiB."
 _ONE_LINE = re.compile(rb"\s*+[^\r\n]*+\s*+")
 _FIRST_OF_LINES = re.compile(rb"\s*+([^\r\n]++)\s++\S")
@@ -75,7 +75,7 @@ def _is_a_value_a_line(data: bytes) -> bool:
 
 
 class _Checker:
-    """Finds where each task lies, and parses it once, so that a fault is named now and with its line."""
+    """Finds each task's byte range, and parses it once, so that an error is reported now and with its line."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._warned = path, False
@@ -87,7 +87,7 @@ class _Checker:
             start, end = end, end + len(line)
             if text := line.decode().strip():
                 if self._end_of_value(text, 0, number) < len(text):
-                    raise InputError(f"{self._path}, line {number}: not JSON (more follows the value). {_CURE}")
+                    raise InputError(f"{self._path}, line {number}: not JSON (more follows the value). {_FIX}")
                 yield start, end
 
     def items(self, data: bytes) -> Iterator[tuple[int, int]]:
@@ -102,20 +102,20 @@ class _Checker:
                 offset, first_line = start, first_line + data.count(b"\n", offset, start)
                 # With one character a byte, places in the window are places in the data. JSON's signs are all ASCII.
                 window = data[start : start + MAX_TASK_BYTES * 5 // 4].decode("latin-1")
-                cure = _CURE if offset + len(window) == len(data) else f"{_CURE} {_SIZE_LIMIT}"
-            end = offset + self._end_of_value(window, start - offset, first_line, cure)
+                fix = _FIX if offset + len(window) == len(data) else f"{_FIX} {_SIZE_LIMIT}"
+            end = offset + self._end_of_value(window, start - offset, first_line, fix)
             yield start, end
             separator = _COMMA.match(data, end)
         if not _LIST_END.fullmatch(data, end):
             line = data.count(b"\n", 0, end) + 1
-            raise InputError(f"{self._path}, line {line}: not JSON (a comma or the file's last ] must follow). {_CURE}")
+            raise InputError(f"{self._path}, line {line}: not JSON (a comma or the file's last ] must follow). {_FIX}")
 
-    def _end_of_value(self, text: str, start: int, first_line: int, cure: str = _CURE) -> int:
+    def _end_of_value(self, text: str, start: int, first_line: int, fix: str = _FIX) -> int:
         try:
             return self._decoder.raw_decode(text, start)[1]
         except json.JSONDecodeError as error:
             line = first_line + error.lineno - 1
-            raise InputError(f"{self._path}, line {line}: not JSON ({error.msg}). {cure}") from None
+            raise InputError(f"{self._path}, line {line}: not JSON ({error.msg}). {fix}") from None
         except (RecursionError, ValueError):
             line = first_line + text.count("\n", 0, start)
             raise InputError(f"{self._path}, line {line}: nested too deeply, or a number is too long.") from None

@@ -14,11 +14,11 @@ from agl_ray.types import InputError
 from agl_ray.types.tasks import MAX_TASK_BYTES
 
 MAX_FILE_BYTES = 2**30
-TOO_LARGE_CURE = "Convert it to parquet, which is not read into memory."
+TOO_LARGE_FIX = "Convert it to parquet, which is not read into memory."
 
 
 class PackedTasks:
-    """Each task is a stretch of `data`, which `parse` turns into a new value whenever it is asked for."""
+    """A data set in which each task is a byte range of `data`. `parse` makes a new value from it at every access."""
 
     def __init__(self, data: bytes, spans: Iterable[tuple[int, int]], parse: Callable[[str], Any]) -> None:
         self._data, self._parse = data, parse
@@ -43,15 +43,16 @@ class PackedTasks:
 
 
 def read_task_text(path: Path) -> bytes:
-    """As UTF-8. Files that were joined with `cat` have a byte-order mark each."""
-    return read_as_utf8(path, MAX_FILE_BYTES, TOO_LARGE_CURE).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    """Reads a task file as UTF-8. Files that were joined with `cat` have a byte-order mark each, which is dropped."""
+    return read_as_utf8(path, MAX_FILE_BYTES, TOO_LARGE_FIX).replace(b"\n" + codecs.BOM_UTF8, b"\n")
 
 
 def lines_of(path: Path, data: bytes) -> Iterator[bytes]:
-    """Each line with its end, which is LF, CRLF or CR."""
-    stream = io.BytesIO(data)
-    old_mac = re.search(rb"\r(?!\n)", data)
-    for number, line in enumerate(_split_at_cr(stream) if old_mac else stream, 1):
+    """Yields each line with its end, which is LF, CRLF or CR."""
+    lines: Iterable[bytes] = io.BytesIO(data)
+    if re.search(rb"\r(?!\n)", data):
+        lines = (part for line in lines for part in line.splitlines(keepends=True))
+    for number, line in enumerate(lines, 1):
         if len(line) > MAX_TASK_BYTES:
             raise InputError(
                 f"{path}, line {number}: a task may not be larger than {MAX_TASK_BYTES >> 20} MiB. "
@@ -60,6 +61,19 @@ def lines_of(path: Path, data: bytes) -> Iterator[bytes]:
         yield line
 
 
-def _split_at_cr(lines: Iterable[bytes]) -> Iterator[bytes]:
-    for line in lines:
-        yield from line.splitlines(keepends=True)
+def read_lines(path: Path) -> PackedTasks:
+    """Reads plain text, a task a line, in the form that `datasets` gives it."""
+    data = read_task_text(path)
+    return PackedTasks(data, _spans(path, data), _task)
+
+
+def _spans(path: Path, data: bytes) -> Iterator[tuple[int, int]]:
+    end = 0
+    for line in lines_of(path, data):
+        start, end = end, end + len(line)
+        if not line.isspace():
+            yield start, end
+
+
+def _task(line: str) -> dict[str, str]:
+    return {"text": line.rstrip("\r\n")}

@@ -11,8 +11,7 @@ from agl_ray.types import InputError
 logger = logging.getLogger(__name__)
 
 MAX_TITLE_ROWS = 4
-TOP_ROWS = MAX_TITLE_ROWS + 20
-"""This many rows show where the header is."""
+TOP_ROWS = MAX_TITLE_ROWS + 20  # this many rows are enough to find the header
 
 
 class Row(NamedTuple):
@@ -24,14 +23,14 @@ class Row(NamedTuple):
 
 
 class Table:
-    """Cells stay text: a table does not say which are numbers, so none is guessed to be.
+    """The header and the body of a table. Cells stay text, since a table does not say which are numbers.
 
-    `place` and a row's number make up the start of a message. `cure` says how to mend a row with too many cells.
+    `place` and a row's number make up the start of a message. `fix` says how to fix a row with too many cells.
     A `sheet` does not store the empty cells at a row's end. A `padded` header has a space after each delimiter.
     """
 
-    def __init__(self, rows: Iterator[Row], place: str, cure: str, sheet: bool = False, padded: bool = False) -> None:
-        self._place, self._cure, self._sheet, self._padded = place, cure, sheet, padded
+    def __init__(self, rows: Iterator[Row], place: str, fix: str, sheet: bool = False, padded: bool = False) -> None:
+        self._place, self._fix, self._sheet, self._padded = place, fix, sheet, padded
         top = list(islice(rows, TOP_ROWS))
         titles = count_titles(top)
         self._header = top[titles] if top else Row(1, [])
@@ -39,9 +38,7 @@ class Table:
         self.names = [cell.strip() for cell in self._header.cells]
         if titles:
             self._check_titles(top[:titles])
-        elif (
-            len(top) > 2 and len(_filled(top[0])) == 1 and top[1].number - top[0].number > top[2].number - top[1].number
-        ):
+        elif _may_begin_with_title(top):
             logger.warning(f"{place} {top[0].number} is read as the header. If it is a title, remove it.")
         if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
             raise self._error(self._header, f"two columns are called {repeated[0]!r}. Name each column once.")
@@ -80,7 +77,7 @@ class Table:
             raise self._error(
                 first,
                 f"{first.cells[0]!r} may be a title, or the name of the only column. If it is a title, put a blank "
-                f"line under it. If not: {self._cure}",
+                f"line under it. If not: {self._fix}",
             )
         left_out = [_filled(row)[0] for row in titles]
         logger.warning(f"{self._place} {self._header.number} is the header. The title above is left out: {left_out}.")
@@ -91,11 +88,11 @@ class Table:
         unnamed = [
             column for column, cell in enumerate(cells) if cell.strip() and (column >= width or not names[column])
         ]
-        if len(cells) < width or any(unnamed):
+        if len(cells) < width or any(column > 0 for column in unnamed):
             raise self._error(
                 row,
                 f"its cells do not match the columns {names}, of line {self._header.number}. Give each column a "
-                f"name and each row all its cells, and keep a title to one cell. {self._cure}",
+                f"name and each row all its cells, and keep a title to one cell. {self._fix}",
             )
         if unnamed and not cells[0].strip().isdecimal():
             raise self._error(row, f"the first column has no name, and {cells[0]!r} is no row number. Name the column.")
@@ -112,7 +109,7 @@ class Table:
 
 
 def count_titles(top: Sequence[Row]) -> int:
-    """A title is up to a few rows of one cell each, above a wider row that most of the rows below it match."""
+    """Counts the title rows: a few rows of one cell each, above a wider row that most of the rows below it match."""
     count = next((index for index, row in enumerate(top) if len(_filled(row)) > 1), 0)
     if not 0 < count <= MAX_TITLE_ROWS:
         return 0
@@ -121,6 +118,11 @@ def count_titles(top: Sequence[Row]) -> int:
         return 0
     matching = sum(len(row.cells) >= len(_filled(header)) for row in below)
     return count if below and 2 * matching >= len(below) else 0
+
+
+def _may_begin_with_title(top: Sequence[Row]) -> bool:
+    """Whether the first row has one cell, and a wider gap below it than the second has."""
+    return len(top) > 2 and len(_filled(top[0])) == 1 and top[1].number - top[0].number > top[2].number - top[1].number
 
 
 def task_of(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:

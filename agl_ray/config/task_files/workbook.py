@@ -12,7 +12,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from agl_ray.config.task_files.packed import MAX_FILE_BYTES, TOO_LARGE_CURE, PackedTasks
+from agl_ray.config.task_files.packed import MAX_FILE_BYTES, TOO_LARGE_FIX, PackedTasks
 from agl_ray.config.task_files.table import Row, Table, task_of
 from agl_ray.types import InputError
 
@@ -25,9 +25,7 @@ def read_workbook(path: Path) -> PackedTasks:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-                raise InputError(
-                    f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB once decompressed. {TOO_LARGE_CURE}"
-                )
+                raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB once decompressed. {TOO_LARGE_FIX}")
         # A workbook shows either its formulas or their values.
         with (
             closing(openpyxl.load_workbook(path, read_only=True)) as written,
@@ -46,12 +44,12 @@ def read_workbook(path: Path) -> PackedTasks:
 
 
 def _within_limit(path: Path, table: Table) -> Iterator[dict[str, str]]:
-    """A workbook holds a repeated text once, so its tasks can be far larger than it is."""
+    """Yields the tasks, up to the size limit. A workbook stores a repeated text once, so they can be far larger."""
     size = 0
     for row in table.body():
         size += sum(map(len, row.cells)) + sum(map(len, table.names))
         if size > MAX_FILE_BYTES:
-            raise InputError(f"{path} holds more than {MAX_FILE_BYTES >> 20} MiB of text. {TOO_LARGE_CURE}")
+            raise InputError(f"{path} holds more than {MAX_FILE_BYTES >> 20} MiB of text. {TOO_LARGE_FIX}")
         yield task_of(table.names, row.cells)
 
 
@@ -95,7 +93,7 @@ def _rows(path: Path, written: Any, computed: Any) -> Iterator[Row]:
 def _text(path: Path, cell: Any) -> str:
     value = cell.value
     if cell.data_type == "e":
-        raise InputError(f"{path}, cell {cell.coordinate}: it shows the error {value}. Mend or empty the cell.")
+        raise InputError(f"{path}, cell {cell.coordinate}: it shows the error {value}. Fix or empty the cell.")
     if value is None:
         return ""
     if isinstance(value, str):
