@@ -12,7 +12,7 @@ from agl_ray.types.statuses import Role
 
 @dataclass(frozen=True)
 class _FromList:
-    """Over HTTP an array is a list."""
+    """Tells pydantic to read a numpy array from a JSON list."""
 
     dtype: type
 
@@ -33,6 +33,8 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str
     parameters: dict[str, Any]  # a JSON schema
@@ -43,6 +45,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Weights:
+    """One published version of the policy's weights."""
+
     version: int  # the steps trained so far
     path: str | None  # a Hugging Face folder; None is the model that the run began with
 
@@ -52,7 +56,7 @@ FROZEN = Weights(-1, None)  # asks a replica for the model that the run began wi
 
 @dataclass(frozen=True)
 class Channel:
-    """Where the members of one broadcast of weights meet."""
+    """The address at which the sender and the receivers of one broadcast of weights meet."""
 
     host: str
     port: int
@@ -62,6 +66,8 @@ class Channel:
 
 @dataclass(frozen=True)
 class Sampling:
+    """How an engine is to sample one reply."""
+
     max_tokens: int
     temperature: float  # 0 is greedy
     seed: int
@@ -103,7 +109,7 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Origin:
-    """Who made a call, as far as its request says. For what is None, the attempt's spans decide."""
+    """Who made a call, as far as its request says. Where a field is None, the attempt's spans decide."""
 
     role: Role = "policy"
     in_judge: bool | None = None
@@ -111,7 +117,7 @@ class Origin:
 
     @property
     def is_side_call(self) -> bool:
-        """Whether it is no part of the agent's own work, as a judge's or a simulated user's is not."""
+        """Whether the call is outside the agent's own work, such as a judge's or a simulated user's."""
         return self.role != "policy" or bool(self.in_judge)
 
     def is_of_other_agent(self, agent_match: str | None) -> bool:
@@ -153,7 +159,7 @@ class CallRecord:
 
 @dataclass(frozen=True)
 class CallReservation:
-    """The store's leave for an attempt to make one call, and what the proxy must know to make it."""
+    """The sequence number, seed and weights that the store reserves for one call, and its attempt's settings."""
 
     sequence_id: int
     training: bool

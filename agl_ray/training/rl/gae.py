@@ -11,21 +11,22 @@ from agl_ray.types.training import Metrics
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
-    """The value after the last token is 0."""
+    """The advantage of each token of one rollout. The value after the last token is 0."""
     errors = rewards + gamma * np.append(values[1:], 0.0) - values
     advantages, later = [], 0.0
     for error in reversed(errors.tolist()):
-        advantages.append(later := error + gamma * lam * later)
+        later = error + gamma * lam * later
+        advantages.append(later)
     return np.array(advantages[::-1], np.float32)
 
 
 def with_advantages(
     samples: Sequence[Sample], values: Sequence[Floats], penalties: Sequence[Floats], gamma: float, lam: float
 ) -> tuple[list[Sample], Metrics]:
-    """Each sample comes with its call's reward as `advantage`, and a rollout's calls come in order.
+    """Gives the samples per-token advantages, whitened over all tokens, and returns for the critic.
 
-    A rollout's replies are joined, so what lies between them is neither discounted nor given a value. Advantages are
-    whitened over all tokens.
+    Each sample comes with its call's reward as `advantage`, and a rollout's calls come in order. A rollout's replies
+    are joined, so the tokens between them are neither discounted nor given a value.
     """
     rollouts: dict[str, list[int]] = defaultdict(list)
     rewards = [-penalty for penalty in penalties]

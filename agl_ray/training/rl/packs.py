@@ -1,6 +1,7 @@
 """Lays calls out for forward passes, as prefix trees or padded rows, and splits those packs among the ranks."""
 
 import bisect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,7 +38,7 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """One entry for each trained token. Two samples that share a node each have their own entry for it."""
+    """Arrays with one entry for each trained token. Two samples that share a node each have their own entry."""
 
     sources: Indices  # the node that predicts the token, counted along the pack's rows
     ids: Indices
@@ -54,7 +55,7 @@ class Targets:
 
 @dataclass(frozen=True, eq=False)
 class Pack:
-    """A tree is one row in depth-first order, where node q sees node k exactly when k <= q < subtree_end[k]."""
+    """One forward pass's input. A tree is one depth-first row, where node q sees k if k <= q < subtree_end[k]."""
 
     tokens: Indices  # [rows, width]
     positions: Indices  # [rows, width]; a node's depth
@@ -73,7 +74,7 @@ def samples_of(trajectories: Mapping[str, Trajectory], credits: Mapping[str, Cre
 
 
 def tree_order(samples: Sequence[Sample]) -> list[Sample]:
-    """Sorted by their tokens, samples are the leaves of their prefix tree from left to right."""
+    """Sorts samples by their tokens, which makes them the leaves of their prefix tree from left to right."""
     return sorted(samples, key=lambda sample: sample.inputs.astype(">u4").tobytes())
 
 
@@ -97,23 +98,22 @@ def tree_pack(samples: Sequence[Sample]) -> Pack:
 
 
 def merge_turns(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Rows for flat packs. In each, the samples are of one rollout, and each begins with the one before it."""
+    """Groups samples into rows for flat packs. A row's samples are of one rollout, and each extends the one before."""
     rows: list[list[Sample]] = []
     for sample in sorted(tree_order(samples), key=lambda sample: sample.rollout_id):
-        last = rows[-1][-1] if rows else None
-        if (
-            last
-            and last.rollout_id == sample.rollout_id
-            and shared_length(last.inputs, sample.inputs) == len(last.inputs)
-        ):
+        if rows and _continues(rows[-1][-1], sample):
             rows[-1].append(sample)
         else:
             rows.append([sample])
     return rows
 
 
+def _continues(last: Sample, sample: Sample) -> bool:
+    return last.rollout_id == sample.rollout_id and shared_length(last.inputs, sample.inputs) == len(last.inputs)
+
+
 def flat_pack(rows: Sequence[Sequence[Sample]]) -> Pack:
-    """Rows padded on the right, where no causal model can see the padding."""
+    """Packs rows with padding on the right, where no causal model can see it."""
     lengths = [len(row[-1].inputs) for row in rows]
     width = max(lengths)
     tokens = np.stack([np.pad(row[-1].inputs, (0, width - len(row[-1].inputs))) for row in rows]).astype(np.int64)
@@ -169,7 +169,7 @@ def plan_packs(samples: Sequence[Sample], *, tree: bool, pack_tokens: int, ranks
 
 
 def _even_runs(sizes: list[int], growth: Callable[[int, int], int], limit: int, ranks: int) -> list[slice]:
-    """As few runs of neighbours as `limit` allows, rounded up to a multiple of `ranks`, and as even as can be.
+    """Cuts the items into runs of even size: as few as `limit` allows, rounded up to a multiple of `ranks`.
 
     A run that begins at `first` has the size `sizes[first]`, and item `index` adds `growth(first, index)` to it.
     """
@@ -184,7 +184,7 @@ def _even_runs(sizes: list[int], growth: Callable[[int, int], int], limit: int, 
                 size = sizes[index]
         return [slice(start, end) for start, end in pairwise([*starts, len(sizes)])]
 
-    allowed = -(-len(cut(limit)) // ranks) * ranks
+    allowed = math.ceil(len(cut(limit)) / ranks) * ranks
     return cut(bisect.bisect_left(range(limit), True, key=lambda smaller: len(cut(smaller)) <= allowed))
 
 

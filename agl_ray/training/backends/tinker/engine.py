@@ -18,8 +18,8 @@ _NO_END_TOKEN = "The Tinker service leaves the end token out of its replies, so 
 
 
 @contextmanager
-def service_errors(action: str, cure: str | None = None) -> Iterator[None]:
-    """Turns a failure of the service into a RunError. Given a `cure`, a request it rejects is an InputError."""
+def service_errors(action: str, fix: str | None = None) -> Iterator[None]:
+    """Turns a failure of the service into a RunError. Given a `fix`, a request it rejects is an InputError."""
     import tinker
 
     try:
@@ -30,19 +30,19 @@ def service_errors(action: str, cure: str | None = None) -> Iterator[None]:
         else:
             rejected = isinstance(error, tinker.APIStatusError) and error.status_code in (400, 403, 404, 422)
         reason = str(error).rstrip(".") or type(error).__name__
-        if rejected and cure:
-            raise InputError(f"The Tinker service refused to {action}: {reason}. {cure}") from error
+        if rejected and fix:
+            raise InputError(f"The Tinker service refused to {action}: {reason}. {fix}") from error
         raise RunError(f"The Tinker service failed to {action}: {reason}.") from error
 
 
 class TinkerEngine:
-    """Starts on the base model. Only the constructor blocks: the SDK does its work on a thread of its own."""
+    """An `Engine` on a Tinker service. It starts on the base model. Only the constructor blocks the caller."""
 
     def __init__(self, service: "tinker.ServiceClient", base_model: str) -> None:
         self.notices: list[str] = []
         self.seconds: Counter[str] = Counter()
         self._service = service
-        with service_errors(f"sample from {base_model}", cure="Set model_name to a model that it serves."):
+        with service_errors(f"sample from {base_model}", fix="Set model_name to a model that it serves."):
             self._client = service.create_sampling_client(base_model=base_model).result()
 
     async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:

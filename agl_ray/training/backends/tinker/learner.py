@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PLACEHOLDER_KEY = "tml-dummy"  # the SDK wants a key even for a server that checks none
-_KEY_CURE = "Set TINKER_API_KEY to a key from the Tinker console, or run `tinker auth login`."
-_URL_CURE = "Check base_url, the network, and that the server is running."
+_KEY_FIX = "Set TINKER_API_KEY to a key from the Tinker console, or run `tinker auth login`."
+_URL_FIX = "Check base_url, the network, and that the server is running."
 _PROBE_S = 5
 _SESSION_S = 15
 # The SDK polls a dead server for ever. A live one may queue a request for long, so this is its own limit on sampling.
@@ -43,6 +43,8 @@ _TEMPERATURE_NOTICE = (
 
 @dataclass(frozen=True)
 class TinkerSettings:
+    """The settings of a run that the Tinker learner reads."""
+
     model_name: str
     lora_rank: int
     learning_rate: float
@@ -53,7 +55,7 @@ class TinkerSettings:
 
 
 def connect(base_url: str | None) -> "tinker.ServiceClient":
-    """A client with an open session and no telemetry. The SDK finds the key, by its own rules."""
+    """Opens a session with telemetry off, and returns its client. The SDK finds the key, by its own rules."""
     os.environ["TINKER_TELEMETRY"] = "0"  # the SDK's only switch
     try:
         import tinker
@@ -68,7 +70,7 @@ def connect(base_url: str | None) -> "tinker.ServiceClient":
     failure = _open_session(service, url)
     if isinstance(failure, tinker.AuthenticationError | tinker.PermissionDeniedError):
         problem = "wants a key, and none is set" if placeholder else "refused the key"
-        raise InputError(f"The Tinker service at {url} {problem}: {failure}. {_KEY_CURE}") from failure
+        raise InputError(f"The Tinker service at {url} {problem}: {failure}. {_KEY_FIX}") from failure
     if failure:
         raise InputError(
             f"No Tinker session could be opened at {url}: {failure}. Check base_url and TINKER_API_KEY."
@@ -84,30 +86,30 @@ def disconnect(service: "tinker.ServiceClient", status: Literal["success", "erro
 
 
 def _placeholder_key(*, own_server: bool) -> str | None:
-    """None if the SDK has a key of its own to send."""
+    """The key to send to a server that checks none, or None if the SDK has a real one."""
     import tinker
 
     key, found = os.environ.get("TINKER_API_KEY"), tinker.auth.tinker_has_credentials()
     # A stray newline makes an illegal header, which the SDK would take for a network fault and retry.
     if key and not (found and re.fullmatch(r"[!-~]+", key)):
-        raise InputError(f"TINKER_API_KEY is malformed: a key starts with `tml-` and has no spaces. {_KEY_CURE}")
+        raise InputError(f"TINKER_API_KEY is malformed: a key starts with `tml-` and has no spaces. {_KEY_FIX}")
     if not found and not own_server:
-        raise InputError(f"There is no usable Tinker key. {_KEY_CURE} For a server of your own, set base_url.")
+        raise InputError(f"There is no usable Tinker key. {_KEY_FIX} For a server of your own, set base_url.")
     return None if found else _PLACEHOLDER_KEY
 
 
 def _probe(url: str) -> None:
-    """Fails at once where the SDK would retry for five minutes. Any answer will do, so no key is sent."""
+    """Checks that the server answers at all, where the SDK would retry for five minutes. No key is sent."""
     import httpx
 
     try:
         httpx.get(f"{url}/api/v1/healthz", timeout=_PROBE_S)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise InputError(f"The Tinker service at {url} cannot be reached: {error!r}. {_URL_CURE}") from error
+        raise InputError(f"The Tinker service at {url} cannot be reached: {error!r}. {_URL_FIX}") from error
 
 
 def _open_session(service: "tinker.ServiceClient", url: str) -> BaseException | None:
-    """The SDK's error, if any. Its retries cannot be cut short, so they run on a thread that can be left behind."""
+    """Returns the SDK's error, if any. Its retries cannot be cancelled, so they run on a daemon thread."""
     opened: Future[object] = Future()
 
     def run() -> None:
@@ -126,7 +128,7 @@ def _open_session(service: "tinker.ServiceClient", url: str) -> BaseException | 
 
 
 class TinkerLearner:
-    """A learner that resumes, or starts from `load_checkpoint_path`, differs from the base model before any step."""
+    """Trains a LoRA adapter on the service. After resuming, it differs from the base model before its first step."""
 
     def __init__(self, service: "tinker.ServiceClient", settings: TinkerSettings, checkpoint: Path | None) -> None:
         self.notices: list[str] = []
@@ -151,7 +153,7 @@ class TinkerLearner:
             "tokens/flat": flat,
             "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat,
             "tokens/computed": sum(len(row.tokens) - 1 for row in rows),
-            "train/updated": int(bool(rows)),
+            "train/updated": 1 if rows else 0,
         }
         if not rows:
             return metrics
@@ -221,9 +223,9 @@ class _Row:
 
 
 def _conversations(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """A datum has one target at each position, so a call joins it only if its prompt holds the whole reply before.
+    """Joins calls into rows. A datum has one target a position, so a call's prompt must hold the whole reply before.
 
-    `merge_turns` asks for less: it also joins a repeated call, or one whose prompt dropped the end token.
+    That is stricter than `merge_turns`, which also joins a repeated call, or one whose prompt dropped the end token.
     """
     rows: list[list[Sample]] = []
     for first, *later in merge_turns(samples):
@@ -239,7 +241,7 @@ def _conversations(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def _drifts(reference: "tinker.SamplingClient", rows: Sequence[_Row]) -> list[Floats]:
-    """The sampler's logprob less the base model's, for each sampled token."""
+    """The sampler's logprob minus the base model's, for each sampled token."""
     import tinker
 
     with service_errors("score tokens with the base model"):
@@ -255,7 +257,7 @@ def _drifts(reference: "tinker.SamplingClient", rows: Sequence[_Row]) -> list[Fl
 
 
 def _output_metrics(output: "tinker.ForwardBackwardOutput", rows: Sequence[_Row]) -> Metrics:
-    """A server may leave out the loss or the logprobs."""
+    """The loss and the logprob gap, as far as the server returned what they need."""
     metrics: Metrics = {}
     if (loss := output.metrics.get("loss:sum")) is not None:
         if not math.isfinite(loss):  # the update has been applied, and must not reach a checkpoint
@@ -276,16 +278,16 @@ def _training_client(
     model = settings.model_name
     if checkpoint:
         path = _state_path(checkpoint)
-        with service_errors(f"resume from {path}", cure="Use the account and model that saved it, or a new log_path."):
+        with service_errors(f"resume from {path}", fix="Use the account and model that saved it, or a new log_path."):
             return _result(service.create_training_client_from_state_with_optimizer(path, base_model=model))
     if start := settings.load_checkpoint_path:
-        cure = f"Set load_checkpoint_path to the tinker:// state_path of a checkpoint of {model}."
+        fix = f"Set load_checkpoint_path to the tinker:// state_path of a checkpoint of {model}."
         if not start.startswith("tinker://"):
-            raise InputError(f"The Tinker service cannot load {start}. {cure}")
-        with service_errors(f"load {start}", cure):
+            raise InputError(f"The Tinker service cannot load {start}. {fix}")
+        with service_errors(f"load {start}", fix):
             return _result(service.create_training_client_from_state(start, base_model=model))
     rank = settings.lora_rank
-    with service_errors(f"train {model} at rank {rank}", cure="Set model_name and lora_rank to ones that it offers."):
+    with service_errors(f"train {model} at rank {rank}", fix="Set model_name and lora_rank to ones that it offers."):
         return _result(service.create_lora_training_client(model, rank=rank, seed=settings.seed % SEED_RANGE))
 
 
@@ -300,7 +302,7 @@ def _state_path(checkpoint: Path) -> str:
 
 
 def _unique(name: str) -> str:
-    """A name can be saved only once, and a step that is replayed saves again."""
+    """Adds a random suffix to `name`: a name can be saved only once, and a step that is replayed saves again."""
     return f"{re.sub(r'[^A-Za-z0-9_-]', '-', name)}-{secrets.token_hex(4)}"
 
 
