@@ -93,6 +93,7 @@ from .types import (
     ProxyLLM as ProxyLLM,
     Resource as Resource,
     ResourcesUpdate as ResourcesUpdate,
+    ResourceUnion as ResourceUnion,
     Rollout as Rollout,
     RolloutConfig as RolloutConfig,
     RolloutMode as RolloutMode,
@@ -102,13 +103,18 @@ from .types import (
     Span as Span,
     SpanContext as SpanContext,
     SpanCoreFields as SpanCoreFields,
+    TaskInput as TaskInput,
     ToolUnavailableError as ToolUnavailableError,
     TraceStatus as TraceStatus,
     Triplet as Triplet,
     Worker as Worker,
     WorkerStatus as WorkerStatus,
 )
-from .utils.logs import configure_logger as configure_logger, setup_logging as setup_logging
+from .utils.logs import (
+    configure_logger as configure_logger,
+    setup_logging as setup_logging,
+    setup_module_logging as setup_module_logging,
+)
 from .utils.otel import make_link_attributes as make_link_attributes, make_tag_attributes as make_tag_attributes
 
 __version__: str

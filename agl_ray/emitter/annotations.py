@@ -12,7 +12,9 @@ from agl_ray.traces.rewards import ANNOTATION, TIPS
 from agl_ray.types import Attributes, SpanCoreFields
 from agl_ray.types.attributes import as_attributes
 
-_MESSAGE, _OBJECT = "agentlightning.message", "agentlightning.object"
+MESSAGE, OBJECT, EXCEPTION = "agentlightning.message", "agentlightning.object", "agentlightning.exception"
+MESSAGE_BODY = f"{MESSAGE}.body"
+OBJECT_TYPE, OBJECT_LITERAL, OBJECT_JSON = f"{OBJECT}.type", f"{OBJECT}.literal", f"{OBJECT}.json"
 _LITERALS: dict[str, Callable[[str], Any]] = {
     "str": str,
     "int": int,
@@ -40,11 +42,11 @@ def emit_annotation(annotation: Mapping[str, Any], propagate: bool = True) -> Sp
 def emit_message(message: str, attributes: Mapping[str, Any] | None = None, propagate: bool = True) -> None:
     if not isinstance(message, str):
         raise TypeError(f"A message must be a string, not {type(message).__name__}. Use emit_object for others.")
-    emit(_MESSAGE, {f"{_MESSAGE}.body": message} | as_attributes(attributes), propagate)
+    emit(MESSAGE, {MESSAGE_BODY: message} | as_attributes(attributes), propagate)
 
 
 def get_message_value(span: SpanCoreFields) -> str | None:
-    body = (span.attributes or {}).get(f"{_MESSAGE}.body")
+    body = (span.attributes or {}).get(MESSAGE_BODY)
     return None if body is None else str(body)
 
 
@@ -52,22 +54,22 @@ def emit_object(object: Any, attributes: Mapping[str, Any] | None = None, propag
     """Stores a scalar, bytes, or anything that JSON can hold."""
     if kind := next((kind for kind in (bool, int, float, str, bytes) if isinstance(object, kind)), None):
         literal = base64.b64encode(object).decode() if kind is bytes else str(kind(object))
-        fields = {"type": kind.__name__, "literal": literal}
+        fields = {OBJECT_TYPE: kind.__name__, OBJECT_LITERAL: literal}
     else:
         name = f"{type(object).__module__}.{type(object).__qualname__}".removeprefix("builtins.")
         try:
-            fields = {"type": name, "json": json.dumps(object)}
+            fields = {OBJECT_TYPE: name, OBJECT_JSON: json.dumps(object)}
         except (TypeError, ValueError) as error:
             raise RuntimeError(f"emit_object cannot write a {name} as JSON: {error}.") from None
-    return emit(_OBJECT, as_attributes({_OBJECT: fields}) | as_attributes(attributes), propagate)
+    return emit(OBJECT, as_attributes(fields) | as_attributes(attributes), propagate)
 
 
 def get_object_value(span: SpanCoreFields) -> Any:
     fields: Mapping[str, Any] = span.attributes or {}
-    if f"{_OBJECT}.json" in fields:
-        return json.loads(fields[f"{_OBJECT}.json"])
-    literal = fields.get(f"{_OBJECT}.literal")
-    return None if literal is None else _LITERALS[fields.get(f"{_OBJECT}.type", "str")](literal)
+    if OBJECT_JSON in fields:
+        return json.loads(fields[OBJECT_JSON])
+    literal = fields.get(OBJECT_LITERAL)
+    return None if literal is None else _LITERALS[fields.get(OBJECT_TYPE, "str")](literal)
 
 
 def emit_exception(
@@ -82,7 +84,7 @@ def emit_exception(
         "escaped": True,
         "stacktrace": "".join(traceback.format_exception(exception)),
     }
-    emit("agentlightning.exception", as_attributes({"exception": fields}) | as_attributes(attributes), propagate)
+    emit(EXCEPTION, as_attributes({"exception": fields}) | as_attributes(attributes), propagate)
 
 
 def emit_tips(bucket: str, entries: Sequence[tuple[str, str]]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from agl_ray.tracer.active import active_trace
 from agl_ray.traces.rewards import REWARD
-from agl_ray.traces.tree import OPERATION, OPERATION_NAME
+from agl_ray.traces.tree import OPERATION, OPERATION_INPUT, OPERATION_NAME, OPERATION_OUTPUT
 from agl_ray.types import Span, SpanCoreFields
 from agl_ray.types.attributes import as_attributes
 
@@ -52,10 +52,10 @@ class OperationContext:
         self._block.__exit__(*error)
 
     def set_input(self, /, *args: Any, **kwargs: Any) -> None:
-        self._set("input", {"args": dict(enumerate(args))} | kwargs)
+        self._set(OPERATION_INPUT, {"args": dict(enumerate(args))} | kwargs)
 
     def set_output(self, output: Any) -> None:
-        self._set("output", output)
+        self._set(OPERATION_OUTPUT, output)
 
     def span(self) -> SpanCoreFields:
         if self._span is None or self._span.is_recording():
@@ -73,15 +73,15 @@ class OperationContext:
                 if parameter.kind is parameter.VAR_POSITIONAL:
                     arguments[name] = dict(enumerate(arguments[name]))
             with OperationContext({OPERATION_NAME: function.__name__} | self._attributes, self._propagate) as running:
-                running._set("input", arguments)
+                running._set(OPERATION_INPUT, arguments)
                 yield running.set_output
 
         return wrap(function, around)
 
-    def _set(self, part: str, value: Any) -> None:
+    def _set(self, key: str, value: Any) -> None:
         if self._span is None or not self._span.is_recording():
-            raise RuntimeError(f"Set an operation's {part} inside its `with` block.")
-        self._span.set_attributes(as_attributes({f"{OPERATION}.{part}": value}))
+            raise RuntimeError(f"Set an operation's {key.rpartition('.')[2]} inside its `with` block.")
+        self._span.set_attributes(as_attributes({key: value}))
 
 
 def operation(

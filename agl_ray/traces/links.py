@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from agl_ray.types import Span
 from agl_ray.types.attributes import filter_and_unflatten_attributes, flatten_attributes
 
-_LINK, _TAG = "agentlightning.link", "agentlightning.tag"
+LINK, TAG = "agentlightning.link", "agentlightning.tag"
 
 
 class LinkMatch(BaseModel):
@@ -17,20 +17,20 @@ class LinkMatch(BaseModel):
 
 
 def make_tag_attributes(tags: Sequence[str]) -> dict[str, Any]:
-    return flatten_attributes({_TAG: list(tags)}, expand_leaf_lists=True)
+    return flatten_attributes({TAG: list(tags)}, expand_leaf_lists=True)
 
 
 def extract_tags_from_attributes(attributes: Mapping[str, Any]) -> list[str]:
-    return list(filter_and_unflatten_attributes(attributes, _TAG))
+    return list(filter_and_unflatten_attributes(attributes, TAG))
 
 
 def make_link_attributes(links: Mapping[str, str]) -> dict[str, Any]:
     """Ties a span to those that have all these attributes. `trace_id` and `span_id` count as attributes."""
-    return flatten_attributes({_LINK: [dict(LinkMatch(key_match=key, value_match=links[key])) for key in links]})
+    return flatten_attributes({LINK: [dict(LinkMatch(key_match=key, value_match=links[key])) for key in links]})
 
 
 def extract_links_from_attributes(attributes: Mapping[str, Any]) -> list[LinkMatch]:
-    return [LinkMatch(**link) for link in filter_and_unflatten_attributes(attributes, _LINK)]
+    return [LinkMatch(**link) for link in filter_and_unflatten_attributes(attributes, LINK)]
 
 
 def query_linked_spans(spans: Sequence[Span], links: Sequence[LinkMatch]) -> list[Span]:

@@ -14,7 +14,7 @@ ANY_AGENT = "*"
 # Where frameworks put an agent's name.
 _NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
 OPERATION = "agentlightning.operation"
-OPERATION_NAME = f"{OPERATION}.name"
+OPERATION_NAME, OPERATION_INPUT, OPERATION_OUTPUT = f"{OPERATION}.name", f"{OPERATION}.input", f"{OPERATION}.output"
 
 
 class SpanTree:
@@ -105,5 +105,5 @@ def agent_name(attributes: Mapping[str, Any]) -> str | None:
     if attributes.get("agentops.span.kind") == "agent":
         keys += ("operation.name",)
     if attributes.get("type") == "agent":
-        keys += ("agentlightning.operation.input.name",)
+        keys += (f"{OPERATION_INPUT}.name",)
     return next((str(attributes[key]) for key in keys if key in attributes), None)

@@ -8,6 +8,7 @@ from .resources import (
     ProxyLLM as ProxyLLM,
     Resource as Resource,
     ResourcesUpdate as ResourcesUpdate,
+    ResourceUnion as ResourceUnion,
 )
 from .rollouts import (
     Attempt as Attempt,
@@ -19,6 +20,7 @@ from .rollouts import (
     RolloutConfig as RolloutConfig,
     RolloutMode as RolloutMode,
     RolloutRawResult as RolloutRawResult,
+    TaskInput as TaskInput,
     Worker as Worker,
 )
 from .spans import (

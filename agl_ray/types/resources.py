@@ -56,7 +56,8 @@ class PromptTemplate(Resource):
         return self.template.format(**values)
 
 
-NamedResources = dict[str, Annotated[LLM | ProxyLLM | PromptTemplate, Field(discriminator="resource_type")]]
+ResourceUnion = Annotated[LLM | ProxyLLM | PromptTemplate, Field(discriminator="resource_type")]
+NamedResources = dict[str, ResourceUnion]
 
 
 class ResourcesUpdate(BaseModel):

@@ -10,6 +10,7 @@ from agl_ray.types.statuses import AttemptStatus, RolloutStatus, WorkerStatus
 
 T_co = TypeVar("T_co", covariant=True)
 
+TaskInput = Any  # a task is any JSON value
 RolloutMode = Literal["train", "val", "test"]
 RolloutRawResult = float | Sequence[Any] | None  # what an agent returns: a reward, spans, or nothing
 

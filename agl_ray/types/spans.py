@@ -8,6 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agl_ray.types.attributes import Attributes, sanitize_attributes
 
+VIRTUAL = "agentlightning.virtual"  # the name of a span that was given none
+# The attributes that place a span which is sent to the store over OTLP.
+ROLLOUT_ID, ATTEMPT_ID = "agentlightning.rollout_id", "agentlightning.attempt_id"
+SEQUENCE_ID = "agentlightning.span_sequence_id"
+
 
 class TraceStatus(BaseModel):
     status_code: Literal["UNSET", "OK", "ERROR"] = "OK"
@@ -85,7 +90,7 @@ class Span(SpanCoreFields):
             rollout_id=rollout_id or "",
             attempt_id=attempt_id or "",
             sequence_id=sequence_id or 0,
-            name=name or "agentlightning.virtual",
+            name=name or VIRTUAL,
             trace_id=trace_id or secrets.token_hex(16),
             span_id=span_id or secrets.token_hex(8),
             parent_id=parent_id,

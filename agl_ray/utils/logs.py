@@ -1,4 +1,4 @@
-"""Shows the package's log records."""
+"""Sets up logging for the package, and for the user's own loggers."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -23,14 +23,15 @@ def setup_logging(
     apply_to: Sequence[str] | None = None,
     files: str | Mapping[str, str] | None = None,
 ) -> None:
-    """`apply_to` names your own loggers, to be set up alike. `files` is a path, or one for each logger's name."""
+    """Sets up the package's logger and those in `apply_to`. `files` is one path, or a path for each logger's name."""
+    names = (_PACKAGE, *(apply_to or ()))
     if disable_existing_loggers:
-        for name in list(logging.root.manager.loggerDict):
-            logging.getLogger(name).disabled = not name.startswith((_PACKAGE, *(apply_to or ())))
-    handlers = [*([_console_handler(color, formatter)] if console else []), *(extra_handlers or ())]
+        _disable_loggers_outside(names)
+    handlers = [_console_handler(color, formatter)] if console else []
+    handlers += extra_handlers or ()
     if files and not isinstance(files, Mapping):
         handlers.append(_file_handler(files, formatter))
-    for name in (_PACKAGE, *(apply_to or ())):
+    for name in names:
         _configure(name, level, handlers, propagate)
     for name, own_level in (submodule_levels or {}).items():
         logging.getLogger(name).setLevel(_level(own_level))
@@ -42,8 +43,28 @@ def setup_logging(
         logging.captureWarnings(True)
 
 
+def setup_module_logging(
+    level: int | str = "INFO",
+    *,
+    name: str = _PACKAGE,
+    console: bool = True,
+    color: bool | Mapping[str, Any] = True,
+    propagate: bool = False,
+    disable_existing_loggers: bool = False,
+) -> logging.Logger:
+    """Sets up the one logger called `name`, and returns it."""
+    if disable_existing_loggers:
+        _disable_loggers_outside((name,))
+    return _configure(name, level, [_console_handler(color, None)] if console else [], propagate)
+
+
 def configure_logger(level: int | str = logging.INFO, name: str = _PACKAGE) -> logging.Logger:
-    return _configure(name, level, [_console_handler(True, None)], propagate=False)
+    return setup_module_logging(level, name=name)
+
+
+def _disable_loggers_outside(prefixes: tuple[str, ...]) -> None:
+    for name in list(logging.root.manager.loggerDict):
+        logging.getLogger(name).disabled = not name.startswith(prefixes)
 
 
 def _configure(name: str, level: int | str, handlers: list[logging.Handler], propagate: bool) -> logging.Logger:

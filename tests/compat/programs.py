@@ -4,19 +4,25 @@ Each returns what it saw, without ids and times. Only the name of the package di
 """
 
 import asyncio
+import enum
 import importlib
+import itertools
 import json
 import multiprocessing
+import os
 import socket
 import sys
 import threading
 from pathlib import Path
 
 from openai import AsyncOpenAI, OpenAI
+from opentelemetry.sdk.trace import TracerProvider
+from pydantic import TypeAdapter
 
 from tests.support.upstream import upstream
 
 PROGRAMS = ("store", "store_over_http", "emitters", "runner", "tracing", "proxy", "trainer", "split", "apo")
+PROGRAMS += ("helpers", "repeated_spans")
 
 
 def free_port():
@@ -331,7 +337,7 @@ async def split():
 def apo():
     with upstream(reply=lambda body: "A far longer {task}" if body["model"] == "editor" else "Too short.") as server:
         client = AsyncOpenAI(base_url=server.url, api_key="dummy")
-        search = importlib.import_module(f"{agl.__name__}.algorithm.apo").APO[str](
+        search = module("algorithm.apo").APO[str](
             client, gradient_model="critic", apply_edit_model="editor", beam_width=1, branch_factor=2, beam_rounds=1
         )
         runner = agl.LitAgentRunner(agl.OtelTracer(), poll_interval=0.1)
@@ -341,6 +347,122 @@ def apo():
         trainer.fit(agl.rollout(lengths), ["a", "b"], val_dataset=["v", "w"])
     versions = sorted(each.resources_id for each in asyncio.run(trainer.store.query_resources()))
     return [search.get_best_prompt().template, [body["model"] for body in server.requests], versions]
+
+
+def module(path):
+    return importlib.import_module(f"{agl.__name__}.{path}")
+
+
+def result_or_error(function, *arguments):
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return type(error).__mro__[-4].__name__
+
+
+def conventions():
+    semconv, otel = module("semconv"), module("utils.otel")
+    seen = {name: value for name, value in vars(semconv).items() if name.startswith("AGL_")}
+    for name, kind in (vars(semconv) | vars(module("env_var"))).items():
+        if isinstance(kind, enum.EnumType):
+            seen[name] = {member.name: member.value for member in kind}
+    span = agl.Span.from_core_fields(agl.emit_reward(2.0, propagate=False))
+    links = otel.extract_links_from_attributes(otel.make_link_attributes({"step": "1"}))
+    seen["models"] = [
+        agl.get_rewards_from_span(span) == [semconv.RewardPydanticModel(name="primary", value=2)],
+        links == [semconv.LinkPydanticModel(key_match="step", value_match="1")],
+    ]
+    return seen
+
+
+def variables():
+    env_var, seen = module("env_var"), {}
+    variable = env_var.LightningEnvVar.AGL_SERVER_PORT
+    for text in ("0", " Yes ", "12", "", None):
+        os.environ.pop(variable.value, None)
+        if text is not None:
+            os.environ[variable.value] = text
+        seen[repr(text)] = [
+            result_or_error(getattr(env_var, f"resolve_{kind}_env_var"), variable, *arguments)
+            for kind, override, fallback in (("bool", False, True), ("int", 0, 7), ("str", "", "fallback"))
+            for arguments in ((), (None, fallback), (override, fallback))
+        ]
+    return seen
+
+
+async def decorated_methods():
+    utils = module("algorithm.utils")
+
+    class Proxy:
+        running = False
+
+        def is_running(self):
+            return self.running
+
+        async def start(self):
+            self.running = True
+
+        async def stop(self):
+            self.running = False
+
+    async def report(self, store, proxy, task):
+        return [store is self.get_store(), proxy and proxy.running, task]
+
+    algorithm, seen = agl.Algorithm(), []
+    algorithm.set_store(agl.InMemoryLightningStore())
+    seen.append(await raised(utils.with_llm_proxy(required=True)(utils.with_store(report))(algorithm, "x")))
+    seen.append(await utils.with_llm_proxy()(utils.with_store(report))(algorithm, task="x"))
+    algorithm.set_llm_proxy(proxy := Proxy())
+    for proxy.running, auto_start in itertools.product((False, True), repeat=2):
+        method = utils.with_llm_proxy(auto_start=auto_start)(utils.with_store(report))
+        seen.append([await method(algorithm, "x"), proxy.running, method.__name__])
+    return seen
+
+
+async def helpers():
+    seen = {"conventions": conventions(), "variables": variables(), "methods": await decorated_methods()}
+    for size in (2, 3, 6, 9):
+        batches = list(itertools.islice(module("algorithm.utils").batch_iter_over_dataset(list("abcdef"), size), 30))
+        epoch = sorted(itertools.chain(*batches))[:: len(batches) * min(size, 6) // 6]
+        seen[f"batches of {size}"] = [sorted({len(set(batch)) for batch in batches}), epoch]
+    uneven = itertools.islice(module("algorithm.utils").batch_iter_over_dataset("abcde", 3), 50)
+    seen["uneven batches"] = sorted({(len(batch), len(set(batch))) for batch in uneven})
+
+    get_provider = module("utils.otel").get_tracer_provider
+    seen["provider"] = [result_or_error(get_provider)]
+    with agl.OtelTracer().lifespan(agl.InMemoryLightningStore()):
+        seen["provider"] += [isinstance(get_provider(inspect=inspect), TracerProvider) for inspect in (True, False)]
+
+    resource = TypeAdapter(agl.ResourceUnion).validate_python(prompt()["prompt"].model_dump())
+    seen["types"] = [type(resource).__name__, TypeAdapter(agl.TaskInput).validate_python({"any": [1]})]
+    loggers = (
+        agl.setup_module_logging("DEBUG", name="mine", color=False),
+        agl.setup_module_logging(name="quiet", console=False, propagate=True),
+    )
+    seen["loggers"] = [(each.name, each.level, each.propagate, len(each.handlers)) for each in loggers]
+    paths = {"store.base": "LightningStore", "store.memory": "InMemoryLightningStore"}
+    paths |= {"store.client_server": "LightningStoreClient", "tracer.agentops": "AgentOpsTracer"}
+    seen["paths"] = [getattr(module(path), name) is getattr(agl, name) for path, name in paths.items()]
+    return seen
+
+
+async def repeated_spans():
+    """A span with a repeated id is dropped, but it still uses up its sequence id."""
+    store = agl.InMemoryLightningStore()
+    rollout = await store.start_rollout("task")
+    ids = {"rollout_id": rollout.rollout_id, "attempt_id": rollout.attempt.attempt_id}
+
+    def span(span_id, sequence_id):
+        return agl.Span.from_attributes(attributes={}, span_id=span_id, sequence_id=sequence_id, **ids)
+
+    await store.add_span(span("a", 1))
+    seen = {"single": [await store.add_span(span("a", 5)), await store.get_next_span_sequence_id(**ids)]}
+    stored = await store.add_many_spans([span("b", 7), span("a", 8), span("c", 9), span("c", 10)])
+    seen["many"] = [each.sequence_id for each in stored]
+    finished = TracerProvider().get_tracer("test").start_span("once")
+    finished.end()
+    first, again = [await store.add_otel_span(readable_span=finished, **ids) for _ in range(2)]
+    return seen | {"otel": [first.sequence_id, again]}
 
 
 if __name__ == "__main__":

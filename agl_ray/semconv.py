@@ -1,0 +1,56 @@
+"""Span names and attribute keys (semantic conventions), under the names that Agent Lightning programs import."""
+
+from enum import Enum
+
+from agl_ray.emitter import annotations
+from agl_ray.traces import links, rewards, tree
+from agl_ray.types import spans
+
+AGL_ANNOTATION = rewards.ANNOTATION
+AGL_MESSAGE = annotations.MESSAGE
+AGL_OBJECT = annotations.OBJECT
+AGL_EXCEPTION = annotations.EXCEPTION
+AGL_OPERATION = tree.OPERATION
+AGL_REWARD = rewards.REWARD
+AGL_VIRTUAL = spans.VIRTUAL
+
+RewardPydanticModel = rewards.RewardPart
+LinkPydanticModel = links.LinkMatch
+
+
+class LightningResourceAttributes(Enum):
+    """Keys of an OpenTelemetry resource. The first three place a span that reaches the store over OTLP."""
+
+    ROLLOUT_ID = spans.ROLLOUT_ID
+    ATTEMPT_ID = spans.ATTEMPT_ID
+    SPAN_SEQUENCE_ID = spans.SEQUENCE_ID
+    TRACER_NAME = "agentlightning.tracer.name"
+
+
+class LightningSpanAttributes(Enum):
+    """Keys, and prefixes of keys, that the emitters write into a span's attributes."""
+
+    REWARD = rewards.REWARD
+    LINK = links.LINK
+    TAG = links.TAG
+    MESSAGE_BODY = annotations.MESSAGE_BODY
+    OBJECT_TYPE = annotations.OBJECT_TYPE
+    OBJECT_LITERAL = annotations.OBJECT_LITERAL
+    OBJECT_JSON = annotations.OBJECT_JSON
+    OPERATION_NAME = tree.OPERATION_NAME
+    OPERATION_INPUT = tree.OPERATION_INPUT
+    OPERATION_OUTPUT = tree.OPERATION_OUTPUT
+
+
+class RewardAttributes(Enum):
+    """The fields of each part of a reward, as in `agentlightning.reward.0.value`."""
+
+    REWARD_NAME = "name"
+    REWARD_VALUE = "value"
+
+
+class LinkAttributes(Enum):
+    """The fields of each link, as in `agentlightning.link.0.key_match`."""
+
+    KEY_MATCH = "key_match"
+    VALUE_MATCH = "value_match"
