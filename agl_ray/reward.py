@@ -1,6 +1,6 @@
-"""The reward functions, at the path that older programs import.
+"""The reward functions, at the path that Agent Lightning programs import them from.
 
-Importing it makes `agl_ray.reward` this module and no longer the decorator, so the module can be called as that.
+Importing this module rebinds `agl_ray.reward` from the decorator to the module, so the module is made callable.
 """
 
 import sys

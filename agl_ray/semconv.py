@@ -2,14 +2,14 @@
 
 from enum import Enum
 
-from agl_ray.emitter import annotations
+from agl_ray import emitter
 from agl_ray.traces import links, rewards, tree
 from agl_ray.types import spans
 
 AGL_ANNOTATION = rewards.ANNOTATION
-AGL_MESSAGE = annotations.MESSAGE
-AGL_OBJECT = annotations.OBJECT
-AGL_EXCEPTION = annotations.EXCEPTION
+AGL_MESSAGE = emitter.MESSAGE
+AGL_OBJECT = emitter.OBJECT
+AGL_EXCEPTION = emitter.EXCEPTION
 AGL_OPERATION = tree.OPERATION
 AGL_REWARD = rewards.REWARD
 AGL_VIRTUAL = spans.VIRTUAL
@@ -33,10 +33,10 @@ class LightningSpanAttributes(Enum):
     REWARD = rewards.REWARD
     LINK = links.LINK
     TAG = links.TAG
-    MESSAGE_BODY = annotations.MESSAGE_BODY
-    OBJECT_TYPE = annotations.OBJECT_TYPE
-    OBJECT_LITERAL = annotations.OBJECT_LITERAL
-    OBJECT_JSON = annotations.OBJECT_JSON
+    MESSAGE_BODY = emitter.MESSAGE_BODY
+    OBJECT_TYPE = emitter.OBJECT_TYPE
+    OBJECT_LITERAL = emitter.OBJECT_LITERAL
+    OBJECT_JSON = emitter.OBJECT_JSON
     OPERATION_NAME = tree.OPERATION_NAME
     OPERATION_INPUT = tree.OPERATION_INPUT
     OPERATION_OUTPUT = tree.OPERATION_OUTPUT

@@ -10,6 +10,8 @@ To = TypeVar("To")
 
 
 class Adapter(Generic[From, To]):
+    """The base class of adapters. Override `adapt`; calling the adapter calls it."""
+
     def __call__(self, source: From, /) -> To:
         return self.adapt(source)
 
@@ -18,15 +20,15 @@ class Adapter(Generic[From, To]):
 
 
 class TraceAdapter(Adapter[Sequence[Span], To]):
-    """Reads stored spans."""
+    """An adapter that reads stored spans."""
 
 
 class OtelTraceAdapter(Adapter[Sequence[Any], To]):
-    """Reads spans of the OpenTelemetry SDK."""
+    """An adapter that reads spans of the OpenTelemetry SDK."""
 
 
 class TraceToTripletBase(TraceAdapter[list[Triplet]]):
-    """Gives one triplet for each model call."""
+    """An adapter that gives one triplet for each model call."""
 
 
 def as_spans(source: Sequence[Any]) -> list[Span]:
@@ -36,8 +38,8 @@ def as_spans(source: Sequence[Any]) -> list[Span]:
     ]
 
 
-def once_each(calls: Sequence[Span]) -> list[Span]:
-    """One span for each response, however many parts of a program saw it. One with token ids is preferred."""
+def unique_calls(calls: Sequence[Span]) -> list[Span]:
+    """Keeps one span for each response, though tracer and proxy may both have one. Prefers one with token ids."""
     kept: dict[Any, Span] = {}
     for call in calls:
         key = str(call.attributes.get("gen_ai.response.id") or id(call))

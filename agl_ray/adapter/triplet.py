@@ -9,7 +9,7 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import Any
 
-from agl_ray.adapter.base import TraceToTripletBase, as_spans, has_token_ids, once_each
+from agl_ray.adapter.base import TraceToTripletBase, as_spans, has_token_ids, unique_calls
 from agl_ray.traces.chat_spans import CLIENT_CALL, FROM_PROXY, PROXY_CALL
 from agl_ray.traces.tree import SpanTree, rewards_in_sequence, rewards_in_time
 from agl_ray.types import Span, Triplet
@@ -19,11 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 class RewardMatchPolicy(StrEnum):
-    FIRST_OCCURRENCE = "first_occurrence"
-    FIRST_SIBLING = "first_sibling"  # a reward looks only at calls that have its own parent
+    """Which calls a reward can go to. It goes to the latest of them that ended before it."""
+
+    FIRST_OCCURRENCE = "first_occurrence"  # all calls
+    FIRST_SIBLING = "first_sibling"  # the calls that have the same parent span as the reward
 
 
 class TracerTraceToTriplet(TraceToTripletBase):
+    """Gives a triplet for each model call in a tracer's spans. `agent_match` selects the calls of some agents."""
+
     def __init__(
         self,
         repair_hierarchy: bool = True,
@@ -50,13 +54,12 @@ class TracerTraceToTriplet(TraceToTripletBase):
             raise ValueError("There are no spans to adapt.")
         spans = sorted(as_spans(source), key=lambda span: span.start_time or 0)
         tree = SpanTree(spans, repair=self.repair_hierarchy)
-        calls = once_each([span for span in spans if self._wants(span, tree)])
+        calls = unique_calls([span for span in spans if self._is_selected(span, tree)])
         if self.reward_match is RewardMatchPolicy.FIRST_SIBLING:
             rewards = [self._sibling_reward(call, calls, spans, tree) for call in calls]
         else:
-            rewards = rewards_in_time(
-                calls, spans, tree.of_other_agents(list(filter(self._is_call, spans)), self.agent_match)
-            )
+            others = tree.of_other_agents(list(filter(self._is_call, spans)), self.agent_match)
+            rewards = rewards_in_time(calls, spans, others)
         return [
             _triplet(call, reward, tree.matching_agent(call, self.agent_match))
             for call, reward in zip(calls, rewards, strict=True)
@@ -66,7 +69,7 @@ class TracerTraceToTriplet(TraceToTripletBase):
         names = [span.name, CLIENT_CALL] if span.attributes.get(FROM_PROXY) else [span.name]
         return any(re.search(self.llm_call_match, name) for name in names)
 
-    def _wants(self, span: Span, tree: SpanTree) -> bool:
+    def _is_selected(self, span: Span, tree: SpanTree) -> bool:
         if not self._is_call(span) or not tree.matching_agent(span, self.agent_match):
             return False
         if "gen_ai.response.id" not in span.attributes and any(map(self._is_call, tree.ancestors(span))):
@@ -86,13 +89,7 @@ class LlmProxyTraceToTriplet(TraceToTripletBase):
 
     def adapt(self, source: Sequence[Span], /) -> list[Triplet]:
         spans = sorted(source, key=lambda span: (span.sequence_id, span.start_time or 0))
-        proxied = once_each(
-            [
-                _with_plain_ids(span)
-                for span in spans
-                if span.attributes.get(FROM_PROXY) or span.name in (PROXY_CALL, "raw_gen_ai_request")
-            ]
-        )
+        proxied = unique_calls([_with_plain_ids(span) for span in spans if _is_from_proxy(span)])
         calls = list(filter(has_token_ids, proxied))
         if skipped := len(proxied) - len(calls):
             logger.warning("%d of %d calls are left out: their back end returned no token ids.", skipped, len(proxied))
@@ -105,6 +102,10 @@ class LlmProxyTraceToTriplet(TraceToTripletBase):
             )
             for call, reward in zip(calls, rewards_in_sequence(calls, spans), strict=True)
         ]
+
+
+def _is_from_proxy(span: Span) -> bool:
+    return bool(span.attributes.get(FROM_PROXY)) or span.name in (PROXY_CALL, "raw_gen_ai_request")
 
 
 def _with_plain_ids(span: Span) -> Span:
@@ -137,13 +138,9 @@ def _triplet(call: Span, reward: float | None, agent_name: str | None) -> Triple
     if isinstance(logprobs := attributes.get("logprobs.content"), str):
         reply["logprobs"] = json.loads(logprobs)
     prompt = {"token_ids": attributes.get("prompt_token_ids", []), "raw_content": messages}
+    prompt["image_urls"] = _image_urls(messages or [])
     metadata = {"request": request, "response": response, "response_id": attributes.get("gen_ai.response.id")}
-    return Triplet(
-        prompt=prompt | {"image_urls": _image_urls(messages or [])},
-        response=reply,
-        reward=reward,
-        metadata=metadata | {"agent_name": agent_name},
-    )
+    return Triplet(prompt=prompt, response=reply, reward=reward, metadata=metadata | {"agent_name": agent_name})
 
 
 def _image_urls(messages: list[Any]) -> list[str]:

@@ -86,29 +86,30 @@ class APO(Algorithm, Generic[T]):
         self._best = _Candidate(beam[0].version, seed)
         async with proxy_running(self):
             if self.run_initial_validation:
-                await self._challenge_best(beam[0], val_dataset)
+                await self._update_best(beam[0], val_dataset)
             for _ in range(self.beam_rounds):
                 parents = itertools.islice(itertools.cycle(beam), self.beam_width)
                 for parent in [parent for parent in parents for _ in range(self.branch_factor)]:
-                    if prompt := await self._rewrite(parent, _some(train_dataset, self.gradient_batch_size)):
+                    if prompt := await self._rewrite(parent, _sample(train_dataset, self.gradient_batch_size)):
                         beam.append(_Candidate(next(versions), prompt))
-                batch = _some(val_dataset, self.val_batch_size)  # the same for all, so that their scores compare
+                batch = _sample(val_dataset, self.val_batch_size)  # the same for all, so that their scores compare
                 for candidate in beam:
-                    candidate.score = _score(await self._try(candidate, batch, "val"))
+                    candidate.score = _score(await self._run_rollouts(candidate, batch, "val"))
                 beam = sorted(beam, key=lambda candidate: -candidate.score)[: self.beam_width]
-                await self._challenge_best(beam[0], val_dataset)
+                await self._update_best(beam[0], val_dataset)
 
-    async def _challenge_best(self, candidate: _Candidate, tasks: Dataset[T]) -> None:
-        score = _score(await self._try(candidate, [tasks[index] for index in range(len(tasks))], "val"))
+    async def _update_best(self, candidate: _Candidate, tasks: Dataset[T]) -> None:
+        score = _score(await self._run_rollouts(candidate, [tasks[index] for index in range(len(tasks))], "val"))
         logger.info("Prompt %s scores %.3f on all validation tasks.", candidate.version, score)
         if self._best is None or score > self._best.score:
             self._best = _Candidate(candidate.version, candidate.prompt, score)
 
     async def _rewrite(self, parent: _Candidate, tasks: list[T]) -> PromptTemplate | None:
-        template, runs = parent.prompt.template, await self._try(parent, tasks, "train")
+        template, runs = parent.prompt.template, await self._run_rollouts(parent, tasks, "train")
         critique = await self._ask(self.gradient_model, _CRITIC, template, "runs", json.dumps(runs, default=str))
-        rewritten = critique and await self._ask(self.apply_edit_model, _EDITOR, template, "critique", critique)
-        if not rewritten or (parent.prompt.engine == "f-string" and not _can_stand_in(rewritten, template)):
+        rewritten = await self._ask(self.apply_edit_model, _EDITOR, template, "critique", critique) if critique else ""
+        needed = _placeholders(template) if parent.prompt.engine == "f-string" else None
+        if not rewritten or (needed is not None and _placeholders(rewritten) != needed):
             logger.warning("A rewrite of %s is dropped: it is empty, or has other placeholders.", parent.version)
             return None
         return PromptTemplate(template=rewritten, engine=parent.prompt.engine)
@@ -120,14 +121,15 @@ class APO(Algorithm, Generic[T]):
         )
         return (response.choices[0].message.content or "").strip()
 
-    async def _try(self, candidate: _Candidate, tasks: list[T], mode: RolloutMode) -> list[dict[str, Any]]:
-        store, (name, _) = self.get_store(), self.get_seed_prompt_template()
-        await store.update_resources(candidate.version, (self.get_initial_resources() or {}) | {name: candidate.prompt})
-        requests = [EnqueueRolloutRequest(input=task, mode=mode, resources_id=candidate.version) for task in tasks]
+    async def _run_rollouts(self, candidate: _Candidate, tasks: list[T], mode: RolloutMode) -> list[dict[str, Any]]:
+        store, version = self.get_store(), candidate.version
+        name, _ = self.get_seed_prompt_template()
+        await store.update_resources(version, (self.get_initial_resources() or {}) | {name: candidate.prompt})
+        requests = [EnqueueRolloutRequest(input=task, mode=mode, resources_id=version) for task in tasks]
         ids = [rollout.rollout_id for rollout in await store.enqueue_many_rollouts(requests)]
         finished = await store.wait_for_rollouts(rollout_ids=ids, timeout=self.rollout_batch_timeout)
         statuses = {rollout.rollout_id: rollout.status for rollout in finished}
-        # One may finish just as it is cancelled, which the store refuses.
+        # A rollout may finish just before it is cancelled. The store then raises, which is ignored.
         late = (store.update_rollout(each, status="cancelled") for each in ids if each not in statuses)
         await asyncio.gather(*late, return_exceptions=True)
         runs = []
@@ -136,13 +138,11 @@ class APO(Algorithm, Generic[T]):
             reward = find_final_reward(spans) if status == "succeeded" else None
             runs.append({"task": task, "status": status, "reward": reward, "calls": self.get_adapter().adapt(spans)})
         if missing := sum(run["reward"] is None for run in runs):
-            logger.warning(
-                "%d of %d rollouts of %s gave no reward, and count as 0.", missing, len(runs), candidate.version
-            )
+            logger.warning("%d of %d rollouts of %s gave no reward, and count as 0.", missing, len(runs), version)
         return runs
 
 
-def _some(tasks: Dataset[T], count: int) -> list[T]:
+def _sample(tasks: Dataset[T], count: int) -> list[T]:
     return [tasks[index] for index in random.sample(range(len(tasks)), min(count, len(tasks)))]
 
 
@@ -150,12 +150,9 @@ def _score(runs: list[dict[str, Any]]) -> float:
     return statistics.fmean(run["reward"] or 0.0 for run in runs)
 
 
-def _can_stand_in(new: str, old: str) -> bool:
-    def fields(template: str) -> set[str | None] | None:
-        try:
-            return {field for _, field, _, _ in string.Formatter().parse(template)} - {None}
-        except ValueError:
-            return None
-
-    wanted, offered = fields(new), fields(old)
-    return offered is None or wanted == offered
+def _placeholders(template: str) -> set[str] | None:
+    """The fields of a format string, or None if it is malformed."""
+    try:
+        return {field for _, field, _, _ in string.Formatter().parse(template) if field is not None}
+    except ValueError:
+        return None

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Algorithm:
-    """Override `run`, sync or async. A subclass need not call `super().__init__`."""
+    """The base class of algorithms. Override `run`, sync or async. A subclass need not call `super().__init__`."""
 
     _trainer: Any = None
     _store: "LightningStore | None" = None
@@ -37,19 +37,19 @@ class Algorithm:
         self._trainer = trainer
 
     def get_trainer(self) -> Any:
-        return _bound("trainer", self._trainer)
+        return _required("trainer", self._trainer)
 
     def set_store(self, store: "LightningStore") -> None:
         self._store = store
 
     def get_store(self) -> "LightningStore":
-        return _bound("store", self._store)
+        return _required("store", self._store)
 
     def set_adapter(self, adapter: "Adapter[Any, Any]") -> None:
         self._adapter = adapter
 
     def get_adapter(self) -> "Adapter[Any, Any]":
-        return _bound("adapter", self._adapter)
+        return _required("adapter", self._adapter)
 
     def set_llm_proxy(self, llm_proxy: "LLMProxy | None") -> None:
         self._llm_proxy = llm_proxy
@@ -64,14 +64,14 @@ class Algorithm:
         return self._initial_resources
 
 
-def _bound(name: str, value: T | None) -> T:
+def _required(name: str, value: T | None) -> T:
     if value is None:
         raise ValueError(f"The algorithm has no {name} yet. Run it with a Trainer, or call set_{name}.")
     return value
 
 
 class FastAlgorithm(Algorithm):
-    """One that is cheap enough for `Trainer.dev`."""
+    """An algorithm that is cheap enough for `Trainer.dev`."""
 
 
 class FunctionalAlgorithm(Algorithm):
@@ -89,8 +89,8 @@ class FunctionalAlgorithm(Algorithm):
 
     def run(self, train_dataset: Dataset[Any] | None = None, val_dataset: Dataset[Any] | None = None) -> Any:
         wanted = inspect.signature(self._function).parameters
-        parts = ("store", "adapter", "llm_proxy", "initial_resources")
-        arguments = {name: getattr(self, f"get_{name}")() for name in parts if name in wanted}
+        components = ("store", "adapter", "llm_proxy", "initial_resources")
+        arguments = {name: getattr(self, f"get_{name}")() for name in components if name in wanted}
         for name, dataset in (("train_dataset", train_dataset), ("val_dataset", val_dataset)):
             if name in wanted:
                 arguments[name] = dataset

@@ -31,30 +31,28 @@ class Baseline(FastAlgorithm):
 
     async def run(self, train_dataset: Dataset[Any] | None = None, val_dataset: Dataset[Any] | None = None) -> None:
         datasets: dict[RolloutMode, Any] = {"train": train_dataset, "val": val_dataset}
-        tasks = [
-            (mode, data[index]) for mode, data in datasets.items() if data is not None for index in range(len(data))
-        ]
+        tasks = [(mode, data[i]) for mode, data in datasets.items() if data is not None for i in range(len(data))]
         if not tasks:
             logger.error("There are no tasks to run. Give a train_dataset or a val_dataset.")
             return
         store, resources = self.get_store(), self.get_initial_resources()
         async with proxy_running(self):
-            resources_id = (
-                None if resources is None else (await store.update_resources("default", resources)).resources_id
-            )
+            resources_id = None
+            if resources is not None:
+                resources_id = (await store.update_resources("default", resources)).resources_id
             for _ in range(self.n_epochs):
                 unfinished: list[str] = []
                 for mode, task in tasks:
-                    while await self._waiting() >= max(1, self.max_queue_length):
-                        await self._collect(unfinished)
+                    while await self._queue_length() >= max(1, self.max_queue_length):
+                        await self._log_finished(unfinished)
                     unfinished.append((await store.enqueue_rollout(task, mode, resources_id)).rollout_id)
                 while unfinished:
-                    await self._collect(unfinished)
+                    await self._log_finished(unfinished)
 
-    async def _waiting(self) -> int:
+    async def _queue_length(self) -> int:
         return (await self.get_store().query_rollouts(status_in=["queuing", "requeuing"], limit=0)).total
 
-    async def _collect(self, unfinished: list[str]) -> None:
+    async def _log_finished(self, unfinished: list[str]) -> None:
         await asyncio.sleep(min(self.polling_interval, _POLL_S))
         for rollout in await self.get_store().wait_for_rollouts(rollout_ids=unfinished, timeout=0):
             unfinished.remove(rollout.rollout_id)

@@ -7,7 +7,7 @@ __all__ = ["EMPO2Agent", "EnvAgent", "EnvAgentLightningTrainer", "EnvAgentModeDa
 
 
 class EMPO2Agent(EnvAgent):
-    """The same: an `EnvAgent` reads and writes tips whenever its task has a `train_mode`."""
+    """Another name for `EnvAgent`, which reads and writes tips whenever its task has a `train_mode`."""
 
 
 class EnvAgentLightningTrainer:
@@ -19,4 +19,4 @@ class EnvAgentModeDaemon:
 
 
 def reset_memory(buckets: int = 5) -> None:
-    """Has nothing to do: each new run starts with an empty memory of its own, which makes buckets as it needs them."""
+    """Does nothing: each new run starts with an empty tip memory, which makes buckets as it needs them."""

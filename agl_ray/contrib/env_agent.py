@@ -1,4 +1,4 @@
-"""An agent that plays a text environment, one model call for each action."""
+"""`EnvAgent`, and the reading and writing of EMPO2's tips."""
 
 import functools
 import json
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from agl_ray.contrib import environments
 from agl_ray.contrib.env_config import read_env_config
-from agl_ray.contrib.environments import Pool, Sight
-from agl_ray.contrib.prompts import ASK_FOR_TIP, History, Moment, as_reply, nearest_action, read_action
+from agl_ray.contrib.environments import EnvResponse, Pool
+from agl_ray.contrib.prompts import ASK_FOR_TIP, History, HistoryEntry, as_reply, nearest_action, read_action
 from agl_ray.contrib.scienceworld import ScienceWorld
 from agl_ray.emitter import emit_reward, emit_tips, operation
 from agl_ray.litagent import LitAgent
@@ -28,7 +28,10 @@ _ADDED_BY_THE_RUN = ("train_mode", "global_steps", "data_id")
 
 
 class EnvAgent(LitAgent[Any]):
-    """`config` is a dict, an OmegaConf tree or a path. `make_env` makes any environment other than ScienceWorld."""
+    """An agent that plays a text environment, with one model call for each action.
+
+    `config` is a dict, an OmegaConf tree or a path. `make_env` makes any environment other than ScienceWorld.
+    """
 
     def __init__(self, config: Any = None, make_env: Callable[[], Any] | None = None) -> None:
         super().__init__()
@@ -47,7 +50,8 @@ class EnvAgent(LitAgent[Any]):
 
         def check(task: Any) -> None:
             self._max_steps(task)
-            getattr(env, "check_task", bool)(task)
+            if hasattr(env, "check_task"):
+                env.check_task(task)
 
         try:
             if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
@@ -57,7 +61,7 @@ class EnvAgent(LitAgent[Any]):
             environments.close([env])
 
     async def rollout_async(self, task: Any, resources: NamedResources, rollout: AttemptedRollout) -> None:
-        """Every reward names its call, so the rollout's total is their sum."""
+        """Plays one episode. Every reward names its call, so the rollout's total is their sum."""
         from openai import AsyncOpenAI, BadRequestError
 
         llm, settings, pool = resources["main_llm"], self.config, self._pool
@@ -66,37 +70,36 @@ class EnvAgent(LitAgent[Any]):
         scale = settings.reward_scale if rollout.mode == "train" else 1
         total, overflow = 0.0, None
         async with AsyncOpenAI(base_url=llm.endpoint, api_key=llm.api_key or "unused") as client, pool.borrow() as env:
-            sight = await pool.call(environments.reset, env, task, self._seed(task))
-            history = self._history(sight)
+            state = await pool.call(environments.reset, env, task, self._seed(task))
+            history = self._history(state)
             for number in range(self._max_steps(task)):
-                now = history.moments[-1]
+                now = history.entries[-1]
                 if mode in ("off-policy", "on-policy-with-tips"):
-                    now.tips = await _recall(client, _identity(task), history)
-                untipped = history.messages(with_tips=False) if mode == "off-policy" else None
+                    now.tips = await _recall_tips(client, _task_key(task), history)
+                without_tips = history.messages(with_tips=False) if mode == "off-policy" else None
                 try:
-                    response = await _ask(client, llm, history.messages(), untipped)
+                    response = await _ask(client, llm, history.messages(), without_tips)
                 except BadRequestError as error:
                     if number == 0 or not _is_overflow(error):
                         raise
                     overflow = error  # raised below, once the environment is back in its pool
                     break
-                well_formed = self._choose(now, response.choices[0].message, sight)
-                sight = await _step(pool, env, now.action)
-                earned = float(sight.info.get("success", 0)) if settings.use_success_rate else sight.reward
+                well_formed = self._choose_action(now, response.choices[0].message, state)
+                state = await _step(pool, env, now.action)
+                earned = float(state.info.get("success", 0)) if settings.use_success_rate else state.reward
                 parts = {_EXTRINSIC: scale * earned, INTRINSIC: 0.0 if well_formed else -settings.format_penalty}
-                reward = functools.partial(
-                    emit_reward, primary_key=_EXTRINSIC, call=response, observation=now.observation
-                )
-                reward(parts)
+                reward_options = {"primary_key": _EXTRINSIC, "call": response, "observation": now.observation}
+                emit_reward(parts, **reward_options)
                 total += earned
-                history.moments.append(Moment(sight.observation))
-                if sight.done:
+                history.entries.append(HistoryEntry(state.observation))
+                if state.done:
                     break
             if mode and not overflow:
-                await _leave_tips(client, llm, _identity(task), history, total)
-        figures = {"steps": len(history.moments) - 1, "out_of_context": float(overflow is not None)}
-        figures |= {"success": float(sight.info["success"])} if "success" in sight.info else {}
-        reward(parts | figures)  # the last one again, with the episode's figures
+                await _write_tips(client, llm, _task_key(task), history, total)
+        stats = {"steps": len(history.entries) - 1, "out_of_context": float(overflow is not None)}
+        if "success" in state.info:
+            stats["success"] = float(state.info["success"])
+        emit_reward(parts | stats, **reward_options)  # replaces the last reward, to add the episode's stats
         if overflow:
             raise overflow
 
@@ -105,28 +108,28 @@ class EnvAgent(LitAgent[Any]):
         history = self._history(environments.reset(env, task, self._seed(task)))
         chats: list[list[Message]] = []
         for action in actions:
-            now = history.moments[-1]
-            now.action, now.said = action, as_reply(action, self.config.captioner)
-            chat = [*history.messages(), {"role": "assistant", "content": now.said}]
+            now = history.entries[-1]
+            now.action, now.reply = action, as_reply(action, self.config.captioner)
+            chat = [*history.messages(), {"role": "assistant", "content": now.reply}]
             chats = [*(each for each in chats if each != chat[: len(each)]), chat]
-            if (sight := environments.step(env, action)).done:
+            if (state := environments.step(env, action)).done:
                 break
-            history.moments.append(Moment(sight.observation))
+            history.entries.append(HistoryEntry(state.observation))
         return [{"messages": chat} for chat in chats]
 
-    def _history(self, first: Sight) -> History:
+    def _history(self, first: EnvResponse) -> History:
         task, help_ = (str(first.info.get(key, "")) for key in ("task", "help"))
-        return History(self.config.captioner, task, help_, [Moment(first.observation)])
+        return History(self.config.captioner, task, help_, [HistoryEntry(first.observation)])
 
-    def _choose(self, now: Moment, message: Any, sight: Sight) -> bool:
-        """Sets the moment's action. Returns whether the reply was well formed."""
+    def _choose_action(self, now: HistoryEntry, message: Any, state: EnvResponse) -> bool:
+        """Sets the entry's action. Returns whether the reply was well formed."""
         settings, reply = self.config, message.content or ""
         now.action, well_formed = read_action(reply, settings.captioner, hasattr(message, "reasoning_content"))
         if settings.use_action_correction:
-            if "actions" not in sight.info:
+            if "actions" not in state.info:
                 raise ValueError("use_action_correction needs the valid actions, in the environment's info['actions'].")
-            now.action = nearest_action(now.action, sight.info["actions"])
-        now.said = reply if settings.record_original_action else as_reply(now.action, settings.captioner)
+            now.action = nearest_action(now.action, state.info["actions"])
+        now.reply = reply if settings.record_original_action else as_reply(now.action, settings.captioner)
         return well_formed
 
     def _max_steps(self, task: Any) -> int:
@@ -138,15 +141,15 @@ class EnvAgent(LitAgent[Any]):
 
     def _seed(self, task: Any) -> int:
         """The rollouts of a task must start alike, or they could not be compared."""
-        return zlib.crc32(f"{self.config.seed}/{_identity(task)}".encode())
+        return zlib.crc32(f"{self.config.seed}/{_task_key(task)}".encode())
 
 
-def _identity(task: Any) -> str:
+def _task_key(task: Any) -> str:
     own = {key: each for key, each in task.items() if key not in _ADDED_BY_THE_RUN} if isinstance(task, dict) else task
     return json.dumps(own, sort_keys=True)
 
 
-async def _step(pool: Pool, env: Any, action: str) -> Sight:
+async def _step(pool: Pool, env: Any, action: str) -> EnvResponse:
     try:
         return await pool.call(environments.step, env, action)
     except TimeoutError as error:
@@ -164,14 +167,14 @@ def _is_overflow(error: Any) -> bool:
     return error.code == "context_length_exceeded"
 
 
-async def _recall(client: "AsyncOpenAI", bucket: str, history: History) -> list[str]:
-    """Those for the present observation that the prompt does not show yet."""
-    query = {"bucket": bucket, "situation": history.moments[-1].observation}
+async def _recall_tips(client: "AsyncOpenAI", bucket: str, history: History) -> list[str]:
+    """The tips for the current observation that the prompt does not show yet."""
+    query = {"bucket": bucket, "situation": history.entries[-1].observation}
     answer: Any = await client.post("/tips", body=query, cast_to=object)
-    return [tip for tip in answer["tips"] if all(tip not in moment.tips for moment in history.kept)]
+    return [tip for tip in answer["tips"] if all(tip not in entry.tips for entry in history.visible)]
 
 
-async def _leave_tips(client: "AsyncOpenAI", llm: LLM, bucket: str, history: History, score: float) -> None:
+async def _write_tips(client: "AsyncOpenAI", llm: LLM, bucket: str, history: History, score: float) -> None:
     from openai import BadRequestError
 
     messages = history.messages(with_tips=False)
@@ -183,8 +186,6 @@ async def _leave_tips(client: "AsyncOpenAI", llm: LLM, bucket: str, history: His
         if not _is_overflow(error):
             raise
         summary = ""
-    tips = [
-        (each.observation, f"{summary} I did '{each.action}' here, and scored {score:g}.")
-        for each in history.moments[:-1]
-    ]
-    emit_tips(bucket, [(situation, tip.strip()) for situation, tip in tips])
+    played = history.entries[:-1]
+    tips = [(e.observation, f"{summary} I did '{e.action}' here, and scored {score:g}.".strip()) for e in played]
+    emit_tips(bucket, tips)

@@ -13,13 +13,15 @@ class _Settings(BaseModel):
 
 
 class Captioner(_Settings):
+    """How an episode is turned into a prompt, and what form of reply is asked for."""
+
     type: Literal["naive", "cot"] = "naive"
     prompt_type: Literal["chat", "single"] = "chat"
     max_history: Annotated[int, Field(ge=-1)] = -1
 
 
 class EnvConfig(_Settings):
-    """docs/environments.md explains each."""
+    """An `EnvAgent`'s `agent_config`. docs/environments.md explains each key."""
 
     env_name: str | None = None
     captioner: Captioner = Captioner()
@@ -31,7 +33,7 @@ class EnvConfig(_Settings):
     use_action_correction: bool = False
     record_original_action: bool = True
     seed: int = 0
-    # Agent Lightning's files have these. Here observations and rollouts are always stored.
+    # Accepted since Agent Lightning's files have them. Here observations and rollouts are always stored.
     log_env_obs: bool = True
     save_rollout: bool = True
     binary_reward: Literal[False] = False

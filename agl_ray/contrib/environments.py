@@ -1,4 +1,4 @@
-"""Runs any object with `reset` and `step`: off the event loop, within a time limit, and again for later episodes."""
+"""Runs any object with `reset` and `step`: off the event loop, with a time limit, and reused between episodes."""
 
 import asyncio
 import inspect
@@ -12,7 +12,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Sight:
+class EnvResponse:
     """What the environment says after a reset or an action."""
 
     observation: str
@@ -21,20 +21,20 @@ class Sight:
     done: bool = False
 
 
-def reset(env: Any, task: Any, seed: int) -> Sight:
+def reset(env: Any, task: Any, seed: int) -> EnvResponse:
     """As in Gymnasium, but `reset` may lack either argument, and may return a bare observation."""
-    takes = inspect.signature(env.reset).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    parameters = inspect.signature(env.reset).parameters
+    has_kwargs = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     offered = {"seed": seed, "options": task if isinstance(task, dict) else {"task": task}}
-    result = env.reset(**{name: value for name, value in offered.items() if takes_any or name in takes})
+    result = env.reset(**{name: value for name, value in offered.items() if has_kwargs or name in parameters})
     observation, info = result if isinstance(result, tuple) else (result, {})
-    return Sight(str(observation), info)
+    return EnvResponse(str(observation), info)
 
 
-def step(env: Any, action: str) -> Sight:
+def step(env: Any, action: str) -> EnvResponse:
     match result := env.step(action):
         case (observation, reward, *ends, dict(info)) if len(ends) in (1, 2):
-            return Sight(str(observation), info, float(reward), any(ends))
+            return EnvResponse(str(observation), info, float(reward), any(ends))
     raise TypeError(f"step must return (observation, reward, terminated, truncated, info), not {result!r:.200}.")
 
 
@@ -54,7 +54,7 @@ class Pool:
 
     @asynccontextmanager
     async def borrow(self) -> AsyncIterator[Any]:
-        """One whose episode ends in an error is closed, since its state is unknown."""
+        """Lends an environment. If the episode raises, the environment is closed, since its state is unknown."""
         try:
             env = self._idle.pop()
         except IndexError:
@@ -67,7 +67,7 @@ class Pool:
         self._idle.append(env)
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """On a thread of its own, which can be left behind if it hangs."""
+        """Calls `function` on a new thread, which is abandoned if it does not return in time."""
         result: Future[Any] = Future()
         result.set_running_or_notify_cancel()
 
@@ -80,7 +80,8 @@ class Pool:
         threading.Thread(target=run, name="environment", daemon=True).start()
         waiting = asyncio.wrap_future(result)
         try:
-            if not (await asyncio.wait([waiting], timeout=self._timeout_s))[0]:
+            await asyncio.wait([waiting], timeout=self._timeout_s)
+            if not waiting.done():
                 raise TimeoutError(f"The environment did not answer within step_timeout_s ({self._timeout_s:g} s).")
             return waiting.result()
         finally:
@@ -94,6 +95,6 @@ def close(envs: list[Any]) -> None:
 
 
 def whole_number(cell: Any) -> int | None:
-    """A CSV gives a task's numbers as text, and a column with gaps gives them as 12.0."""
+    """Parses a task's number, or returns None. A CSV gives it as text, and a column with gaps gives it as 12.0."""
     digits = str(cell).strip().removesuffix(".0")
     return int(digits) if digits.isdecimal() else None

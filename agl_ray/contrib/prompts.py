@@ -22,49 +22,51 @@ _UNTAGGED_CHARACTERS = 30
 
 
 @dataclass
-class Moment:
+class HistoryEntry:
+    """One step of an episode: what the agent saw, and what it did then."""
+
     observation: str
     tips: list[str] = field(default_factory=list)
-    said: str = ""  # what the history shows as the reply
+    reply: str = ""  # what the history shows as the reply
     action: str = ""
 
 
 @dataclass
 class History:
-    """The last moment is the present one."""
+    """An episode so far, from which the next prompt is built. The last entry is the current step."""
 
     captioner: Captioner
     task: str
     help: str
-    moments: list[Moment]
+    entries: list[HistoryEntry]
 
     @property
-    def kept(self) -> list[Moment]:
+    def visible(self) -> list[HistoryEntry]:
         limit = self.captioner.max_history
-        return self.moments if limit < 0 else self.moments[-limit - 1 :]
+        return self.entries if limit < 0 else self.entries[-limit - 1 :]
 
     def messages(self, with_tips: bool = True) -> list[Message]:
-        """The instruction comes first, so that each chat prompt extends the one before, and the learner shares it."""
-        *past, now = self.kept
+        """The next prompt. Instructions come first, so each chat prompt extends the last and they share a prefix."""
+        *past, now = self.visible
 
-        def shown(moment: Moment) -> str:
-            tips = "".join(f"\n<tip>{tip}</tip>" for tip in moment.tips if with_tips)
-            return _joined(moment.observation, tips and f"Tips from earlier attempts:{tips}")
+        def shown(entry: HistoryEntry) -> str:
+            tips = "".join(f"\n<tip>{tip}</tip>" for tip in entry.tips if with_tips)
+            return _joined(entry.observation, f"Tips from earlier attempts:{tips}" if tips else "")
 
         messages = [{"role": "system", "content": _joined(_INSTRUCTIONS[self.captioner.type], self.help)}]
         if self.captioner.prompt_type == "single":
             recent = [f"You saw: {shown(each)}\nYou did: {each.action}" for each in past]
-            present = f"Steps taken: {len(self.moments) - 1}.\nYou see: {shown(now)}"
+            present = f"Steps taken: {len(self.entries) - 1}.\nYou see: {shown(now)}"
             return [*messages, {"role": "user", "content": _joined(self.task, *recent, present)}]
         for each in past:
-            messages += [{"role": "user", "content": shown(each)}, {"role": "assistant", "content": each.said}]
+            messages += [{"role": "user", "content": shown(each)}, {"role": "assistant", "content": each.reply}]
         messages.append({"role": "user", "content": shown(now)})
         messages[1]["content"] = _joined(self.task, messages[1]["content"])
         return messages
 
 
 def read_action(reply: str, captioner: Captioner, has_reasoning: bool = False) -> tuple[str, bool]:
-    """The action, and whether the reply had the form that was asked for. The endpoint may take a thought out."""
+    """The action, and whether the reply was well formed. `has_reasoning`: the endpoint has removed the thought."""
     if captioner.type == "naive":
         action, _, more = reply.strip().partition("\n")
         well_formed = bool(action) and not more
@@ -80,14 +82,14 @@ def as_reply(action: str, captioner: Captioner) -> str:
 
 
 def nearest_action(action: str, valid: Sequence[str]) -> str:
-    """By the Jaccard similarity of their words. An action that shares none with any stays as it is."""
+    """The valid action whose words have the highest Jaccard similarity, or `action` if none shares a word."""
     words = _words(action)
 
-    def likeness(other: str) -> float:
-        return len(words & (theirs := _words(other))) / (len(words | theirs) or 1)
+    def similarity(other: str) -> float:
+        return len(words & _words(other)) / (len(words | _words(other)) or 1)
 
-    best = action if action in valid else max(sorted(valid), key=likeness, default=action)
-    return best if likeness(best) else action
+    best = action if action in valid else max(sorted(valid), key=similarity, default=action)
+    return best if similarity(best) else action
 
 
 def _words(text: str) -> set[str]:

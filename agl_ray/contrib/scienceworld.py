@@ -24,7 +24,7 @@ _SUCCESS_ABOVE = 70
 
 
 class ScienceWorld:
-    """One JVM, which ends with this process however that ends. A task has `sub_task_name` and `variation_idx`."""
+    """A ScienceWorld simulator in a JVM that ends with this process. A task has `sub_task_name` and `variation_idx`."""
 
     every_action_is_quick = True  # so a step that times out means a frozen JVM, and is not the model's doing
 
@@ -57,14 +57,14 @@ class ScienceWorld:
             raise ValueError("it needs sub_task_name and variation_idx")
         name, variation = task["sub_task_name"], task["variation_idx"]
         if name not in self.task_names:
-            meant = get_close_matches(str(name), self.task_names, 1) or self.task_names
-            raise ValueError(f"ScienceWorld has no task {name!r}. It has {', '.join(meant)}")
+            suggestions = get_close_matches(str(name), self.task_names, 1) or self.task_names
+            raise ValueError(f"ScienceWorld has no task {name!r}. It has {', '.join(suggestions)}")
         count = self._simulator.getTaskMaxVariations(name)
         if whole_number(variation) not in range(count):
             raise ValueError(f"{name} has the variations 0 to {count - 1}, and no {variation!r}")
 
     def variations(self, name: str) -> dict[str, list[int]]:
-        """Those of `train`, `dev` and `test`."""
+        """The task's variation numbers in each of the splits `train`, `dev` and `test`."""
         self._load({"sub_task_name": name, "variation_idx": 0})
         return {
             split: list(getattr(self._simulator, f"getVariations{split.title()}")())
@@ -77,7 +77,7 @@ class ScienceWorld:
         return [action for action in path if not action.startswith("open door")]  # all doors start open
 
     def reset(self, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        with self._watched():
+        with self._translate_errors():
             self._load(options)
             observation, *_, info = self.step("look around")
             self._score = 0  # what the first look earns goes to the first action, so that rewards add up to the score
@@ -86,7 +86,7 @@ class ScienceWorld:
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """The reward is the change in the score, which is 100 for a solved task and -100 for a failed one."""
-        with self._watched():
+        with self._translate_errors():
             simulator = self._simulator
             observation, before = simulator.step(action.lower().encode(errors="replace").decode()), self._score
             self._score = round(100 * simulator.getScore())
@@ -100,15 +100,15 @@ class ScienceWorld:
         self.check_task(task)
         self._simulator.load(task["sub_task_name"], whole_number(task["variation_idx"]), _SIMPLIFICATIONS, gold)
 
-    def _strings(self, of_java: Any) -> list[str]:
-        """Fetches a list at once, and frees it."""
-        joined = self._gateway.jvm.java.lang.String.join("\n", of_java)
-        self._gateway.detach(of_java)
+    def _strings(self, java_list: Any) -> list[str]:
+        """Fetches a Java list of strings in one request, and frees it."""
+        joined = self._gateway.jvm.java.lang.String.join("\n", java_list)
+        self._gateway.detach(java_list)
         return list(filter(None, joined.split("\n")))
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
-        """A lost JVM is no fault of the model's."""
+    def _translate_errors(self) -> Iterator[None]:
+        """Turns py4j's errors into ours. A JVM that has gone is not the model's fault."""
         from py4j.protocol import Py4JError, Py4JJavaError
 
         try:

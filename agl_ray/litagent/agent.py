@@ -1,4 +1,4 @@
-"""The base class of agents."""
+"""`LitAgent`, and how a runner calls and copies one."""
 
 import copy
 import hashlib
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class _Owner:
-    """A runner or a trainer, which a copy of the agent shares and a pickle leaves behind."""
+    """A weak reference to the agent's runner or trainer. A copy of the agent shares it, and a pickle drops it."""
 
     def __init__(self, owner: Any = None) -> None:
         self._reference = None if owner is None else weakref.ref(owner)
@@ -26,13 +26,14 @@ class _Owner:
         return _Owner, ()
 
     def get(self, kind: str) -> Any:
-        if (owner := self._reference and self._reference()) is None:
+        owner = self._reference() if self._reference else None
+        if owner is None:
             raise ValueError(f"The agent has no {kind} in this process.")
         return owner
 
 
 def digest_of_arguments(arguments: Any) -> str:
-    """A digest of the numbers and texts among them. Other objects count by their type alone."""
+    """A digest of the numbers and strings in `arguments`. Other objects count by their type alone."""
     try:
         text = json.dumps(arguments, skipkeys=True, default=lambda value: type(value).__name__)
     except (ValueError, RecursionError):  # they contain themselves
@@ -41,7 +42,10 @@ def digest_of_arguments(arguments: Any) -> str:
 
 
 class LitAgent(Generic[T]):
-    """Override `rollout` or `rollout_async`. Two rollouts never use one agent at once, so state may live on `self`."""
+    """The base class of agents. Override `rollout` or `rollout_async`.
+
+    Two rollouts never use one agent at once, so state may live on `self`.
+    """
 
     trained_agents: str | None = None
     _trainer = _runner = _Owner()
@@ -54,9 +58,8 @@ class LitAgent(Generic[T]):
 
     def __init__(self, *, trained_agents: str | None = None) -> None:
         if trained_agents is not None:
-            warnings.warn(
-                "trained_agents is deprecated: use the adapter's agent_match.", DeprecationWarning, stacklevel=2
-            )
+            message = "trained_agents is deprecated: use the adapter's agent_match."
+            warnings.warn(message, DeprecationWarning, stacklevel=2)
             self.trained_agents = trained_agents
 
     def rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutRawResult:
@@ -127,9 +130,9 @@ def copy_agent(agent: LitAgent[Any]) -> tuple[LitAgent[Any], list[str]]:
     copies: dict[int, Any] = {id(agent): clone}
     shared = []
     for name, value in attributes.items():
-        trial = dict(copies)  # a failed copy leaves half-made objects in its memo
+        memo = dict(copies)  # a failed copy leaves half-made objects in its memo
         try:
-            value, copies = copy.deepcopy(value, trial), trial
+            value, copies = copy.deepcopy(value, memo), memo
         except Exception:
             shared.append(name)
         object.__setattr__(clone, name, value)

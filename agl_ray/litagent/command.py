@@ -1,4 +1,4 @@
-"""An agent that is a command line, scored by another."""
+"""An agent that is a command line, with a second command that computes its reward."""
 
 import asyncio
 import json
@@ -16,11 +16,12 @@ from typing import IO, Any
 
 from agl_ray.config.secrets import secret_in
 from agl_ray.litagent.agent import LitAgent
-from agl_ray.litagent.arguments import INTERPRETER, SCRIPT, filled, parts_of, refuse_task_as_code, task_paths
+from agl_ray.litagent.arguments import INTERPRETER, SCRIPT, fill_in, refuse_task_as_code, select_fields, task_paths
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
 from agl_ray.types.errors import RewardError, ToolUnavailableError
+from agl_ray.utils.text import last_line
 
-_HARMLESS = re.compile(
+_SAFE_VARIABLES = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|no_proxy|NO_PROXY|SSL_CERT_(FILE|DIR)|"
     r"PYTHONPATH|LD_LIBRARY_PATH|JAVA_HOME"
 )
@@ -41,16 +42,15 @@ class CommandAgent(LitAgent[Any]):
         fields: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        self.command, self.verifier = _checked("agent", command), _checked("command.verifier", verifier)
-        self.files, self.env = files and Path(files).absolute(), dict(env or {})
-        self._shown = [*task_paths(self.command), *(f"task.{field}" for field in fields or ())]
-        if self.files and not Path(self.files).is_dir():
+        self.command, self.verifier = _checked_command("agent", command), _checked_command("command.verifier", verifier)
+        self.files, self.env = Path(files).absolute() if files else None, dict(env or {})
+        self._visible_fields = [*task_paths(self.command), *(f"task.{field}" for field in fields or ())]
+        if self.files and not self.files.is_dir():
             raise InputError(f"command.files: {files} is not a folder. Name the one to copy for each rollout.")
         program, script, *_ = [*self.command, ""]
         runs_script = INTERPRETER.fullmatch(Path(program).name) and SCRIPT.fullmatch(script)
-        if runs_script and not (
-            (self.files or Path(script).is_absolute()) and Path(self.files or "", script).is_file()
-        ):
+        is_locatable = self.files or Path(script).is_absolute()
+        if runs_script and not (is_locatable and Path(self.files or "", script).is_file()):
             raise InputError(
                 f"agent: there is no {script} beside the config or in command.files. Give its absolute path."
             )
@@ -59,10 +59,10 @@ class CommandAgent(LitAgent[Any]):
         return nullcontext(self._check_task)
 
     def _check_task(self, task: Any) -> None:
-        """Raises ValueError if it cannot be put into the arguments."""
-        parts_of(task, self._shown)
+        """Raises ValueError if the task cannot be put into the commands' arguments."""
+        select_fields(task, self._visible_fields)
         for command in (self.command, self.verifier):
-            filled(command, {"task": task, "base_url": "", "model": ""})
+            fill_in(command, {"task": task, "base_url": "", "model": ""})
 
     async def rollout_async(self, task: Any, resources: NamedResources, rollout: AttemptedRollout) -> float:
         llm = next(resource for resource in resources.values() if isinstance(resource, LLM))
@@ -72,20 +72,20 @@ class CommandAgent(LitAgent[Any]):
             folder.mkdir()
             if self.files:
                 shutil.copytree(self.files, folder, symlinks=True, dirs_exist_ok=True)
-            shown = parts_of(task, self._shown)
-            task_file.write_text(json.dumps(shown))
+            visible = select_fields(task, self._visible_fields)
+            task_file.write_text(json.dumps(visible))
             own = self.env | {"AGL_TASK_FILE": str(task_file), "PWD": str(folder)}
-            harmless = {name: value for name, value in _inherited().items() if _HARMLESS.fullmatch(name)}
-            ran = await run_command(filled(self.command, values), cwd=folder, env=harmless | own | _pointing_at(llm))
-            _check_exit(ran, "The agent's command", "" if shown else _NO_FIELDS)
+            safe = {name: value for name, value in _inherited_env().items() if _SAFE_VARIABLES.fullmatch(name)}
+            ran = await run_command(fill_in(self.command, values), cwd=folder, env=safe | own | _llm_env(llm))
+            _check_exit(ran, "The agent's command", "" if visible else _NO_FIELDS)
             with _unlisted_file(json.dumps(task)) as whole_task, _unlisted_file(ran.stdout) as output:
-                env = _inherited() | own | {"AGL_TASK_FILE": whole_task, "AGL_OUTPUT_FILE": output}
-                return _reward(await run_command(filled(self.verifier, values), cwd=folder, env=env))
+                env = _inherited_env() | own | {"AGL_TASK_FILE": whole_task, "AGL_OUTPUT_FILE": output}
+                return _reward(await run_command(fill_in(self.verifier, values), cwd=folder, env=env))
 
 
 @contextmanager
 def _unlisted_file(text: str) -> Iterator[str]:
-    """Its path. On Linux it is in no folder, so another rollout's agent cannot come upon it."""
+    """Yields the path of a temporary file. On Linux it is in no folder, so another rollout's agent cannot find it."""
     temporary: Any = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
     with temporary("w", encoding="utf-8") as file:
         file.write(text)
@@ -93,25 +93,25 @@ def _unlisted_file(text: str) -> Iterator[str]:
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}" if sys.platform == "linux" else file.name
 
 
-def _inherited() -> dict[str, str]:
-    """`python` is ours, as in an activated environment. The server's token stays here."""
+def _inherited_env() -> dict[str, str]:
+    """This process's environment without the server's token, and with our `python` first on the PATH."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     return {name: value for name, value in os.environ.items() if name != "AGL_TOKEN"} | {"PATH": path}
 
 
-def _pointing_at(llm: LLM) -> dict[str, str]:
+def _llm_env(llm: LLM) -> dict[str, str]:
     key = llm.api_key or "unused"
     ours = {"OPENAI_BASE_URL": llm.endpoint, "OPENAI_API_BASE": llm.endpoint, "OPENAI_API_KEY": key}
     ours |= {"ANTHROPIC_BASE_URL": llm.endpoint.removesuffix("/v1"), "ANTHROPIC_API_KEY": key}
     return ours | {"OPENAI_MODEL": llm.model, "ANTHROPIC_MODEL": llm.model}
 
 
-def _checked(key: str, command: Sequence[str]) -> list[str]:
-    if isinstance(command, str) or not command or not all(isinstance(part, str) for part in command):
+def _checked_command(key: str, command: Sequence[str]) -> list[str]:
+    if isinstance(command, str) or not command or not all(isinstance(argument, str) for argument in command):
         raise InputError(f"{key}: it must be a list of arguments, such as [python, solve.py].")
-    if not shutil.which(command[0], path=_inherited()["PATH"]):
-        cure = "Give each argument as an item of its own." if " " in command[0] else "Install it, or give its path."
-        raise InputError(f"{key}: there is no program {command[0]!r} that can be run. {cure}")
+    if not shutil.which(command[0], path=_inherited_env()["PATH"]):
+        fix = "Give each argument as an item of its own." if " " in command[0] else "Install it, or give its path."
+        raise InputError(f"{key}: there is no program {command[0]!r} that can be run. {fix}")
     if secret := secret_in("\0".join(command)):
         raise InputError(
             f"{key}: it holds the value of {secret}, and every user of the machine can read a command line. "
@@ -130,7 +130,7 @@ def _check_exit(ran: CompletedProcess[str], name: str, hint: str = "") -> None:
 def _reward(verdict: CompletedProcess[str]) -> float:
     _check_exit(verdict, "The verifier")
     try:
-        reward = float(verdict.stdout.strip().rpartition("\n")[2])
+        reward = float(last_line(verdict.stdout))
     except ValueError:
         reward = math.nan
     if not math.isfinite(reward):
@@ -149,28 +149,28 @@ async def run_command(
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
 ) -> CompletedProcess[str]:
-    """Runs it without a shell or input. All that it started ends when it exits, times out or is cancelled.
+    """Runs a command without a shell or input. Its child processes end when it exits, times out or is cancelled.
 
     Raises TimeoutError at the timeout. Of each output stream, the last MiB is returned.
     """
-    arguments = [os.fspath(part) for part in command]
+    arguments = [os.fspath(argument) for argument in command]
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-        keeper = await asyncio.create_subprocess_exec(
+        subreaper = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", str(_KEEPER), *arguments),
             stdin=asyncio.subprocess.PIPE,
             stdout=stdout,
             stderr=stderr,
             cwd=cwd,
             env=env,
-            start_new_session=True,  # a signal to our group must not take it before it has cleaned up
+            start_new_session=True,  # a signal to our group must not kill it before it has cleaned up
         )
         try:
             async with asyncio.timeout(timeout):
-                code = await keeper.wait()
+                code = await subreaper.wait()
         finally:
-            assert keeper.stdin
-            keeper.stdin.close()
-            await keeper.wait()
+            assert subreaper.stdin
+            subreaper.stdin.close()
+            await subreaper.wait()
         return CompletedProcess(arguments, code, _text_of(stdout), _text_of(stderr))
 
 

@@ -14,7 +14,7 @@ _RESOURCE_KINDS = {"llm": LLM, "prompt_template": PromptTemplate}
 
 
 class FunctionalLitAgent(LitAgent[T]):
-    """Runs a function, giving it the arguments that it names. Calling the agent calls the function."""
+    """An agent that runs a function, with the arguments that the function names. Calling it calls the function."""
 
     def __init__(self, function: Callable[..., Any], strip_proxy: bool = True) -> None:
         names = list(inspect.signature(function).parameters)
@@ -33,16 +33,14 @@ class FunctionalLitAgent(LitAgent[T]):
         return self._function(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        # Pickled by name where that finds it, as a plain function would be. Its module's globals then stay behind.
+        # Like a plain function, it is pickled by name if possible, so that its module's globals are not pickled.
         name = getattr(self, "__qualname__", "")
         if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
         return FunctionalLitAgent, (self._function, self._strip_proxy)
 
     def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self._function) or inspect.iscoroutinefunction(
-            inspect.unwrap(self._function)
-        )
+        return any(map(inspect.iscoroutinefunction, (self._function, inspect.unwrap(self._function))))
 
     def rollout(self, task: T, resources: NamedResources, rollout: AttemptedRollout) -> RolloutRawResult:
         return self._function(task, **self._arguments(resources, rollout))
@@ -70,15 +68,15 @@ def rollout(function: Callable[..., Any]) -> FunctionalLitAgent[Any]:
 
 def llm_rollout(func: Callable[..., Any] | None = None, *, strip_proxy: bool = True) -> Any:
     """`@rollout` for a function that takes `llm`. Without `strip_proxy`, a ProxyLLM reaches it as one."""
-    return _explicit("llm", strip_proxy, func) if func else functools.partial(_explicit, "llm", strip_proxy)
+    return _agent_taking("llm", strip_proxy, func) if func else functools.partial(_agent_taking, "llm", strip_proxy)
 
 
 def prompt_rollout(func: Callable[..., Any] | None = None) -> Any:
     """`@rollout` for a function that takes `prompt_template`."""
-    return _explicit("prompt_template", True, func) if func else prompt_rollout
+    return _agent_taking("prompt_template", True, func) if func else prompt_rollout
 
 
-def _explicit(resource: str, strip_proxy: bool, function: Callable[..., Any]) -> FunctionalLitAgent[Any]:
+def _agent_taking(resource: str, strip_proxy: bool, function: Callable[..., Any]) -> FunctionalLitAgent[Any]:
     if resource not in inspect.signature(function).parameters:
         raise ValueError(f"The function must take `task`, then `{resource}`.")
     try:

@@ -15,7 +15,7 @@ SCRIPT_MODULE = "__agl_main__"  # the user's script, as a worker imports it
 
 
 class ScriptReachedFit(BaseException):
-    """Ends a worker's import of a script that has no `if __name__` round its `fit`."""
+    """Stops a worker's import of a script that calls `fit` outside `if __name__ == "__main__"`."""
 
 
 def stop_importing_script() -> None:
@@ -25,7 +25,7 @@ def stop_importing_script() -> None:
 
 @dataclass(frozen=True)
 class AgentName:
-    """An agent that each process imports for itself, so that nothing of it has to be pickled."""
+    """Names an agent that each process imports for itself, so that nothing of it has to be pickled."""
 
     name: str  # module:attribute or file.py:attribute
     folders: tuple[Path, ...]

@@ -25,6 +25,8 @@ _ATTRIBUTE_DEPTH = 3  # an EnvAgent has a pool, which has the environment's clas
 
 @dataclass(frozen=True)
 class Source:
+    """An agent's name, its file and the digest of its code, as a run records them."""
+
     name: str
     file: str | None  # None for an agent from a notebook or an installed package
     digest: str
@@ -39,7 +41,9 @@ def source_of(agent: Any) -> Source:
     if isinstance(agent, AgentName):
         module, _, name = agent.name.rpartition(":")
         folders = [*agent.folders, *folders]
-        files += filter(_is_users, [Path(module)] if module.endswith(".py") else _module_files(module, folders)[-1:])
+        files += filter(
+            _is_user_file, [Path(module)] if module.endswith(".py") else _module_files(module, folders)[-1:]
+        )
     if resolved := resolve_in_driver(agent):
         body = inspect.unwrap(resolved)  # type: ignore[arg-type]
         own = next(_definitions_in(body, 1), type(body))
@@ -48,7 +52,7 @@ def source_of(agent: Any) -> Source:
             file = _file_of(definition)
             if definition.__module__ == "__main__":
                 texts.append(_used_in_script(file, definition) if file else _used_in_notebook(definition))
-            if file and _is_users(file):
+            if file and _is_user_file(file):
                 files.append(file)
     script = _file_of(sys.modules["__main__"])
     texts += [_code_in(file) for file in _with_imports(files, folders) if file != script or not texts]
@@ -58,7 +62,7 @@ def source_of(agent: Any) -> Source:
 
 
 def _arguments_of(agent: Any) -> str:
-    """The plain values that it was built from. Its attributes would not do, since they change as it runs."""
+    """A digest of the plain values that the agent was built from. Its attributes would change as it runs."""
     body = inspect.unwrap(agent)
     if isinstance(body, functools.partial):
         return digest_of_arguments([body.args, body.keywords])
@@ -70,7 +74,7 @@ def _arguments_of(agent: Any) -> str:
 
 def _of_command(agent: CommandAgent) -> Source:
     named = (Path(part) for part in (*agent.command, *agent.verifier) if part.startswith("/"))
-    scripts = [file for file in named if file.is_file() and _is_users(file)]
+    scripts = [file for file in named if file.is_file() and _is_user_file(file)]
     given = [file for file in Path(agent.files).rglob("*") if file.is_file()] if agent.files else []
     files = _with_imports([*scripts, *(file for file in given if "__pycache__" not in file.parts)], [])
     return Source("a command", str(scripts[0]) if scripts else None, _digest(map(_code_in, files)))
@@ -95,7 +99,7 @@ def _file_of(definition: Any) -> Path | None:
     return None
 
 
-def _is_users(file: Path) -> bool:
+def _is_user_file(file: Path) -> bool:
     file = file.resolve()
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     return file.is_file() and not is_installed and not any(map(file.is_relative_to, _LIBRARIES))
@@ -107,7 +111,7 @@ def _with_imports(files: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
     while waiting:
         if (file := waiting.pop().resolve()) not in found:
             found.add(file)
-            waiting += filter(_is_users, _imported_by(file, folders))
+            waiting += filter(_is_user_file, _imported_by(file, folders))
     return found
 
 
@@ -123,7 +127,7 @@ def _imported_by(file: Path, folders: Sequence[Path]) -> Iterator[Path]:
 
 
 def _module_files(name: str, folders: Sequence[Path]) -> list[Path]:
-    """Those of a dotted name and of the packages above it, in the first folder that has any."""
+    """The files of a dotted module name and of the packages above it, in the first folder that has any."""
     parts = name.split(".")
     for folder in folders:
         stems = (folder.joinpath(*parts[:count]) for count in range(1, len(parts) + 1))
@@ -147,7 +151,7 @@ def _code_in(file: Path) -> str:
 
 
 def _used_in_script(file: Path, definition: Any) -> str:
-    """A script also holds the config and the call to `fit`, and an edit to those is none to the agent."""
+    """The statements of a script that the agent uses. An edit to the config or to `fit` does not change the agent."""
     tree = _parse(file)
     *functions, name = (part.partition(".")[0] for part in definition.__qualname__.split(".<locals>."))
     statements = list(_statements_in(tree or ast.Pass(), functions))
@@ -159,7 +163,7 @@ def _used_in_script(file: Path, definition: Any) -> str:
 
 
 def _statements_in(block: ast.AST, functions: Sequence[str]) -> Iterator[ast.stmt]:
-    """Those that set names, also under `if`, `with` and the like, and inside the named functions."""
+    """The statements that set names, also under `if`, `with` and the like, and inside the named functions."""
     for node in ast.iter_child_nodes(block):
         if isinstance(node, ast.stmt) and (names := _names_set_by(node)) and names.isdisjoint(functions):
             yield node
@@ -177,7 +181,7 @@ def _names_set_by(statement: ast.stmt) -> set[str]:
 
 
 def _used_in_notebook(definition: Any) -> str:
-    """Its own cell's code, and the functions, classes and constants of other cells that it names."""
+    """The definition's source, with the functions, classes and constants of other cells that it names."""
     texts, seen, waiting = [], [], [definition]
     while waiting:
         if (each := waiting.pop()) in seen:

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Runner(Generic[T]):
+    """The base class of runners, which take rollouts from a store and run an agent on them."""
+
     worker_id: int | str | None = None
 
     def init(self, agent: LitAgent[T], *, hooks: Sequence[Hook] | None = None, **kwargs: Any) -> None:
@@ -21,10 +23,10 @@ class Runner(Generic[T]):
         raise NotImplementedError
 
     def teardown_worker(self, worker_id: int | str) -> None:
-        pass
+        """Undoes `init_worker`."""
 
     def teardown(self) -> None:
-        pass
+        """Undoes `init`."""
 
     @contextmanager
     def run_context(
@@ -60,5 +62,5 @@ class Runner(Generic[T]):
 
 
 def worker_name(worker_id: int | str | None) -> str:
-    """How the store knows a worker."""
+    """The worker's id in the store."""
     return f"Worker-{'Unknown' if worker_id is None else worker_id}"

@@ -1,4 +1,4 @@
-"""Runs agent code so that it can be given up."""
+"""Runs agent code in a thread or a task, so that the runner can abandon it at a timeout."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,7 @@ _CALLERS = tuple(str(Path(__file__).parents[1] / package) for package in ("runne
 
 @dataclass(frozen=True)
 class JobResult:
-    """What agent code returned or raised. As a value, so that not even SystemExit can reach an event loop."""
+    """What agent code returned or raised. Errors are passed as values, so that SystemExit cannot stop an event loop."""
 
     result: Any = None
     error: BaseException | None = None
@@ -28,11 +28,13 @@ class JobResult:
 
 @dataclass
 class Job:
-    ending: Future[JobResult]
+    """One running call of an agent. `task` is set if the agent is async."""
+
+    future: Future[JobResult]
     thread: threading.Thread
     task: asyncio.Task[None] | None = None
 
-    def whereabouts(self) -> str:
+    def format_stack(self) -> str:
         """The stack at which the code is waiting."""
         frames = []
         waiting: Any = self.task.get_coro() if self.task else None
@@ -46,10 +48,10 @@ class Job:
 
 
 class Jobs:
-    """A sync agent gets a thread for each rollout.
+    """Starts and abandons jobs. A sync agent gets a thread for each rollout.
 
-    Async agents share one event loop, as their clients expect. One at a time, that is the caller's. Many at once get
-    another, so that the runner keeps time even if one of them blocks.
+    Async agents share one event loop, as their clients expect. With a concurrency of 1 it is the caller's loop.
+    Otherwise it is a separate one, so that the runner's timeouts work even if an agent blocks it.
     """
 
     def __init__(self, concurrency: int) -> None:
@@ -60,8 +62,8 @@ class Jobs:
 
     @property
     def stuck(self) -> int:
-        """Jobs that were given up and still run. Only ending the process stops them."""
-        self._abandoned = [job for job in self._abandoned if not job.ending.done()]
+        """The number of abandoned jobs that still run. Only ending the process stops them."""
+        self._abandoned = [job for job in self._abandoned if not job.future.done()]
         return len(self._abandoned)
 
     def start(
@@ -74,13 +76,12 @@ class Jobs:
     def _start_sync(self, function: Callable[[], Any]) -> Job:
         def run() -> None:
             try:
-                job.ending.set_result(JobResult(function()))
+                job.future.set_result(JobResult(function()))
             except BaseException as error:
-                job.ending.set_result(JobResult(error=error))
+                job.future.set_result(JobResult(error=error))
 
-        job = Job(
-            Future(), threading.Thread(target=contextvars.copy_context().run, args=(run,), name="agent", daemon=True)
-        )
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name="agent", daemon=True)
+        job = Job(Future(), thread)
         job.thread.start()
         return job
 
@@ -88,10 +89,10 @@ class Jobs:
         async def run() -> None:
             job.task = asyncio.current_task()
             try:
-                # It may have been given up while another agent blocked the loop.
-                job.ending.set_result(JobResult(None if job in self._abandoned else await function()))
+                # It may have been abandoned while another agent blocked the loop.
+                job.future.set_result(JobResult(None if job in self._abandoned else await function()))
             except BaseException as error:
-                job.ending.set_result(JobResult(error=error))
+                job.future.set_result(JobResult(error=error))
 
         if self._concurrency == 1:
             job = Job(Future(), threading.current_thread())
@@ -110,8 +111,8 @@ class Jobs:
         self._abandoned.append(job)
         if job.task:
             job.task.get_loop().call_soon_threadsafe(job.task.cancel)
-            await asyncio.wait([asyncio.wrap_future(job.ending)], timeout=_CANCEL_GRACE_S)
-            if not job.ending.done() and job.thread is self._loop_thread:
+            await asyncio.wait([asyncio.wrap_future(job.future)], timeout=_CANCEL_GRACE_S)
+            if not job.future.done() and job.thread is self._loop_thread:
                 self._loop = None  # it may be blocked for good, so later rollouts get another
 
 

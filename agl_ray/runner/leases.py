@@ -1,4 +1,4 @@
-"""Tells the store that a runner lives, whatever its agent does to the runner's event loop."""
+"""A runner's heartbeats. They run on a background thread, since an agent may block the runner's event loop."""
 
 import asyncio
 import logging
@@ -20,26 +20,28 @@ _RENEW_S = 2.0
 
 
 class Leases:
+    """Renews the leases on a worker's running attempts, and learns which of them the store has ended."""
+
     def __init__(self, store: LightningStore, worker: str, stats_every_s: float) -> None:
         self._store, self._worker, self._stats_every_s = store, worker, stats_every_s
         self._held: dict[tuple[str, str], Future[None]] = {}
         self._users = 0
 
     @contextmanager
-    def beating(self) -> Iterator[None]:
+    def heartbeats(self) -> Iterator[None]:
         if not self._users:
-            self._beats = in_background(self._beat())
+            self._heartbeats = in_background(self._send_heartbeats())
         self._users += 1
         try:
             yield
         finally:
             self._users -= 1
             if not self._users:
-                self._beats.cancel()
+                self._heartbeats.cancel()
 
     @contextmanager
     def holding(self, rollout: AttemptedRollout) -> Iterator[Future[None]]:
-        """Yields a future that is done once the attempt counts no more."""
+        """Renews the attempt's lease. Yields a future that is done if the store ends or replaces the attempt."""
         key = rollout.rollout_id, rollout.attempt.attempt_id
         self._held[key] = superseded = Future[None]()
         try:
@@ -47,7 +49,7 @@ class Leases:
         finally:
             self._held.pop(key, None)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         next_stats = 0.0
         while True:
             try:

@@ -7,7 +7,6 @@ import importlib
 import json
 import math
 import os
-import ssl
 import threading
 import time
 import urllib.request
@@ -20,7 +19,7 @@ from agl_ray.tracer.origin import HTTP_LIBRARIES
 from agl_ray.types import NamedResources, ProxyLLM
 
 _RESTART_S = 30  # far longer than the proxy takes to restart
-# An HTTP/2 client is left alone too, since each connection writes its protocols into the context.
+# Only clients with these settings share a TLS context. With HTTP/2, each connection writes its protocols into it.
 _DEFAULTS = {"verify": True, "cert": None, "trust_env": True, "http2": False}
 
 
@@ -34,7 +33,7 @@ def bypass_web_proxies() -> None:
 
 
 async def wait_for_proxies(resources: NamedResources) -> None:
-    """Until each one listens, or for as long as a restart could take."""
+    """Waits until each LLM proxy listens, for at most as long as a restart could take."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_RESTART_S):
             for url in _proxies(resources):
@@ -43,15 +42,15 @@ async def wait_for_proxies(resources: NamedResources) -> None:
 
 
 async def had_trouble(resources: NamedResources, since: float) -> bool:
-    """Whether a proxy is down, or has restarted or had to turn a call away since that moment of `time.monotonic`."""
+    """Whether a proxy is down, or has restarted or refused a call since the `time.monotonic` value `since`."""
     for url in _proxies(resources):
         passed_s = time.monotonic() - since
-        if await asyncio.to_thread(_steady_s, url) < passed_s:
+        if await asyncio.to_thread(_healthy_seconds, url) < passed_s:
             return True
     return False
 
 
-def _steady_s(url: SplitResult) -> float:
+def _healthy_seconds(url: SplitResult) -> float:
     try:
         with closing(http.client.HTTPConnection(url.hostname or "", url.port, timeout=_RESTART_S)) as connection:
             connection.request("GET", "/health")
@@ -77,30 +76,25 @@ async def _is_listening(host: str | None, port: int | None) -> bool:
 
 
 def share_default_certificates() -> None:
-    """Among this process's clients with the default TLS settings. Reading them is nearly all that a client costs."""
+    """Makes this process's HTTP clients share one TLS context. Loading certificates is most of what a client costs."""
     for name in HTTP_LIBRARIES:
         with suppress(ImportError):
-            library = importlib.import_module(name)
-            context = _remembered(library.create_ssl_context)
-            for transport in (library.HTTPTransport, library.AsyncHTTPTransport):
-                transport.__init__ = _defaulting_to(context, transport.__init__)
+            _share_context(importlib.import_module(name))
 
 
-def _remembered(create: Callable[[], ssl.SSLContext]) -> Callable[[], ssl.SSLContext]:
-    by_source, lock = functools.cache(lambda *source: create()), threading.Lock()
+def _share_context(library: Any) -> None:
+    create, lock = library.create_ssl_context, threading.Lock()
+    context_for = functools.cache(lambda *certificate_paths: create())
 
-    def context() -> ssl.SSLContext:
-        with lock:  # or each of the first rollouts would make its own
-            return by_source(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+    def sharing(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def init(self: Any, *args: Any, **options: Any) -> None:
+            if not args and all(options.get(key, usual) is usual for key, usual in _DEFAULTS.items()):
+                with lock:  # or each of the first rollouts would make its own
+                    options["verify"] = context_for(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+            original(self, *args, **options)
 
-    return context
+        return init
 
-
-def _defaulting_to(context: Callable[[], ssl.SSLContext], init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def sharing(self: Any, *unnamed: Any, **options: Any) -> None:
-        if not unnamed and all(options.get(key, usual) is usual for key, usual in _DEFAULTS.items()):
-            options["verify"] = context()
-        init(self, *unnamed, **options)
-
-    return sharing
+    for transport in (library.HTTPTransport, library.AsyncHTTPTransport):
+        transport.__init__ = sharing(transport.__init__)

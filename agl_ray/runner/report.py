@@ -1,4 +1,4 @@
-"""What the end of an agent's run means for its attempt."""
+"""Turns what an agent returned or raised into the status, spans and error of its attempt."""
 
 import traceback
 from collections.abc import Iterator
@@ -17,10 +17,12 @@ _BROKEN_CONNECTIONS = {"NetworkError", "ProtocolError", "TimeoutException"}  # b
 
 @dataclass(frozen=True)
 class Report:
+    """How an attempt ended, as the runner tells it to the store."""
+
     status: AttemptStatus
     spans: list[SpanCoreFields] = field(default_factory=list)
     error_text: str | None = None
-    fault: Fault | None = None  # with this, the store decides whose doing a failure is
+    fault: Fault | None = None  # set if a failure is not the model's fault
     error: BaseException | None = None
 
     @property
@@ -28,11 +30,11 @@ class Report:
         return {key: value for key, value in (("error", self.error_text), ("fault", self.fault)) if value}
 
 
-def report_on(ending: JobResult, our_path: str) -> Report:
-    if ending.error:
-        return report_on_error(ending.error, fault_of(ending.error, our_path))
+def report_on(job: JobResult, our_url: str) -> Report:
+    if job.error:
+        return report_on_error(job.error, fault_of(job.error, our_url))
     try:
-        return Report("succeeded", _returned_spans(ending.result))
+        return Report("succeeded", _returned_spans(job.result))
     except (TypeError, ValueError) as error:
         return Report("failed", [], f"The agent's return value cannot be used. {error}", "reward", error)
 
@@ -66,7 +68,7 @@ def report_on_error(error: BaseException, fault: Fault | None) -> Report:
 
 
 def fault_of(error: BaseException, our_url: str) -> Fault | None:
-    """None for an error of the agent's own. `our_url` is in the URL of each request to our endpoint."""
+    """Whose fault an error is, or None if it is the agent's. Each request to our proxy has `our_url` in its URL."""
     causes = list(_causes(error, set()))
     if any(isinstance(cause, ToolUnavailableError | StoreUnavailableError) for cause in causes):
         return "infrastructure"

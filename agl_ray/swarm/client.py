@@ -1,4 +1,4 @@
-"""`SwarmClient`: a program's side of `agl serve`."""
+"""`SwarmClient`: the client of `agl serve`, for programs that run their own episodes."""
 
 import json
 import logging
@@ -33,14 +33,15 @@ from agl_ray.utils import access
 logger = logging.getLogger(__name__)
 OFFLINE, BOOTING = "ENGINE.OFFLINE", "ENGINE.BOOTING"
 EpisodeType = Literal["train", "eval"]
-_PATIENCE_S = {False: 5.0, True: 600.0}  # with a server that has never answered, and with one that may be restarting
+_CONNECT_WAIT_S = 5.0  # how long to wait for a server that has never answered
+_RESTART_WAIT_S = 600.0  # and for one that has, since it may be restarting
 _POLL_S = 0.5
 _KEY = re.compile(r"agl-[\w-]{32}")
 
 
 @dataclass
 class Episode:
-    """Set `reward` before the block ends."""
+    """An open episode: the endpoint for its model calls, and its result. Set `reward` before the block ends."""
 
     base_url: str
     api_key: str = field(repr=False)
@@ -51,7 +52,7 @@ class Episode:
 
 
 class SwarmClient:
-    """It blocks, and may be shared between threads. A server that asks for a token gets `AGL_TOKEN`."""
+    """A blocking client that threads may share. It sends `AGL_TOKEN`, for a server that asks for a token."""
 
     def __init__(self, server_url: str = f"http://127.0.0.1:{DEFAULT_PORT}", verbose: bool = True) -> None:
         """Without `verbose`, the server's notices are not logged."""
@@ -61,33 +62,33 @@ class SwarmClient:
         timeout = httpx.Timeout(LONGEST_WAIT_S + 40, connect=5)
         self._http = httpx.Client(headers=access.bearer(access.token()), limits=limits, timeout=timeout)
         self._verbose, self._reached = verbose, False
-        self._job: dict[str, Any] | None = None  # the one in force, as the server last told it
-        self._said: set[str] = set()
+        self._job: dict[str, Any] | None = None  # the running job, as the server last reported it
+        self._warned: set[str] = set()
 
     def auto_sync_train_config_and_start_engine(self, agent_jet_job: AgentJetJob, force_restart: bool = False) -> None:
         """Starts the job and waits until it takes episodes. If a run has started already, joins that instead."""
-        self._ask("start_engine", job=agent_jet_job.values(), force_restart=force_restart, request_id=uuid4().hex)
+        self._request("start_engine", job=agent_jet_job.values(), force_restart=force_restart, request_id=uuid4().hex)
         self._wait_until_started()
 
     def sync_train_config(self, agent_jet_job: AgentJetJob) -> None:
-        self._ask("sync_train_config", job=agent_jet_job.values())
+        self._request("sync_train_config", job=agent_jet_job.values())
 
     def start_engine(self) -> None:
-        self._ask("start_engine")
+        self._request("start_engine")
         self._wait_until_started()
 
     def stop_engine(self) -> None:
         """Ends the run for all clients, and waits until its last step is saved."""
-        self._ask("stop_engine")
+        self._request("stop_engine")
         while self.get_engine_status()[0] != OFFLINE:
             time.sleep(_POLL_S)
 
     def get_engine_status(self) -> tuple[str, dict[str, Any]]:
-        status = self._ask("get_engine_status")
+        status = self._request("get_engine_status")
         return status["engine_status"], status
 
     def get_rollout_stat(self) -> dict[str, Any]:
-        return self._ask("get_rollout_stat")
+        return self._request("get_rollout_stat")
 
     def print_rollout_stat(self) -> None:
         print("  ".join(f"{name} {value}" for name, value in self.get_rollout_stat().items()), flush=True)
@@ -97,11 +98,10 @@ class SwarmClient:
     ) -> tuple[str, OpenaiBaseUrlAndApiKey]:
         """Waits for a free slot. The episode expires after that many seconds without a call."""
         if throttle_policy is not None:
-            self._say("throttle_policy has no effect: the server's swarm.max_episodes limits the open episodes.")
+            self._warn_once("throttle_policy has no effect: the server's swarm.max_episodes limits the open episodes.")
         fields: dict[str, Any] = {"discard_episode_timeout": discard_episode_timeout, "episode_type": episode_type}
-        claim = self._ask(
-            "claim_episode", client_uuid=self.client_uuid, request_id=uuid4().hex, job=self._job, **fields
-        )
+        fields |= {"client_uuid": self.client_uuid, "request_id": uuid4().hex, "job": self._job}
+        claim = self._request("claim_episode", **fields)
         name, url = claim["episode_uuid"], f"{self.server_url}/v1"
         return name, OpenaiBaseUrlAndApiKey(base_url=url, api_key=claim["api_key"], episode_uuid=name)
 
@@ -109,17 +109,17 @@ class SwarmClient:
         """`task` is a `Task` or any JSON value. Raises RuntimeError if the episode has expired or is another's."""
         if not isinstance(workflow_output, WorkflowOutput):
             raise TypeError(f"end_episode takes a WorkflowOutput(reward=...), not {type(workflow_output).__name__}.")
-        output = to_jsonable_python(workflow_output, inf_nan_mode="null", fallback=_plain)
-        fields = {"task": to_jsonable_python(task, fallback=_plain), "workflow_output": output}
-        self._ask("end_episode", **self._names(episode_uuid), **fields, request_id=uuid4().hex)
+        output = to_jsonable_python(workflow_output, inf_nan_mode="null", fallback=_jsonable)
+        fields = {"task": to_jsonable_python(task, fallback=_jsonable), "workflow_output": output}
+        self._request("end_episode", **self._ids(episode_uuid), **fields, request_id=uuid4().hex)
 
     def fail_episode(self, task: Any, episode_uuid: str, error: Exception) -> None:
-        """Ends an episode whose agent raised `error`. After a reply it is trained on, as a failure. Never raises."""
+        """Ends an episode whose agent raised. If the model has replied, it is trained on as a failure. Never raises."""
         fault = fault_of(error, f"{self.server_url}/v1")
         text = _KEY.sub("<key>", f"The agent raised {error!a}")[:2000]
         try:
-            fields = {"task": to_jsonable_python(task, fallback=_plain), "error": text, "fault": fault}
-            answer = self._ask("fail_episode", **self._names(episode_uuid), **fields, request_id=uuid4().hex)
+            fields = {"task": to_jsonable_python(task, fallback=_jsonable), "error": text, "fault": fault}
+            answer = self._request("fail_episode", **self._ids(episode_uuid), **fields, request_id=uuid4().hex)
         except (RuntimeError, ValueError):
             self.abort_episode(episode_uuid, text)
             return
@@ -127,22 +127,22 @@ class SwarmClient:
             error.add_note(COUNTED)
 
     def abort_episode(self, episode_uuid: str, reason: str = "The client aborted it.") -> None:
-        """Discards it, through no fault of the model. Never raises: one that cannot be reached expires by itself."""
+        """Discards an episode without blaming the model. Never raises: if the server is down, the episode expires."""
         with suppress(RuntimeError):
-            self._ask("abort_episode", patient=False, **self._names(episode_uuid), reason=ascii(reason)[1:-1][:2000])
+            self._request("abort_episode", retry=False, **self._ids(episode_uuid), reason=ascii(reason)[1:-1][:2000])
 
     def can_continue_episode(self, episode_uuid: str) -> bool:
         with suppress(RuntimeError):
-            return self._ask("can_continue_episode", **self._names(episode_uuid))["can_continue"]
+            return self._request("can_continue_episode", **self._ids(episode_uuid))["can_continue"]
         return False
 
     @contextmanager
     def episode(
         self, task: Any, discard_episode_timeout: float = 600, episode_type: EpisodeType = "train"
     ) -> Iterator[Episode]:
-        """Ends the episode with the block. If the block raises, the episode has failed, and the error goes on."""
-        name, access_to = self.begin_episode(discard_episode_timeout, episode_type)
-        episode = Episode(access_to.base_url, access_to.api_key, name)
+        """Ends the episode with the block. If the block raises, the episode has failed, and the error is re-raised."""
+        name, endpoint = self.begin_episode(discard_episode_timeout, episode_type)
+        episode = Episode(endpoint.base_url, endpoint.api_key, name)
         try:
             yield episode
             output = _output_of(episode)
@@ -158,7 +158,7 @@ class SwarmClient:
             self.abort_episode(name, f"Its end could not be reported: {error!r}")
             raise
 
-    def _names(self, episode_uuid: str) -> dict[str, Any]:
+    def _ids(self, episode_uuid: str) -> dict[str, Any]:
         return {"client_uuid": self.client_uuid, "episode_uuid": episode_uuid}
 
     def _wait_until_started(self) -> None:
@@ -167,8 +167,8 @@ class SwarmClient:
         if status["engine_status"] == OFFLINE:
             raise SwarmStopped(status["ending"] or "The server was restarted. Start the job again.")
 
-    def _ask(self, route: str, patient: bool = True, **fields: Any) -> dict[str, Any]:
-        """Asks until the server has room. Every request is safe to send again."""
+    def _request(self, route: str, retry: bool = True, **fields: Any) -> dict[str, Any]:
+        """Posts a request. With `retry`, it waits for a busy or restarting server: any request is safe to repeat."""
         body, last_heard = json.dumps(fields), time.monotonic()
         while True:
             try:
@@ -176,41 +176,43 @@ class SwarmClient:
                 if response.status_code in (502, 504):  # from a gateway in front of a server that is down
                     raise httpx.ConnectError(f"status {response.status_code}")
             except httpx.TransportError as error:
-                if time.monotonic() - last_heard > _PATIENCE_S[self._reached and patient]:
-                    cure = "Start it with `agl serve`."
-                    raise RuntimeError(
-                        f"The swarm server at {self.server_url} does not answer ({error}). {cure}"
-                    ) from None
+                if time.monotonic() - last_heard > (_RESTART_WAIT_S if self._reached and retry else _CONNECT_WAIT_S):
+                    problem = f"The swarm server at {self.server_url} does not answer ({error})."
+                    raise RuntimeError(f"{problem} Start it with `agl serve`.") from None
                 if self._reached:
-                    self._say(f"Waiting for the swarm server at {self.server_url}.")
+                    self._warn_once(f"Waiting for the swarm server at {self.server_url}.")
             else:
                 answer, last_heard = self._read(response), time.monotonic()
                 if response.status_code == 200:
                     return answer
-                if response.status_code not in (429, 503) or not patient:
-                    raise (SwarmStopped if answer.get("code") == "stopped" else RuntimeError)(answer["detail"])
-                if answer.get("code") == "offline" and self._job is not None:  # the server was restarted
-                    self._ask("start_engine", job=self._job)
-                elif answer.get("code") == "offline":
-                    self._say(answer["detail"])
-            if not threading.main_thread().is_alive() and time.monotonic() - last_heard > _PATIENCE_S[False]:
+                self._handle_refusal(answer, can_retry=retry and response.status_code in (429, 503))
+            if not threading.main_thread().is_alive() and time.monotonic() - last_heard > _CONNECT_WAIT_S:
                 raise SwarmStopped("The program is ending, and the server does not answer.")
             time.sleep(_POLL_S)
+
+    def _handle_refusal(self, answer: dict[str, Any], can_retry: bool) -> None:
+        if not can_retry:
+            kind = SwarmStopped if answer.get("code") == "stopped" else RuntimeError
+            raise kind(answer["detail"])
+        if answer.get("code") == "offline" and self._job is not None:  # the server was restarted
+            self._request("start_engine", job=self._job)
+        elif answer.get("code") == "offline":
+            self._warn_once(answer["detail"])
 
     def _read(self, response: httpx.Response) -> dict[str, Any]:
         with suppress(ValueError):
             if isinstance(answer := response.json(), dict) and (response.status_code == 200 or "detail" in answer):
                 self._reached, self._job = True, answer.get("job", self._job)
                 for notice in answer.get("notices", ()):
-                    self._say(notice)
+                    self._warn_once(notice)
                 return answer
         raise RuntimeError(
             f"{self.server_url} is not `agl serve`: it answered {response.status_code}, {response.text!r:.200}."
         )
 
-    def _say(self, notice: str) -> None:
-        if self._verbose and notice not in self._said:
-            self._said.add(notice)
+    def _warn_once(self, notice: str) -> None:
+        if self._verbose and notice not in self._warned:
+            self._warned.add(notice)
             logger.warning("%s", notice)
 
 
@@ -223,7 +225,7 @@ def _output_of(episode: Episode) -> WorkflowOutput:
         raise RewardError(f"The episode's result cannot be used: {error}") from None
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 

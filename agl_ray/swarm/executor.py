@@ -9,13 +9,14 @@ from typing import Any
 from agl_ray.swarm.records import COUNTED, SwarmStopped
 
 logger = logging.getLogger(__name__)
-_RETRY_S = (0.25, 15.0)  # the first wait, which doubles up to the second
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 15.0  # the pause before a retry doubles from one to the other
 
 
 class PeriodicDrainThreadPoolExecutor:
-    """With `auto_retry`, a job that raises is run again until it works, the swarm stops, or the program ends.
+    """A thread pool for episodes, which can wait for each batch of jobs before it starts the next.
 
-    One whose episode has been counted as a failure is not: that was the model's try.
+    With `auto_retry`, a job that raises is run again until it works, the swarm stops, or the program ends. It is not
+    run again if the server has counted its episode as the model's failure.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class PeriodicDrainThreadPoolExecutor:
         auto_retry: bool = True,
         block_first_run: bool = False,
     ) -> None:
-        self._workers, self._auto_retry, self._blocks = workers, auto_retry, block_first_run
+        self._workers, self._auto_retry, self._block_next = workers, auto_retry, block_first_run
         self._threads = ThreadPoolExecutor(max_parallel or workers, "episode")
         self._pending: list[Future[Any]] = []
         self._given_up = threading.Event()
@@ -38,8 +39,8 @@ class PeriodicDrainThreadPoolExecutor:
 
     def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
         future = self._threads.submit(self._run, fn, args, kwargs)
-        if self._blocks:
-            self._blocks = False
+        if self._block_next:
+            self._block_next = False
             wait([future])
         return future
 
@@ -65,7 +66,7 @@ class PeriodicDrainThreadPoolExecutor:
         self._threads.shutdown(wait, cancel_futures=not wait)
 
     def _run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        pause = _RETRY_S[0]
+        pause = _FIRST_PAUSE_S
         while True:
             try:
                 return fn(*args, **kwargs)
@@ -76,4 +77,4 @@ class PeriodicDrainThreadPoolExecutor:
                 logger.exception("A job failed, and will be run again." if again else "A job failed.")
                 if not again or self._given_up.wait(pause) or not threading.main_thread().is_alive():
                     raise
-                pause = min(2 * pause, _RETRY_S[1])
+                pause = min(2 * pause, _LONGEST_PAUSE_S)

@@ -1,4 +1,4 @@
-"""`AgentJetJob`: the training values that a client asks for."""
+"""`AgentJetJob`, and the tables that say how each key of AgentJet's YAML files is treated."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ _Count = Annotated[int, Field(ge=1)]
 
 
 class JobValues(BaseModel):
-    """All that a job can tell a server. None of it is code to import or a path to write to."""
+    """The values that a job can send to a server. None of them is code to import or a path to write to."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -48,7 +48,7 @@ class JobValues(BaseModel):
     ) = None
 
 
-# Each argument, with its key under `ajet` in a YAML file, and what it reads as while it is unset.
+# Each argument, with its key under `ajet` in a YAML file, and the attribute's value while it is unset.
 _ARGUMENTS: dict[str, tuple[str, Any]] = {
     "model": ("model.path", None),
     "algorithm": ("trainer_common.algorithm.adv_estimator", "grpo"),
@@ -79,7 +79,7 @@ _ARGUMENTS: dict[str, tuple[str, Any]] = {
 
 # The tables below hold the other keys under `ajet`. One that is in none of them is refused.
 
-# The server's key for each, and the value that matches that key's default.
+# Keys that only the server can set: the server's own key, and the value that matches its default.
 _SERVER_KEYS: dict[str, tuple[str, Any]] = {
     "rollout.temperature": ("sampler.temperature", 1),
     "rollout.val_kwargs.temperature": ("sampler.val_temperature", None),
@@ -97,7 +97,7 @@ _SERVER_KEYS: dict[str, tuple[str, Any]] = {
     "trainer_common.test_freq": ("train.val_every", 10),
 }
 
-# The values that ask for what every server does.
+# Keys for which agl-ray has only one behaviour, with the values that mean it.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "rollout.top_p": (1,),
     "rollout.top_k": (-1, 0),
@@ -116,7 +116,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "trainer_common.optim.lr_warmup_steps_ratio": (0,),
 }
 
-# Machinery and logs, and what a swarm's clients do for themselves: reading tasks, running them and judging them.
+# Keys that are ignored: infrastructure, logging, and the reading, running and judging of tasks, which clients do.
 _WITHOUT_EFFECT = (
     "rollout.user_workflow", "task_reader.*", "task_judge.*", "task_runner.*", "debug.*", "*interchange_server*",
     "*parallel_size", "*_offload", "rollout.name", "rollout.n_vllm_engine", "rollout.max_num_seqs",
@@ -127,7 +127,10 @@ _WITHOUT_EFFECT = (
 
 
 class AgentJetJob:
-    """Arguments override the YAML file. Each is readable as an attribute; the server fills in those that are unset."""
+    """The training values that a client asks for. Arguments override the YAML file.
+
+    Each value is readable as an attribute. The server chooses those that are unset.
+    """
 
     def __init__(self, base_yaml_config: str | os.PathLike[str] | None = None, **arguments: Any) -> None:
         vars(self).update(base_yaml_config=base_yaml_config, _given={})
@@ -173,7 +176,7 @@ class AgentJetJob:
 
 
 def _check_other_keys(given: dict[str, Any]) -> list[str]:
-    """Returns those that are ignored."""
+    """Raises for the keys that cannot be honoured, and returns the keys that are ignored."""
     ignored, problems = [], []
     for key, value in given.items():
         if value is None:
@@ -203,7 +206,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(
             f"base_yaml_config: {path} has no keys under `ajet:`. Give agl-ray's own config to `agl serve`."
         )
-    # Hydra's own two only say where AgentJet's defaults are. Any other would be handed to its trainer.
+    # `hydra` and `defaults` only locate AgentJet's defaults. AgentJet would hand any other section to its trainer.
     if others := [str(name) for name in whole if name not in ("ajet", "hydra", "defaults")]:
         raise InputError(
             f"base_yaml_config: {', '.join(others)} in {path} cannot be honoured: only the keys under `ajet:` are "

@@ -17,22 +17,28 @@ from agl_ray.types.tasks import encode_task
 
 @dataclass
 class JsonlTrainingFp:
+    """The path of one task file."""
+
     file_path: str | os.PathLike[str] = ""
 
 
 @dataclass
 class JsonlDatasetFile:
+    """The files of training tasks and of validation tasks."""
+
     training: JsonlTrainingFp = field(default_factory=JsonlTrainingFp)
     validation: JsonlTrainingFp = field(default_factory=JsonlTrainingFp)
 
 
 @dataclass
 class AjetTaskReader:
+    """The config of a `RouterTaskReader`."""
+
     jsonl_dataset_file: JsonlDatasetFile = field(default_factory=JsonlDatasetFile)
 
 
 class RouterTaskReader:
-    """A line is a `Task`, whose other fields go into `metadata`, or a string, which is its `main_query`."""
+    """Reads tasks. A line is a `Task`, with unknown fields in its `metadata`, or a string: its `main_query`."""
 
     def __init__(self, reader_type: str, reader_config: AjetTaskReader) -> None:
         if reader_type != "jsonl_dataset_file":
@@ -45,7 +51,7 @@ class RouterTaskReader:
         return _read(Path(self._files.training.file_path))
 
     def get_validation_tasks(self) -> list[Task]:
-        """Empty if no file is named."""
+        """Returns an empty list if no validation file is named."""
         return _read(Path(self._files.validation.file_path)) if self._files.validation.file_path else []
 
     def generate_training_tasks(self) -> Iterator[Task]:

@@ -1,4 +1,4 @@
-"""What a client and the server say to each other."""
+"""The records that a swarm's clients and its server exchange."""
 
 from typing import Annotated, Any
 
@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from agl_ray.traces.rewards import MAX_REWARD
 
 DEFAULT_PORT = 10086
-LONGEST_WAIT_S = 20.0  # of one request for a free slot
-COUNTED = "The swarm has counted this episode as a failure."  # a note on its error
+LONGEST_WAIT_S = 20.0  # how long the server holds one request for a free slot
+COUNTED = "The swarm has counted this episode as a failure."  # a note that is added to the agent's error
 
 
 class Task(BaseModel):
-    """Episodes with the same `task_id` are compared. Without one, those of equal tasks are."""
+    """A client's task. Episodes form a group if they have the same `task_id`, or, without one, equal tasks."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -24,7 +24,7 @@ class Task(BaseModel):
 
 
 class WorkflowOutput(BaseModel):
-    """The numbers in `log_metrics` are averaged into the step's metrics. The rest is kept with the rollout."""
+    """An episode's result. Numbers in `log_metrics` are averaged into the step's metrics; the rest is only stored."""
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True)
 
@@ -35,7 +35,7 @@ class WorkflowOutput(BaseModel):
 
 
 class OpenaiBaseUrlAndApiKey(BaseModel):
-    """Anthropic's client takes the same two."""
+    """The endpoint for one episode's model calls. Anthropic's client takes the same URL and key."""
 
     base_url: str
     api_key: str = Field(repr=False)

@@ -5,7 +5,7 @@ from agl_ray.tracer.base import OtelTracer
 
 
 class AgentOpsTracer(OtelTracer):
-    """Also records the chat calls of the `openai` client. It uses no AgentOps package or account."""
+    """An `OtelTracer` that also records the `openai` client's chat calls. It needs no AgentOps package or account."""
 
     def __init__(self, *, agentops_managed: bool = True, instrument_managed: bool = True, daemon: bool = True) -> None:
         self.keeps_client_calls = instrument_managed

@@ -10,7 +10,7 @@ from agl_ray.types import Span
 
 
 class Tracer:
-    """Keeps what the emitters emit."""
+    """The base class of tracers. It collects the spans that an agent makes with the `emit_*` functions."""
 
     stores_spans = True
     keeps_user_spans = False
@@ -20,7 +20,7 @@ class Tracer:
     _last: Trace | None = None
 
     def init(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        """Called when the runner gets its agent."""
 
     def init_worker(self, worker_id: int | str, store: SpanSink | None = None) -> None:
         self.worker_id, self._store = worker_id, store
@@ -30,14 +30,14 @@ class Tracer:
         self.worker_id = self._store = None
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        """Called when the runner is torn down."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_store", "_last")}
 
     @contextmanager
     def lifespan(self, store: SpanSink | None = None) -> Iterator[None]:
-        """For use without a runner."""
+        """Sets the tracer up and tears it down, for use without a runner."""
         self.init()
         self.init_worker(0, store)
         try:
@@ -63,9 +63,8 @@ class Tracer:
         store = store or self._store
         if rollout_id and store is None:
             raise ValueError("There is no store for this attempt's spans. Pass one here, or to lifespan.")
-        self._last = Trace(
-            self, store if rollout_id and self.stores_spans else None, rollout_id or "", attempt_id or ""
-        )
+        sink = store if rollout_id and self.stores_spans else None
+        self._last = Trace(self, sink, rollout_id or "", attempt_id or "")
         with self._last.activate():
             yield get_tracer("agl_ray")  # not by `name`: the SDK keeps a tracer for each, for ever
 
@@ -80,21 +79,21 @@ class Tracer:
 
 
 class DummyTracer(Tracer):
-    """Keeps nothing. A reward that the agent returns is still stored."""
+    """A tracer that keeps no spans. A reward that the agent returns is still stored."""
 
     stores_spans = False
 
 
 class OtelTracer(Tracer):
-    """Also keeps the spans that the agent makes with OpenTelemetry. Model calls are left to a proxy."""
+    """A tracer that also keeps the agent's own OpenTelemetry spans. It leaves model calls to a proxy."""
 
     keeps_user_spans = True
 
     def init_worker(self, worker_id: int | str, store: SpanSink | None = None) -> None:
-        from agl_ray.tracer.sdk import follow_user_spans
+        from agl_ray.tracer.sdk import collect_user_spans
 
         super().init_worker(worker_id, store)
-        follow_user_spans()
+        collect_user_spans()
 
     def get_langchain_handler(self, tags: list[str] | None = None) -> Any:
         """A LangChain callback that names each chain and graph node, for `agent_match`."""

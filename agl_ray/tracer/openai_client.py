@@ -1,4 +1,8 @@
-"""Records the chat calls of the `openai` client, and so of the frameworks that are built on it."""
+"""Records the chat calls of the `openai` client, and so of the frameworks that are built on it.
+
+The SDK has no public hook for this. All our use of its private names is in this file, under the version cap in
+pyproject.toml. tests/compat/test_private_openai.py fails when one of them changes.
+"""
 
 import functools
 import warnings
@@ -10,11 +14,11 @@ from openai._base_client import AsyncAPIClient, SyncAPIClient
 from openai._legacy_response import LegacyAPIResponse
 from opentelemetry.trace import StatusCode
 
-from agl_ray.tracer.active import Trace, current_trace, is_lost
+from agl_ray.tracer.active import Trace, current_trace, is_ambiguous_thread
 from agl_ray.tracer.sdk import start_span
 from agl_ray.traces import chat_spans
 
-_LOST = (
+_NOT_RECORDED = (
     "A model call is not recorded: its thread could belong to more than one rollout. "
     "Use asyncio.to_thread, or run it in contextvars.copy_context()."
 )
@@ -23,30 +27,31 @@ _LOST = (
 @functools.cache
 def instrument_openai() -> None:
     """Wraps the one method that `create`, `parse`, `stream` and `with_raw_response` all go through."""
-    plain, plain_async = SyncAPIClient.request, AsyncAPIClient.request
+    original, original_async = SyncAPIClient.request, AsyncAPIClient.request
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def request(client: Any, cast_to: Any, options: Any, **more: Any) -> Any:
         if not (trace := _trace_for(client, options)):
-            return plain(client, cast_to, options, **more)
+            return original(client, cast_to, options, **more)
         with _Call(trace, client, options) as call:
-            return call.watch(plain(client, cast_to, options, **more))
+            return call.watch(original(client, cast_to, options, **more))
 
-    @functools.wraps(plain_async)
+    @functools.wraps(original_async)
     async def request_async(client: Any, cast_to: Any, options: Any, **more: Any) -> Any:
         if not (trace := _trace_for(client, options)):
-            return await plain_async(client, cast_to, options, **more)
+            return await original_async(client, cast_to, options, **more)
         with _Call(trace, client, options) as call:
-            return call.watch(await plain_async(client, cast_to, options, **more))
+            return call.watch(await original_async(client, cast_to, options, **more))
 
     SyncAPIClient.request, AsyncAPIClient.request = request, request_async  # type: ignore[method-assign,assignment]
 
 
 def _trace_for(client: Any, options: Any) -> Trace | None:
-    chat = options.url.endswith("/chat/completions") and isinstance(options.json_data, Mapping)
-    trace = current_trace() if chat else None
-    if chat and not trace and "/attempt/" not in str(client.base_url) and is_lost():
-        warnings.warn(_LOST, stacklevel=1)
+    if not (options.url.endswith("/chat/completions") and isinstance(options.json_data, Mapping)):
+        return None
+    trace = current_trace()
+    if not trace and "/attempt/" not in str(client.base_url) and is_ambiguous_thread():
+        warnings.warn(_NOT_RECORDED, stacklevel=1)
     return trace if trace and trace.tracer.keeps_client_calls else None
 
 
@@ -56,7 +61,7 @@ class _Call:
         self._response: dict[str, Any] = {}
         try:
             attributes = chat_spans.request_attributes({**options.json_data, **(options.extra_json or {})})
-        except (TypeError, AttributeError) as error:  # malformed, which is for the server to say
+        except (TypeError, AttributeError) as error:  # the server will report what is malformed
             attributes = {"agl.unreadable_request": repr(error)}
         self._span = span = start_span(chat_spans.CLIENT_CALL, attributes)
         self._through_proxy = f"/attempt/{trace.attempt_id}/" in str(client.base_url)
@@ -85,7 +90,7 @@ class _Call:
             is_async = isinstance(result, AsyncAPIResponse)
             vars(result)["parse"] = parse_async if is_async else lambda **options: self.watch(parse(**options))
             return result
-        parsed = result.parse() if isinstance(result, LegacyAPIResponse) else result  # it keeps what it has parsed
+        parsed = result.parse() if isinstance(result, LegacyAPIResponse) else result  # it caches the parsed body
         if isinstance(parsed, Stream):
             parsed._iterator = self._follow(parsed._iterator)
         elif isinstance(parsed, AsyncStream):
@@ -119,8 +124,8 @@ class _Call:
         self._span.set_attributes(chat_spans.response_attributes(self._response))
         self._span.set_status(StatusCode.OK)
         self._span.end()
-        proxy_has_it = self._through_proxy and self._response.get(chat_spans.RECORDED)
-        self._trace.record(self._span, store=not proxy_has_it)
+        stored_by_proxy = self._through_proxy and self._response.get(chat_spans.RECORDED)
+        self._trace.record(self._span, store=not stored_by_proxy)
 
 
 def _accumulate(response: dict[str, Any], chunk: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from agl_ray.tracer.origin import inside
 from agl_ray.types import Attributes
 
 logger = logging.getLogger(__name__)
-_followed: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+_connected_providers: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
@@ -29,14 +29,14 @@ def _new_provider() -> TracerProvider:
 
 @functools.cache
 def _own_tracer() -> otel.Tracer:
-    """Apart from the user's provider, whose sampler or limits must not lose a reward."""
+    """Our tracer has a provider of its own, since the user's sampler or limits could drop a reward."""
     provider = _new_provider()
     provider._disabled = False  # whatever OTEL_SDK_DISABLED says
     return provider.get_tracer("agl_ray")
 
 
 def start_span(name: str, attributes: Attributes, start_time: int | None = None, context: Any = None) -> Any:
-    """A child of the current span. The caller ends it and hands it to a trace."""
+    """Starts a child of the current span. The caller ends it and hands it to a trace."""
     return _own_tracer().start_span(name, context, attributes=attributes, start_time=start_time)
 
 
@@ -68,22 +68,22 @@ class _UserSpans(SpanProcessor):
         trace = (span.parent and self._traces.get(span.parent.span_id)) or current_trace()
         if trace and trace.tracer.keeps_user_spans:
             self._traces[span.context.span_id] = trace
-            trace.count_foreign_span(1)
+            trace.count_external_span(1)
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context and (trace := self._traces.pop(span.context.span_id, None)):
-            trace.count_foreign_span(-1)
+            trace.count_external_span(-1)
             trace.record(span)
 
 
-def follow_user_spans() -> None:
-    """Joins the process's tracer provider, or sets one."""
+def collect_user_spans() -> None:
+    """Sends the spans of the process's tracer provider to their traces. Sets a provider if there is none."""
     with _lock:
         if isinstance(otel.get_tracer_provider(), otel.ProxyTracerProvider):
             otel.set_tracer_provider(_new_provider())
         provider = otel.get_tracer_provider()
         if not isinstance(provider, TracerProvider):
             logger.warning("Your own spans are not kept: %s is not the SDK's provider.", type(provider).__name__)
-        elif provider not in _followed:
-            _followed.add(provider)
+        elif provider not in _connected_providers:
+            _connected_providers.add(provider)
             provider.add_span_processor(_UserSpans())

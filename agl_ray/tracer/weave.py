@@ -1,4 +1,4 @@
-"""There is no Weave tracer. This says so to a program that imports one."""
+"""A placeholder, so that a program which uses Agent Lightning's Weave tracer gets a clear error."""
 
 from typing import Any, NoReturn
 

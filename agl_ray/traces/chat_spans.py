@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agl_ray.traces import chat_spans
 from agl_ray.types import Attributes, Span, SpanCoreFields
 from agl_ray.types.attributes import as_attributes, filter_and_unflatten_attributes
 from agl_ray.types.calls import CallRecord
@@ -14,9 +13,9 @@ from agl_ray.types.calls import CallRecord
 CLIENT_CALL = "openai.chat.completion"
 PROXY_CALL = "litellm_request"  # the name of a call that only the proxy saw
 FROM_PROXY = "agl.proxy"
-AS_POLICY = "agl.policy"  # of a call to a hosted model that is scored in place of the policy
-RECORDED = "agl_recorded"  # in a reply: the proxy has stored the call
-SPAN_HEADER = "x-agl-span"  # the tracer's span of a request, for the proxy to stand in for
+AS_POLICY = "agl.policy"  # marks a call to a hosted model that is evaluated in place of the policy
+RECORDED = "agl_recorded"  # a field of a reply, which says that the proxy has stored the call
+SPAN_HEADER = "x-agl-span"  # the ids of the tracer's span of a request, which the proxy's span takes over
 _IDENTITY = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{16})?")
 _SETTINGS = ("model", "temperature", "top_p", "max_tokens", "max_completion_tokens", "seed", "stop", "stream")
 
@@ -36,14 +35,15 @@ def span_identity(header: str | None) -> tuple[str, str, str | None] | None:
 
 
 def request_attributes(body: Mapping[str, Any]) -> Attributes:
-    settings = {name: body[name] for name in _SETTINGS if body.get(name) is not None}
     functions = [
         tool["function"] | {"parameters": json.dumps(tool["function"].get("parameters", {}))}
         for tool in body.get("tools") or ()
         if isinstance(tool.get("function"), dict)
     ]
     prompt = [_flat_message(message) for message in body.get("messages") or ()]
-    return as_attributes({"gen_ai.prompt": prompt, "gen_ai.request": settings | {"functions": functions}})
+    return as_attributes(
+        {"gen_ai.prompt": prompt, "gen_ai.request": _pick(body, *_SETTINGS) | {"functions": functions}}
+    )
 
 
 def response_attributes(response: Mapping[str, Any]) -> Attributes:
@@ -52,20 +52,20 @@ def response_attributes(response: Mapping[str, Any]) -> Attributes:
     logprobs = (first.get("logprobs") or {}).get("content")
     found = {
         "gen_ai.completion": [
-            _flat_message(choice["message"]) | _present({"finish_reason": choice.get("finish_reason")})
+            _flat_message(choice["message"]) | _pick(choice, "finish_reason")
             for choice in choices
             if choice.get("message")
         ],
-        "gen_ai.response": _present({name: response.get(name) for name in ("id", "model")}),
-        "gen_ai.usage": _present({name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}),
+        "gen_ai.response": _pick(response, "id", "model"),
+        "gen_ai.usage": _pick(usage, "prompt_tokens", "completion_tokens"),
         "prompt_token_ids": response.get("prompt_token_ids"),
         # vLLM's own field, where LiteLLM moves it, and where a patched vLLM has it.
         "response_token_ids": first.get("token_ids")
         or (first.get("provider_specific_fields") or {}).get("token_ids")
         or (response.get("response_token_ids") or [None])[0],
-        "logprobs.content": logprobs and json.dumps(logprobs),
+        "logprobs.content": json.dumps(logprobs) if logprobs else logprobs,
     }
-    return as_attributes(_present(found))
+    return as_attributes(_pick(found))
 
 
 def read_messages(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
@@ -77,33 +77,30 @@ def read_messages(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
             message["content"] = json.loads(flat["content"])
         if calls := flat.get("tool_calls"):
             message["tool_calls"] = [
-                {
-                    "id": call.get("id"),
-                    "type": "function",
-                    "function": {key: call.get(key) for key in ("name", "arguments")},
-                }
+                {"id": call.get("id"), "type": "function", "function": {k: call.get(k) for k in ("name", "arguments")}}
                 for call in calls
             ]
-        messages.append(message | _present({name: flat.get(name) for name in ("name", "tool_call_id")}))
+        messages.append(message | _pick(flat, "name", "tool_call_id"))
     return messages
 
 
 def _flat_message(message: Mapping[str, Any]) -> dict[str, Any]:
-    flat = _present({name: message.get(name) for name in ("role", "content", "name", "tool_call_id")})
+    flat = _pick(message, "role", "content", "name", "tool_call_id")
     if not isinstance(flat.get("content", ""), str):
         flat |= {"content": json.dumps(flat["content"], default=str), "has_parts": True}
-    calls = message.get("tool_calls") or ()
-    return flat | {"tool_calls": [_present({"id": call.get("id"), **(call.get("function") or {})}) for call in calls]}
+    calls = [{"id": call.get("id"), **(call.get("function") or {})} for call in message.get("tool_calls") or ()]
+    return flat | {"tool_calls": [_pick(call) for call in calls]}
 
 
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _pick(fields: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """The named fields, or else all of them, without those that are missing or None."""
+    return {name: fields[name] for name in names or fields if fields.get(name) is not None}
 
 
 def bare_span(
     rollout_id: str, attempt_id: str, sequence_id: int, start_time: float, end_time: float, traced_as: str | None
 ) -> Span:
-    """A call's place in the trace, without its content. It stands in for the tracer's span of the same call."""
+    """A call's span without its content. It takes the ids of the tracer's span of that call, if there is one."""
     digest = hashlib.sha256(f"{rollout_id}/{attempt_id}/{sequence_id}".encode()).hexdigest()
     identity = span_identity(traced_as)
     trace_id, span_id, parent_id = identity or (digest[:32], digest[32:48], None)
@@ -125,12 +122,9 @@ def as_span(rollout_id: str, attempt_id: str, record: CallRecord) -> Span:
     call = record.call
     span = bare_span(rollout_id, attempt_id, record.sequence_id, record.start_time, record.end_time, record.traced_as)
     tools = [tool.as_openai() for tool in record.tools]
-    span.attributes |= chat_spans.request_attributes(
-        {"messages": record.messages, "tools": tools, "temperature": call.temperature}
-    )
-    span.attributes |= chat_spans.response_attributes(
-        {"choices": [{"message": record.answer, "finish_reason": call.finish_reason}]}
-    )
+    request = {"messages": record.messages, "tools": tools, "temperature": call.temperature}
+    response = {"choices": [{"message": record.answer, "finish_reason": call.finish_reason}]}
+    span.attributes |= request_attributes(request) | response_attributes(response)
     span.attributes |= as_attributes(
         {
             "prompt_token_ids": call.prompt_ids.tolist(),

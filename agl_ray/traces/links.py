@@ -12,6 +12,8 @@ LINK, TAG = "agentlightning.link", "agentlightning.tag"
 
 
 class LinkMatch(BaseModel):
+    """One condition of a link: the linked span has this value under this attribute key."""
+
     key_match: str
     value_match: str
 
@@ -26,16 +28,16 @@ def extract_tags_from_attributes(attributes: Mapping[str, Any]) -> list[str]:
 
 def make_link_attributes(links: Mapping[str, str]) -> dict[str, Any]:
     """Ties a span to those that have all these attributes. `trace_id` and `span_id` count as attributes."""
-    return flatten_attributes({LINK: [dict(LinkMatch(key_match=key, value_match=links[key])) for key in links]})
+    return flatten_attributes({LINK: [dict(LinkMatch(key_match=k, value_match=v)) for k, v in links.items()]})
 
 
 def extract_links_from_attributes(attributes: Mapping[str, Any]) -> list[LinkMatch]:
     return [LinkMatch(**link) for link in filter_and_unflatten_attributes(attributes, LINK)]
 
 
-def query_linked_spans(spans: Sequence[Span], links: Sequence[LinkMatch]) -> list[Span]:
-    def is_linked(span: Span) -> bool:
-        fields = span.attributes | {"trace_id": span.trace_id, "span_id": span.span_id}
-        return all(fields.get(link.key_match) == link.value_match for link in links)
+def linkable_fields(span: Span) -> dict[str, Any]:
+    return span.attributes | {"trace_id": span.trace_id, "span_id": span.span_id}
 
-    return list(filter(is_linked, spans))
+
+def query_linked_spans(spans: Sequence[Span], links: Sequence[LinkMatch]) -> list[Span]:
+    return [span for span in spans if all(linkable_fields(span).get(x.key_match) == x.value_match for x in links)]

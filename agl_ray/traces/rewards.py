@@ -14,12 +14,14 @@ from agl_ray.types.errors import RewardError
 S = TypeVar("S", bound=SpanCoreFields)
 OBSERVATION, RESPONSE_ID = "agl.observation", "gen_ai.response.id"
 MAX_REWARD = 1e100  # far beyond any use, and small enough that sums and squares stay finite
-REWARD = "agentlightning.reward"  # a reward's attributes, and the name of an operation that is a judge
+REWARD = "agentlightning.reward"  # the prefix of a reward's attributes, and the name of a judge's operation
 ANNOTATION = "agentlightning.annotation"
 TIPS = "agl.tips"
 
 
 class RewardPart(BaseModel):
+    """One named value of a reward. The first part is the primary one, which is trained on."""
+
     name: str
     value: float
 
@@ -56,7 +58,7 @@ def _finite_number(value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise RewardError(f"A reward must be a number, not {type(value).__name__}: {value!r:.200}")
     number: Any = value
-    if not -MAX_REWARD <= number <= MAX_REWARD:  # true of NaN too
+    if not -MAX_REWARD <= number <= MAX_REWARD:  # NaN is refused here too
         raise RewardError(f"A reward must be a finite number within ±{MAX_REWARD}, not {value}.")
     return float(value)
 

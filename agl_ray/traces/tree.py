@@ -1,4 +1,4 @@
-"""What encloses what in an attempt, and which call each reward belongs to."""
+"""The tree of an attempt's spans, and the matching of rewards to the calls before them."""
 
 import bisect
 import re
@@ -18,30 +18,33 @@ OPERATION_NAME, OPERATION_INPUT, OPERATION_OUTPUT = f"{OPERATION}.name", f"{OPER
 
 
 class SpanTree:
+    """Finds the spans round a call, which say which agent made it and whether it is a judge's."""
+
     def __init__(self, spans: Sequence[Span], *, repair: bool = True) -> None:
-        """`repair` puts a span at the top under the tightest one that encloses it in time."""
+        """With `repair`, a top-level span becomes the child of the shortest span that encloses it in time."""
         by_id = {span.span_id: span for span in spans}
         self._parents = {span.span_id: by_id.get(span.parent_id or "") for span in spans}
         if not repair:
             return
         roots = [span for span in spans if self.parent(span) is None]
-        loose = roots if len(roots) != 1 else [span for span in spans if self.parent(span) is roots[0]]
-        holders = sorted((span for span in spans if _duration(span) > 0 and not is_call(span)), key=_duration)
-        for span in loose:
-            for holder in holders:
-                if _encloses(holder, span) and all(above is not span for above in self.ancestors(holder)):
-                    self._parents[span.span_id] = holder
+        top_level = roots if len(roots) != 1 else [span for span in spans if self.parent(span) is roots[0]]
+        candidates = sorted((span for span in spans if _duration(span) > 0 and not is_call(span)), key=_duration)
+        for span in top_level:
+            for candidate in candidates:
+                if _encloses(candidate, span) and all(above is not span for above in self.ancestors(candidate)):
+                    self._parents[span.span_id] = candidate
                     break
 
     def parent(self, span: Span) -> Span | None:
         return self._parents[span.span_id]
 
     def ancestors(self, span: Span) -> Iterator[Span]:
-        """Nearest first."""
+        """The spans that enclose `span`, nearest first."""
         seen = {span.span_id}
         while (above := self.parent(span)) and above.span_id not in seen:
             seen.add(above.span_id)
-            yield (span := above)
+            span = above
+            yield span
 
     def matching_agent(self, call: Span, pattern: str | None) -> str | None:
         """The name of the nearest enclosing agent, or None if `pattern` is not found in it."""
@@ -60,9 +63,9 @@ class SpanTree:
 
 
 def rewards_in_time(calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = ()) -> list[float | None]:
-    """Each reward goes to the latest of `calls` that ended before it.
+    """The reward of each call. A reward goes to the latest of `calls` that ended before it.
 
-    It replaces one that the call has, unless a call of `others`, which are other agents', came between them.
+    It replaces the call's earlier reward, unless another agent's call (one of `others`) came between them.
     """
     return _attach(calls, spans, others, lambda call: call.end_time or 0, lambda span: span.start_time or 0)
 
@@ -70,7 +73,7 @@ def rewards_in_time(calls: Sequence[Span], spans: Sequence[Span], others: Sequen
 def rewards_in_sequence(
     calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = ()
 ) -> list[float | None]:
-    """The same by sequence id, which holds when the clocks of proxy and agent differ."""
+    """Like `rewards_in_time`, but by sequence id, which is right even if the clocks of proxy and agent differ."""
     return _attach(calls, spans, others, attrgetter("sequence_id"), attrgetter("sequence_id"))
 
 
@@ -79,13 +82,14 @@ def _attach(
     spans: Sequence[Span],
     others: Sequence[Span],
     end: Callable[[Span], float],
-    moment: Callable[[Span], float],
+    start: Callable[[Span], float],
 ) -> list[float | None]:
     rewards: dict[int, float] = {}
-    own, everyones = sorted(calls, key=end), sorted([*calls, *others], key=end)
-    for span in sorted(spans, key=moment):
-        if (value := get_reward_value(span)) is not None and (ended := bisect.bisect_right(own, moment(span), key=end)):
-            call, latest = own[ended - 1], everyones[bisect.bisect_right(everyones, moment(span), key=end) - 1]
+    own, all_calls = sorted(calls, key=end), sorted([*calls, *others], key=end)
+    for span in sorted(spans, key=start):
+        value, ended = get_reward_value(span), bisect.bisect_right(own, start(span), key=end)
+        if value is not None and ended:
+            call, latest = own[ended - 1], all_calls[bisect.bisect_right(all_calls, start(span), key=end) - 1]
             if call is latest or id(call) not in rewards:
                 rewards[id(call)] = value
     return [rewards.get(id(call)) for call in calls]

@@ -9,7 +9,7 @@ Attributes = dict[str, Scalar | list[Scalar]]
 
 
 def flatten_attributes(nested: Any, *, expand_leaf_lists: bool = False) -> dict[str, Any]:
-    """`{"a": {"b": [{"c": 1}]}}` becomes `{"a.b.0.c": 1}`. A list of like scalars stays whole, unless expanded."""
+    """`{"a": {"b": [{"c": 1}]}}` becomes `{"a.b.0.c": 1}`. Lists of one scalar type stay whole by default."""
     flat: dict[str, Any] = {}
 
     def put(path: tuple[str, ...], value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The errors that are ours. Their messages are written to be shown without a traceback."""
+"""The package's own errors. Their messages are written to be shown without a traceback."""
 
 
 class InputError(ValueError):

@@ -7,7 +7,7 @@ from agl_ray.types.spans import Span
 
 
 class Hook:
-    """Override any of these. An exception in one is logged, and the attempt goes on."""
+    """Callbacks round each attempt: override any of them. An exception in one is logged, and the attempt goes on."""
 
     async def on_rollout_start(self, *, agent: Any, runner: Any, rollout: AttemptedRollout) -> None:
         """Before the trace opens."""
@@ -23,6 +23,6 @@ class Hook:
 
 
 class ExecutionEvent(Protocol):
-    """An event of `threading`, `multiprocessing` or `asyncio` qualifies."""
+    """The signal that stops a runner: an event of `threading`, `multiprocessing` or `asyncio`."""
 
     def is_set(self) -> bool: ...

@@ -11,7 +11,7 @@ _ENDPOINT = re.compile(r"(?P<root>.*?)(/rollout/[^/]+/attempt/[^/]+)?(?P<v1>/v1)
 
 
 class Resource(BaseModel):
-    """What an algorithm hands to agents."""
+    """The base class of the things that an algorithm hands to agents."""
 
 
 class LLM(Resource):
@@ -46,6 +46,8 @@ class ProxyLLM(LLM):
 
 
 class PromptTemplate(Resource):
+    """A prompt with placeholders, which an algorithm such as APO improves."""
+
     resource_type: Literal["prompt_template"] = "prompt_template"
     template: str
     engine: Literal["f-string", "jinja", "poml"]
@@ -61,6 +63,8 @@ NamedResources = dict[str, ResourceUnion]
 
 
 class ResourcesUpdate(BaseModel):
+    """A stored set of named resources. A rollout refers to it by `resources_id`."""
+
     resources_id: str
     create_time: float
     update_time: float

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -24,7 +24,7 @@ class Dataset(Protocol[T_co]):
 
 
 class RolloutConfig(BaseModel):
-    """When an attempt is given up, and which endings earn another. `max_attempts` counts the first."""
+    """When an attempt is given up, and after which statuses it is retried. `max_attempts` includes the first."""
 
     timeout_seconds: float | None = None
     unresponsive_seconds: float | None = None
@@ -33,6 +33,8 @@ class RolloutConfig(BaseModel):
 
 
 class EnqueueRolloutRequest(BaseModel):
+    """One rollout to queue with `enqueue_many_rollouts`."""
+
     input: Any
     mode: RolloutMode | None = None
     resources_id: str | None = None
@@ -41,6 +43,8 @@ class EnqueueRolloutRequest(BaseModel):
 
 
 class Attempt(BaseModel):
+    """One try at a rollout. `sequence_id` counts the rollout's attempts from 1."""
+
     rollout_id: str
     attempt_id: str
     sequence_id: int
@@ -53,6 +57,8 @@ class Attempt(BaseModel):
 
 
 class Rollout(BaseModel):
+    """One run of the agent on one task, which may take several attempts."""
+
     rollout_id: str
     input: Any
     start_time: float
@@ -65,6 +71,8 @@ class Rollout(BaseModel):
 
 
 class AttemptedRollout(Rollout):
+    """A rollout with its current attempt, as runners and agents get it."""
+
     attempt: Attempt
 
 
@@ -72,6 +80,8 @@ AnyRollout = Annotated[AttemptedRollout | Rollout, Field(union_mode="left_to_rig
 
 
 class Worker(BaseModel):
+    """What the store knows about a runner: its state, its heartbeats and its current attempt."""
+
     worker_id: str
     status: WorkerStatus = "unknown"
     heartbeat_stats: dict[str, Any] | None = None
@@ -84,7 +94,7 @@ class Worker(BaseModel):
 
 
 @dataclass(frozen=True)
-class PaginatedResult(Sequence[T_co], Generic[T_co]):
+class PaginatedResult(Sequence[T_co]):
     """One page of a query. `total` counts the matches on all pages."""
 
     items: Sequence[T_co]

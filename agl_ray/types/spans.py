@@ -15,11 +15,15 @@ SEQUENCE_ID = "agentlightning.span_sequence_id"
 
 
 class TraceStatus(BaseModel):
+    """Whether the work of a span succeeded."""
+
     status_code: Literal["UNSET", "OK", "ERROR"] = "OK"
     description: str | None = None
 
 
 class SpanContext(BaseModel):
+    """The ids that identify a span, also to other processes."""
+
     trace_id: str
     span_id: str
     is_remote: bool = False
@@ -27,17 +31,23 @@ class SpanContext(BaseModel):
 
 
 class Event(BaseModel):
+    """Something that happened at one moment within a span, such as an exception."""
+
     name: str
     attributes: Attributes = Field(default_factory=dict)
     timestamp: float | None = None
 
 
 class Link(BaseModel):
+    """An OpenTelemetry link from one span to another."""
+
     context: SpanContext
     attributes: Attributes | None = None
 
 
 class OtelResource(BaseModel):
+    """Attributes of the process or service that made a span."""
+
     attributes: Attributes = Field(default_factory=dict)
     schema_url: str = ""
 
@@ -53,6 +63,8 @@ class SpanCoreFields(BaseModel):
 
 
 class Span(SpanCoreFields):
+    """A stored piece of an attempt, such as a model call or a reward. `sequence_id` orders a rollout's spans."""
+
     model_config = ConfigDict(extra="allow")
 
     rollout_id: str
@@ -115,7 +127,7 @@ class Span(SpanCoreFields):
     @classmethod
     def from_opentelemetry(cls, src: Any, rollout_id: str, attempt_id: str, sequence_id: int) -> "Span":
         """Converts a `ReadableSpan` of the OpenTelemetry SDK."""
-        context, parent = _context(src.context), src.parent and _context(src.parent)
+        context, parent = _context(src.context), _context(src.parent) if src.parent else None
         return cls(
             rollout_id=rollout_id,
             attempt_id=attempt_id,
@@ -125,24 +137,14 @@ class Span(SpanCoreFields):
             parent_id=parent.span_id if parent else None,
             name=src.name,
             status=TraceStatus(status_code=src.status.status_code.name, description=src.status.description),
-            attributes=sanitize_attributes(src.attributes),
-            events=[
-                Event(
-                    name=event.name, attributes=sanitize_attributes(event.attributes), timestamp=event.timestamp / 1e9
-                )
-                for event in src.events
-            ],
-            links=[
-                Link(context=_context(link.context), attributes=sanitize_attributes(link.attributes))
-                for link in src.links
-            ],
-            start_time=src.start_time and src.start_time / 1e9,
-            end_time=src.end_time and src.end_time / 1e9,
+            attributes=_attributes(src),
+            events=[Event(name=e.name, attributes=_attributes(e), timestamp=_seconds(e.timestamp)) for e in src.events],
+            links=[Link(context=_context(link.context), attributes=_attributes(link)) for link in src.links],
+            start_time=_seconds(src.start_time),
+            end_time=_seconds(src.end_time),
             context=context,
             parent=parent,
-            resource=OtelResource(
-                attributes=sanitize_attributes(src.resource.attributes), schema_url=src.resource.schema_url
-            ),
+            resource=OtelResource(attributes=_attributes(src.resource), schema_url=src.resource.schema_url),
         )
 
 
@@ -156,6 +158,14 @@ class Triplet(BaseModel):
     response: Any
     reward: float | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+def _attributes(owner: Any) -> Attributes:
+    return sanitize_attributes(owner.attributes)
+
+
+def _seconds(nanoseconds: int | None) -> float | None:
+    return None if nanoseconds is None else nanoseconds / 1e9
 
 
 def _context(context: Any) -> SpanContext:

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 import agl_ray as agl
 from agl_ray.contrib import EnvAgent
 from agl_ray.contrib.env_config import Captioner
-from agl_ray.contrib.prompts import History, Moment, nearest_action, read_action
+from agl_ray.contrib.prompts import History, HistoryEntry, nearest_action, read_action
 from agl_ray.litagent.imports import AgentName
 from agl_ray.types.calls import Reply
 from tests.support.models import END
@@ -71,7 +71,7 @@ def test_an_action_is_corrected_only_to_one_that_shares_a_word():
 
 
 def test_history_is_bounded_and_keeps_the_task():
-    moments = [Moment(f"room {n}", [], f"said {n}", f"did {n}") for n in range(4)]
+    moments = [HistoryEntry(f"room {n}", [], f"said {n}", f"did {n}") for n in range(4)]
     chat, single = (
         [
             message["content"]

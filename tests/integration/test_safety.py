@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import agl_ray as agl
 from agl_ray.cli.export import export_run
 from agl_ray.config import load_config
-from agl_ray.litagent.arguments import filled, refuse_task_as_code
+from agl_ray.litagent.arguments import fill_in, refuse_task_as_code
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.conversations import as_calls
 from agl_ray.model.chat.escaping import Escaper, after, unescaped
@@ -116,7 +116,7 @@ def test_any_task_arrives_whole_in_one_argument(command, text):
     refuse_task_as_code("agent", command)
     text = f"a{text}{{model}}"
     task = {"issue": text} if "claude" in command else text
-    arguments = filled(command, {"task": task, "model": "m", "base_url": ""})
+    arguments = fill_in(command, {"task": task, "model": "m", "base_url": ""})
     assert len(arguments) == len(command) and sum(text in each for each in arguments) == 1
 
 

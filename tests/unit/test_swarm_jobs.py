@@ -118,7 +118,7 @@ def test_the_executor_does_not_retry_once_the_swarm_has_stopped():
 
 
 def test_a_server_that_is_not_there_is_a_runtime_error(monkeypatch):
-    monkeypatch.setitem(client._PATIENCE_S, False, 0)
+    monkeypatch.setattr(client, "_CONNECT_WAIT_S", 0)
     absent = SwarmClient(f"http://127.0.0.1:{free_port()}")
     with pytest.raises(RuntimeError, match="agl serve"):
         absent.auto_sync_train_config_and_start_engine(AgentJetJob())
