@@ -67,7 +67,10 @@ def _arguments_of(agent: Any) -> str:
     if isinstance(body, functools.partial):
         return digest_of_arguments([body.args, body.keywords])
     if inspect.isfunction(body):
-        enclosed = inspect.getclosurevars(body).nonlocals.values()
+        enclosed = []
+        for cell in body.__closure__ or ():
+            with suppress(ValueError):  # the variable is not assigned yet
+                enclosed.append(cell.cell_contents)
         return digest_of_arguments([value for value in enclosed if isinstance(value, str | int | float)])
     return getattr(body, "_built_from", "")
 

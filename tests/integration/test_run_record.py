@@ -115,6 +115,17 @@ def test_what_an_agent_is_built_from_counts_and_its_state_does_not(make):
     assert source_of(used) == source_of(make(1)) != source_of(make(2))
 
 
+def test_an_agent_may_use_a_variable_that_is_assigned_later():
+    def before_assignment(penalty):
+        agent = agl.rollout(lambda task, llm: len(later) - penalty)
+        source = source_of(agent)
+        later = []
+        assert source_of(agent) == source
+        return source
+
+    assert before_assignment(1) != before_assignment(2)
+
+
 def test_a_callable_object_has_a_source_too():
     assert source_of(agl.rollout(Callable())).name == "Callable"
 
