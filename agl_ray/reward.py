@@ -1,19 +1,18 @@
-"""The reward functions, at the path that older programs import.
+"""The reward functions, at the path that Agent Lightning programs import them from.
 
-Importing it makes `agl_ray.reward` this module and no longer the decorator, so the module can be called as that.
+Importing this module rebinds `agl_ray.reward` from the decorator to the module, so the module is made callable.
 """
 
 import sys
 from types import ModuleType
 
-from agl_ray.emitter import (
-    emit_reward,
+from agl_ray.emitter import emit_reward, reward
+from agl_ray.traces.rewards import (
     find_final_reward,
     find_reward_spans,
     get_reward_value,
     get_rewards_from_span,
     is_reward_span,
-    reward,
 )
 
 __all__ = [
