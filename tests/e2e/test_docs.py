@@ -95,7 +95,7 @@ def test_every_command_and_snippet_is_well_formed(page, monkeypatch):
         ("README.md", 0, "hello", ["1"]),
         ("docs/agents.md", 0, "solve", [{"question": "Why?", "answer": "e"}]),
         ("docs/agents.md", 1, "Guesser", [7]),
-        ("docs/environments.md", 0, "agent", [{}]),
+        ("docs/agents.md", 5, "agent", [{}]),
     ],
 )
 async def test_the_agents_of_the_docs_train(fit, page, place, name, tasks):
@@ -107,7 +107,7 @@ async def test_the_agents_of_the_docs_train(fit, page, place, name, tasks):
 @pytest.mark.slow
 @pytest.mark.anyio
 async def test_the_algorithm_of_the_docs_trains(fit, tmp_path):
-    (file := tmp_path / "my_algorithm.py").write_text(blocks("docs/rewards.md", "python")[1])
+    (file := tmp_path / "my_algorithm.py").write_text(blocks("docs/algorithms.md", "python")[2])
     (step,) = await fit(
         agents.TwoTurns, f"algorithm.advantage={file}:later_is_better", f"algorithm.loss={file}:reinforce"
     )
@@ -123,7 +123,7 @@ def in_shell(script, folder):
 @pytest.mark.full
 def test_the_commands_of_the_readme_and_of_the_tour_run(tmp_path, tiny):
     """With a tiny model and one step. What serves until it is stopped has tests of its own."""
-    lines = "".join([*blocks("README.md", "sh"), *blocks("docs/explain.md", "sh")]).splitlines()
+    lines = "".join([*blocks("README.md", "sh"), *blocks("docs/monitoring.md", "sh")[:2]]).splitlines()
     commands = [line for line in lines if line.startswith("agl ") and not re.search("dashboard|--hosted", line)]
     commands.insert(1, f"sed -i 's|{SMOL}|{tiny()}|; s|steps: 8|steps: 1|' mine/config.yaml")
     shown = in_shell("\n".join(dict.fromkeys(commands)), tmp_path)
