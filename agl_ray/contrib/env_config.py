@@ -21,7 +21,7 @@ class Captioner(_Settings):
 
 
 class EnvConfig(_Settings):
-    """An `EnvAgent`'s `agent_config`. docs/environments.md explains each key."""
+    """An `EnvAgent`'s `agent_config`. docs/agents.md explains each key."""
 
     env_name: str | None = None
     captioner: Captioner = Captioner()

@@ -23,7 +23,7 @@ from agl_ray.store import (
     steps,
     workers,
 )
-from agl_ray.store.database import Database
+from agl_ray.store.database import UNSET as UNSET, Database
 from agl_ray.types import Rollout, Span
 
 P = ParamSpec("P")

@@ -14,11 +14,10 @@ from agl_ray.store import wire
 from agl_ray.store.base import LightningStore
 from agl_ray.types import Attributes, Event, Link, OtelResource, Span, SpanContext, TraceStatus
 from agl_ray.types.attributes import sanitize_attributes
+from agl_ray.types.spans import ATTEMPT_ID, ROLLOUT_ID, SEQUENCE_ID
 from agl_ray.utils.access import Refusal
 
 PROTOBUF = "application/x-protobuf"
-ROLLOUT_ID, ATTEMPT_ID = "agentlightning.rollout_id", "agentlightning.attempt_id"
-SEQUENCE_ID = "agentlightning.span_sequence_id"
 _STATUSES: dict[int, Any] = {1: "OK", 2: "ERROR"}
 
 

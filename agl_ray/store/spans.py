@@ -22,13 +22,13 @@ def add_span(db: Database, span: Span) -> Span | None:
     span = span.model_copy(update={"attempt_id": attempt.attempt_id})
     keys = span.model_dump(include={"rollout_id", "attempt_id", "span_id", "sequence_id"})
     row = keys | {"reward": get_reward_value(span), "span": span.model_dump()}
-    if not db.insert("spans", row, skip_duplicate=True):
-        return None
     db.run(
         "UPDATE rollouts SET last_sequence_id = max(last_sequence_id, ?) WHERE rollout_id = ?",
         span.sequence_id,
         span.rollout_id,
     )
+    if not db.insert("spans", row, skip_duplicate=True):
+        return None
     lifecycle.hear_from(db, attempt)
     return span
 

@@ -1,4 +1,4 @@
-"""Assigns each reward of an attempt to a call, or to the rollout as a whole. docs/rewards.md has the rules."""
+"""Assigns each reward of an attempt to a call, or to the rollout as a whole. docs/agents.md has the rules."""
 
 import bisect
 import hashlib

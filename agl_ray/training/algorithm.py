@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agl_ray.config import Config
-from agl_ray.training.backends.base import MemoryHandle, MemorySpec
+from agl_ray.training.backend import MemoryHandle, MemorySpec
 from agl_ray.training.rl.objective import USER_LOSS_ARGUMENTS, LossTerm, Objective, entropy_term, kl_term, policy_term
 from agl_ray.training.rl.updates import Update, plan_updates
 from agl_ray.training.spec import RunSpec

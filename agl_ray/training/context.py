@@ -8,7 +8,7 @@ from agl_ray.config import Config
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore, lifecycle
-from agl_ray.training.backends.base import Backend
+from agl_ray.training.backend import Backend
 from agl_ray.training.review import BatchReview
 from agl_ray.training.step import Step
 from agl_ray.types import Dataset, RolloutConfig, RolloutMode

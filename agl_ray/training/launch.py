@@ -20,7 +20,7 @@ from agl_ray.runs.view import FolderView
 from agl_ray.store import LightningStoreClient, LightningStoreServer
 from agl_ray.store.client_server import serving
 from agl_ray.training.algorithm import TrainingAlgorithm, check_user_functions
-from agl_ray.training.backends.base import Backend
+from agl_ray.training.backend import Backend
 from agl_ray.training.backends.local import LocalBackend
 from agl_ray.training.context import RunContext, batch_progress, queue_settings
 from agl_ray.training.loop import train

@@ -12,7 +12,7 @@ from agl_ray.llm_proxy.policy_endpoint import ProxySettings, read_model
 from agl_ray.runner.pool import WorkerSpec
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
-from agl_ray.training.backends.base import Backend, MemorySpec
+from agl_ray.training.backend import Backend, MemorySpec
 from agl_ray.training.rl.objective import Objective
 from agl_ray.training.sampler import EngineSettings
 from agl_ray.training.sources.swarm import SwarmState

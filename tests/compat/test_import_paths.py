@@ -36,7 +36,7 @@ PATHS = {
     "llm_proxy": "LLMProxy ModelConfig",
     "store": "LightningStore SqliteLightningStore InMemoryLightningStore LightningStoreThreaded LightningStoreServer "
     "LightningStoreClient",
-    "store.base": "LightningStore",
+    "store.base": "UNSET LightningStore",
     "store.memory": "InMemoryLightningStore",
     "store.client_server": "LightningStoreServer LightningStoreClient",
     "types": "Rollout AttemptedRollout EnqueueRolloutRequest RolloutConfig RolloutMode RolloutStatus RolloutRawResult "

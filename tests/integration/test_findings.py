@@ -230,6 +230,6 @@ def test_a_step_with_little_left_to_learn_does_not_starve_the_learner():
 
 
 def test_the_docs_list_every_finding():
-    listed = re.findall(r"^\| `(\w+)` ", (ROOT / "docs/explain.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)` ", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
     tested = {each[0] for each in BROKEN} | {"logprob_gap", "stale_drops", "flat_reward", "falling_reward"}
     assert set(listed) == tested

@@ -10,7 +10,7 @@ from agl_ray.litagent.imports import resolve_agent
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_resource
 from agl_ray.runner import LitAgentRunner
 from agl_ray.tracer import AgentOpsTracer
-from agl_ray.training.backends.base import memory_routes
+from agl_ray.training.backend import memory_routes
 from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.sampler import EngineSettings, start_replica

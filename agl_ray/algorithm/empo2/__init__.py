@@ -12,7 +12,7 @@ from typing import Any
 
 from agl_ray.algorithm.empo2.tips import TipsConfig, TipsQuery, tips_of
 from agl_ray.algorithm.grpo import GRPO
-from agl_ray.training.backends.base import MemoryHandle, MemorySpec
+from agl_ray.training.backend import MemoryHandle, MemorySpec
 from agl_ray.training.spec import RunSpec
 from agl_ray.training.step import Step
 from agl_ray.types import InputError

@@ -11,7 +11,7 @@ from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.config.schema import WorkersConfig
 from agl_ray.llm_proxy import LLMProxy
 from agl_ray.runs.folder import RunFolder
-from agl_ray.training.backends.base import Backend
+from agl_ray.training.backend import Backend
 from agl_ray.training.launch import ray_backend
 from agl_ray.training.rl.advantages import grpo_advantages
 from agl_ray.training.spec import RunSpec

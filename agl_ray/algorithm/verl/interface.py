@@ -15,7 +15,7 @@ from agl_ray.config.tasks import check_tasks
 from agl_ray.contrib import EnvAgentLightningTrainer, EnvAgentModeDaemon
 from agl_ray.llm_proxy.policy_endpoint import read_model
 from agl_ray.runs.folder import lasting_folder
-from agl_ray.training.backends.base import MemoryHandle, MemorySpec
+from agl_ray.training.backend import MemoryHandle, MemorySpec
 from agl_ray.training.launch import with_tasks_of_config
 from agl_ray.training.rl.objective import LossTerm
 from agl_ray.training.spec import RunSpec

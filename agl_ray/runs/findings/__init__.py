@@ -1,4 +1,4 @@
-"""Why a run is not learning. docs/explain.md lists the findings, with their thresholds."""
+"""Why a run is not learning. docs/monitoring.md lists the findings, with their thresholds."""
 
 from collections.abc import Callable
 

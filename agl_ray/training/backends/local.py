@@ -16,7 +16,7 @@ from agl_ray.runner.pool import RunnerBundle, WorkerPool
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore, LightningStoreClient
-from agl_ray.training.backends.base import MemoryHandle
+from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.sampler import Replica, start_replica
 from agl_ray.training.spec import RunSpec
 from agl_ray.types.calls import Ids, Reply, Sampling, Weights

@@ -18,7 +18,7 @@ from agl_ray.runner import LitAgentRunner
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
-from agl_ray.training.backends.base import MemoryHandle
+from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.backends.ray.components import Components, SentToActors
 from agl_ray.training.backends.ray.context import ActorContext
 from agl_ray.training.backends.ray.errors import as_run_error

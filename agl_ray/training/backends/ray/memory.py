@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.runs.folder import write_whole
-from agl_ray.training.backends.base import MEMORY_FILE, MemorySpec
+from agl_ray.training.backend import MEMORY_FILE, MemorySpec
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat, actor_named
 
 

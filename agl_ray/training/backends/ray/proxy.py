@@ -8,7 +8,7 @@ import ray
 from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
 from agl_ray.store import LightningStore
-from agl_ray.training.backends.base import MemorySpec, memory_routes
+from agl_ray.training.backend import MemorySpec, memory_routes
 from agl_ray.training.backends.ray.actor_process import serve_http
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.errors import as_run_error
