@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -94,7 +94,7 @@ class Worker(BaseModel):
 
 
 @dataclass(frozen=True)
-class PaginatedResult(Sequence[T_co]):
+class PaginatedResult(Sequence[T_co], Generic[T_co]):  # without Generic, pydantic leaves the items as dicts
     """One page of a query. `total` counts the matches on all pages."""
 
     items: Sequence[T_co]

@@ -25,6 +25,7 @@ class Rollout:
     versions: list = field(default_factory=list)  # of the latest attempt's calls
     reward: float | None = None
     id: str = ""
+    saw_restart: bool = False  # of the store, during its latest attempt
 
     @property
     def finished(self):
@@ -95,6 +96,7 @@ class StoreAndModel(RuleBasedStateMachine):
         taken, rollout = self.send("dequeue_rollout", f"worker {len(self.held)}"), self.queue.pop(0)
         assert taken.rollout_id == rollout.id
         rollout.status, rollout.attempts, rollout.versions = "preparing", rollout.attempts + 1, []
+        rollout.saw_restart = False
         self.held.append((rollout, rollout.attempts, taken.attempt.attempt_id))
 
     @precondition(lambda self: self.held)
@@ -120,6 +122,8 @@ class StoreAndModel(RuleBasedStateMachine):
         self.send("finish_attempt", rollout.id, attempt_id, "succeeded" if spans else "failed", last_spans=spans)
         if self.counts(rollout, number) and spans:
             rollout.status, rollout.reward = "succeeded", reward
+        elif self.counts(rollout, number) and rollout.versions and not rollout.saw_restart:  # it is the model's doing
+            rollout.status = "failed"
         elif self.counts(rollout, number):
             self.lose(rollout)
 
@@ -143,6 +147,8 @@ class StoreAndModel(RuleBasedStateMachine):
     def store_restarts(self, resumed):
         self.store.close()
         self.store = SqliteLightningStore(Path(self.folder.name, "store.db"))
+        for rollout in self.rollouts:
+            rollout.saw_restart = True
         if resumed == "with its workers":
             self.send("requeue_interrupted")
             for rollout in [rollout for rollout, number, _ in self.held if self.counts(rollout, number)]:
