@@ -19,7 +19,7 @@ from agl_ray.model.chat.escaping import Escaper, after, unescaped
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.loggers import _settings
 from agl_ray.store.routes import store_app
-from agl_ray.training.backends.ray.runtime_env import without_secrets
+from agl_ray.training.backends.ray.user_code import without_secrets
 from agl_ray.types.calls import Tool
 from agl_ray.utils import access
 from agl_ray.utils.access import LOOPBACK

@@ -130,8 +130,8 @@ def worker_processes(
 
     with ExitStack() as stack:
         if os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-            from agl_ray.training.backends.ray.pickling import PickledWorkerSpec
             from agl_ray.training.backends.ray.session import ray_session
+            from agl_ray.training.backends.ray.user_code import PickledWorkerSpec
             from agl_ray.training.backends.ray.workers import ActorWorker
 
             pickled = PickledWorkerSpec.of(work)

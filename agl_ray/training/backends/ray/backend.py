@@ -19,14 +19,13 @@ from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
 from agl_ray.training.backend import MemoryHandle
-from agl_ray.training.backends.ray.components import Components, SentToActors
+from agl_ray.training.backends.ray.components import Components
 from agl_ray.training.backends.ray.context import ActorContext
-from agl_ray.training.backends.ray.errors import as_run_error
 from agl_ray.training.backends.ray.placement import check_engine, fit_to_cluster, release, reserve
-from agl_ray.training.backends.ray.runtime_env import check_runtime_env, keep_uploaded
 from agl_ray.training.backends.ray.sampler import LEARNER_HAS_GPU, Sampler
 from agl_ray.training.backends.ray.session import joins_a_cluster, ray_session
-from agl_ray.training.backends.ray.watchdog import Deaths, Watchdog, on_node
+from agl_ray.training.backends.ray.user_code import check_runtime_env, keep_uploaded
+from agl_ray.training.backends.ray.watchdog import Deaths, Watchdog, as_run_error, on_node
 from agl_ray.training.rl.updates import Update
 from agl_ray.training.spec import RunSpec
 from agl_ray.types import InputError
@@ -57,7 +56,7 @@ class RayBackend:
         check_runtime_env(self._config.rollout.runtime_env or {})
         if spec.worker and not isinstance(spec.worker.runner, LitAgentRunner):
             raise InputError("runner: training on Ray needs a LitAgentRunner. Start any other as an outside runner.")
-        self._sent = SentToActors.of(spec)
+        self._components = Components(spec)
         folder = model_folder(self._config.model.name, weights=False)
         if not has_weights(folder) and _is_one_machine():
             from agl_ray.model.size import check_fits
@@ -88,9 +87,7 @@ class RayBackend:
             console.say(self._layout.describe(config))
             groups = stack.enter_context(reserve(config, self._layout, f"{context.tag}-{context.launch}"))
             self._deaths = Deaths(self._run, console)
-            self._components = Components(
-                self._spec, self._sent, context, self._layout, groups, self._deaths, console, own_cluster
-            )
+            self._components.start(context, self._layout, groups, self._deaths, own_cluster)
             self.store, self.memory = self._components.store, self._components.memory
             self._learners, self._workers = self._components.learners, self._components.workers
             stack.callback(self._components.end)
@@ -104,11 +101,8 @@ class RayBackend:
             await self._start()
             await training()
 
-        watchers = [
-            Watchdog(self._run, self._config.run, self._deaths, self._console).watch(),
-            self._workers.keep_running(),
-        ]
-        watchers.append(keep_uploaded(self._components.environment))
+        watchdog = Watchdog(self._run, self._config.run, self._deaths, self._console)
+        watchers = [watchdog.watch(), self._workers.keep_running(), keep_uploaded(self._components.environment)]
         if not self._layout.shares_gpus:  # there it can come back only in its own turn
             watchers.append(self._learners.keep_running())
         main, *others = map(asyncio.ensure_future, [start_and_train(), *watchers])

@@ -27,9 +27,9 @@ def on_head(kind: type, *arguments: Any) -> tuple[Callable[..., Any], Callable[[
     from ray import cloudpickle
     from ray.exceptions import RayActorError, RayTaskError
 
-    from agl_ray.training.backends.ray.errors import as_run_error
     from agl_ray.training.backends.ray.placement import release
     from agl_ray.training.backends.ray.private_api import HEAD_NODE
+    from agl_ray.training.backends.ray.watchdog import as_run_error
 
     if not ray.is_initialized():
         ray.init(log_to_driver=False)

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import ray
@@ -21,8 +21,7 @@ from agl_ray.runs.checkpoints import Checkpoints, step_of
 from agl_ray.store import LightningStore
 from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
-from agl_ray.training.backends.ray.errors import as_run_error, is_death, is_out_of_memory, plain_text
-from agl_ray.training.backends.ray.watchdog import Deaths
+from agl_ray.training.backends.ray.watchdog import Deaths, as_run_error, is_death, is_out_of_memory, plain_text
 from agl_ray.training.rl.objective import Objective
 from agl_ray.training.rl.updates import Update
 from agl_ray.types.calls import Channel
@@ -92,9 +91,9 @@ class LearnerActor:
             metrics = self._learner.learn(trajectories, updates)
         return metrics | {"rollouts/reloaded": len(missing)}
 
-    def export(self, folder: Path) -> None:
+    def write(self, method: Literal["export", "save"], folder: Path) -> None:
         with self._working(), self._context.writing(folder) as place:
-            self._learner.export(place)
+            getattr(self._learner, method)(place)
 
     def broadcast(self, folder: Path, channel: Channel) -> None:
         from agl_ray.model.broadcast import send
@@ -103,10 +102,6 @@ class LearnerActor:
         assert self._listener is not None
         with self._working():
             send(self._context.fetch(folder), channel, self._listener, pick_device())
-
-    def save(self, folder: Path) -> None:
-        with self._working(), self._context.writing(folder) as place:
-            self._learner.save(place)
 
     def offload(self) -> None:
         with self._working():
@@ -166,7 +161,7 @@ class Learners:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
 
-        await self.call(method, folder, prepare=empty)
+        await self.call("write", method, folder, prepare=empty)
 
     async def broadcast(
         self, folder: Path, receivers: int, timeout_s: float, receive: Callable[[Channel], Awaitable[Any]]

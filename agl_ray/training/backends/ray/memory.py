@@ -33,8 +33,8 @@ class MemoryActor:
 class ActorMemory:
     """The memory actor's handle."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, context: ActorContext) -> None:
+        self._name = context.name_of("memory")
 
     async def read(self, method: str, *arguments: Any) -> Any:
         return await actor_named(self._name).read.remote(method, *arguments)

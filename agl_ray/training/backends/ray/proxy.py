@@ -11,8 +11,8 @@ from agl_ray.store import LightningStore
 from agl_ray.training.backend import MemorySpec, memory_routes
 from agl_ray.training.backends.ray.actor_process import serve_http
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
-from agl_ray.training.backends.ray.errors import as_run_error
 from agl_ray.training.backends.ray.memory import ActorMemory
+from agl_ray.training.backends.ray.watchdog import as_run_error
 from agl_ray.utils import access
 from agl_ray.utils.imports import collector_paused
 
@@ -37,7 +37,7 @@ class ProxyActor:
             from agl_ray.training.backends.ray.sampler import Sampler
 
             sampler = Sampler(context, config.sampler.replicas)
-            routes = memory_routes(memory, ActorMemory(context.name_of("memory"))) if memory else None
+            routes = memory_routes(memory, ActorMemory(context)) if memory else None
             app = policy_app(config, settings, store, context.run_id, sampler.generate, routes, sampler.last_outage)
         self._url = serve_http(heartbeat, "proxy", app, settings.host, settings.port, "/health")
 

@@ -71,6 +71,9 @@ class EngineReplica(BatchReceiver):
         self._answered += 1
         return result
 
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self, method)(*arguments)
+
     async def serve(self, weights: Weights, channel: Channel | None = None) -> None:
         await self._replica.serve(weights, channel)
         how = " by broadcast" if channel else ""
@@ -115,17 +118,8 @@ class SharedGpuReplica(BatchReceiver):
                 ray.cancel(reply)
                 raise
 
-    async def serve(self, weights: Weights) -> None:
-        await self._host.serve.remote(weights)
-
-    async def sleep(self) -> None:
-        await self._host.sleep.remote()
-
-    async def notices(self) -> list[str]:
-        return await self._host.notices.remote()
-
-    async def take_times(self) -> Metrics:
-        return await self._host.take_times.remote()
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await self._host.call.remote(method, *arguments)
 
     async def check_health(self) -> None:
         await self._host.check_health.remote()
@@ -184,7 +178,7 @@ class Sampler:
     async def _broadcast(self, method: str, arguments: tuple[Any, ...]) -> list[Any]:
         while True:
             with suppress(DeploymentUnavailableError):  # none is live; Serve starts another
-                return await self._handle.broadcast(method, *arguments).results_async(return_exceptions=True)
+                return await self._handle.broadcast("call", method, *arguments).results_async(return_exceptions=True)
             await asyncio.sleep(1)
 
     def close(self) -> None:

@@ -1,21 +1,22 @@
-"""Watches the heartbeats of a run's components, and keeps count of their deaths."""
+"""Notices that a component has died or hangs, counts its deaths, and names it in the error."""
 
 import asyncio
+import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agl_ray.config.schema import RunConfig
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder, read_json
 from agl_ray.training.backends.ray.context import BEAT_S
-from agl_ray.training.backends.ray.errors import plain_text
 from agl_ray.types import RunError
 from agl_ray.types.training import Metrics
 from agl_ray.utils.processes import kill_tree
@@ -24,6 +25,7 @@ MAX_DEATHS = 5
 _LOG_TAIL_BYTES = 2000
 _NODE_WAIT_S = 20
 _REPLACED_BY_RAY = ("store", "proxy", "sampler", "memory", "file_server")  # the driver replaces the others, and says so
+_OUT_OF_MEMORY = re.compile("MemoryError|out of memory|can't allocate memory|running low on memory")
 
 
 def component_name(role: str, index: int) -> str:
@@ -39,7 +41,7 @@ class Deaths:
     def __init__(self, run: RunFolder, console: RunConsole) -> None:
         self.hangs: dict[tuple[str, int], str] = {}  # why the watchdog has ended a component
         self.noted: Counter[str] = Counter()  # by role, since the launch
-        self._run, self._console = run, console
+        self._run, self.console = run, console
         self._by_role: Counter[str] = Counter()
         self._strikes: Counter[tuple[str, int]] = Counter()
 
@@ -58,7 +60,7 @@ class Deaths:
                 "\n\nThe same command resumes the run."
             )
         if not hang:
-            self._console.say(f"{name} {news or 'died, and is replaced.'}")
+            self.console.say(f"{name} {news or 'died, and is replaced.'}")
 
     def end_step(self) -> Metrics:
         counts: Metrics = {f"restarts/{role}": count for role, count in self._by_role.items()}
@@ -161,3 +163,31 @@ def _end_process(pid: int, born: float) -> bool:
             kill_tree(pid)
             return True
     return False
+
+
+def plain_text(error: BaseException) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+
+
+def is_death(error: BaseException) -> bool:
+    """Whether a process was lost. Anything else is a fault that another process would repeat."""
+    if isinstance(error, ActorDiedError) and error.actor_init_failed:
+        return False
+    return isinstance(error, RayError) and not isinstance(error, RayTaskError | RuntimeEnvSetupError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By torch's word, Python's or Ray's. The kernel's cannot be told from any other kill."""
+    cause = getattr(error, "cause", error)
+    return bool(_OUT_OF_MEMORY.search(f"{type(cause).__name__} {cause}"))
+
+
+@contextmanager
+def as_run_error(component: str) -> Iterator[None]:
+    try:
+        yield
+    except RayError as error:
+        raise RunError(
+            f"{component} failed: {plain_text(error)}\n\n"
+            "The run's logs/ folder has more. The same command resumes the run."
+        ) from None

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +18,12 @@ from agl_ray.litagent.imports import resolve_agent
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.network import bypass_web_proxies, share_default_certificates
 from agl_ray.runner.pool import DIED, DONE, REPLACE, WorkerPool
-from agl_ray.runs.console import RunConsole
 from agl_ray.store import LightningStore
 from agl_ray.training.backends.ray.actor_process import return_free_memory
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
-from agl_ray.training.backends.ray.errors import as_run_error, is_death, plain_text
-from agl_ray.training.backends.ray.pickling import PickledWorkerSpec
-from agl_ray.training.backends.ray.watchdog import Deaths
+from agl_ray.training.backends.ray.proxy import Proxies
+from agl_ray.training.backends.ray.user_code import PickledWorkerSpec
+from agl_ray.training.backends.ray.watchdog import Deaths, as_run_error, is_death, plain_text
 from agl_ray.types import AttemptedRollout
 from agl_ray.types.training import Trajectory
 from agl_ray.utils import access
@@ -38,7 +37,6 @@ _IDLE_POLL_S = 3.0  # for retries that are queued while the loop is learning
 _COLLECT_S = 1.0
 
 StartWorker = Callable[[int, str, bool], Any]  # (index, id, whether on the driver's node) -> actor
-ProxiesOf = Callable[[str], Awaitable[dict[str, str]]]  # node -> what `WorkerActor.work` takes
 
 
 class WorkerActor:
@@ -110,14 +108,13 @@ class RolloutWorkers:
         start_actor: StartWorker,
         count: int,
         spreads: bool,
-        proxies_of: ProxiesOf,
+        proxies: Proxies,
         store: LightningStore,
         deaths: Deaths,
-        console: RunConsole,
     ) -> None:
-        self._start_actor, self._proxies_of = start_actor, proxies_of
+        self._start_actor, self._proxies = start_actor, proxies
         self._on_driver_node = set() if spreads else set(range(count))
-        self._store, self._deaths, self._console = store, deaths, console
+        self._store, self._deaths = store, deaths
         self._up = [asyncio.Event() for _ in range(count)]
         self._wanted = [asyncio.Event() for _ in range(count)]
         self._released = False  # nothing runs during a replay, whose weights are old
@@ -164,7 +161,7 @@ class RolloutWorkers:
         started = False
         with as_run_error(f"Worker {index}"):
             try:
-                proxies = await self._proxies_of(await actor.ready.remote())
+                proxies = await self._proxies.nearer_urls(await actor.ready.remote())
                 self._up[index].set()
                 started = True
                 await self._keep_busy(index, actor, proxies)
@@ -202,7 +199,7 @@ class RolloutWorkers:
                 return
 
     def _warn_of_return(self, error: RayError) -> None:
-        self._console.warn_once(
+        self._deaths.console.warn_once(
             "agent on the driver's node",
             "A worker could not load the agent, and moves to the driver's node. To spread the workers, send the "
             f"agent's files with rollout.runtime_env.working_dir.\n{plain_text(error).splitlines()[-1]}",

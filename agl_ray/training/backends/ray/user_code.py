@@ -1,5 +1,7 @@
-"""Sends users' code to actors: an agent with its runner and hooks, and an algorithm's losses."""
+"""Gets users' code to the actors: the agent, an algorithm's losses, and the files of `rollout.runtime_env`."""
 
+import asyncio
+import copy
 import importlib.util
 import io
 import os
@@ -7,6 +9,7 @@ import pickle
 import site
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,11 +18,17 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ray import cloudpickle
+from ray.runtime_env import RuntimeEnv
 
+from agl_ray.config.secrets import concealed, is_secret_name
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.imports import SCRIPT_MODULE, AgentName, ScriptReachedFit
 from agl_ray.runner.pool import RunnerBundle, WorkerSpec
+from agl_ray.training.backends.ray import private_api
 from agl_ray.types import Hook, InputError
+
+_PIN_S = 600
+_READ_AT_THE_START = ("PATH", "PYTHON", "LD_", "PIP_", "UV_", "CONDA_", "RAY_")
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,10 @@ class PickledWorkerSpec:
     import_path: list[Path]
     working_folder: Path
     arguments: list[str]
-    sent_folder: Path | None = None  # the one that `rollout.runtime_env` sends as its working_dir
+    sent_folder: Path | None  # the one that `rollout.runtime_env` sends as its working_dir
 
     @classmethod
-    def of(cls, worker_spec: RunnerBundle) -> "PickledWorkerSpec":
+    def of(cls, worker_spec: RunnerBundle, sent_folder: Path = Path()) -> "PickledWorkerSpec":
         """By value if that works, since it also carries what the script set up after its imports. Else by name."""
         script = getattr(sys.modules["__main__"], "__file__", None)
         by_name: list[tuple[type, ...]] = [(), (type, FunctionType), (type, FunctionType, LitAgent, Hook)]
@@ -45,9 +54,9 @@ class PickledWorkerSpec:
                 failure = error
                 continue
             paths = [path for entry in sys.path if not _is_installed(path := Path(entry).absolute())]
-            return cls(
-                data.getvalue(), str(Path(script).resolve()) if script and kinds else None, paths, Path.cwd(), sys.argv
-            )
+            source = str(Path(script).resolve()) if script and kinds else None
+            sent = sent_folder if sent_folder.is_absolute() else None
+            return cls(data.getvalue(), source, paths, Path.cwd(), sys.argv, sent)
         raise InputError(
             f"agent: it cannot be sent to the workers ({failure}). Create clients and locks inside the rollout, "
             "or define the agent at the top level of a file."
@@ -138,3 +147,46 @@ class PickledByValue:
 
     def __reduce__(self) -> Any:
         return pickle.loads, (self._pickled,)
+
+
+def check_runtime_env(given: dict[str, Any]) -> None:
+    if unknown := sorted(set(given) - RuntimeEnv.known_fields):
+        known = ", ".join(sorted(name for name in RuntimeEnv.known_fields if name[0] != "_"))
+        raise InputError(f"rollout.runtime_env: Ray has no {', '.join(unknown)}. It has {known}.")
+    try:
+        RuntimeEnv(**given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"rollout.runtime_env: {error}") from None
+
+
+def without_secrets(environment: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The rest of it, and its secret variables. A worker sets those itself: Ray would put them on a command line."""
+    variables = environment.get("env_vars") or {}
+    secret = {
+        name: value
+        for name, value in variables.items()
+        if (is_secret_name(name) or concealed(value) != value) and not name.startswith(_READ_AT_THE_START)
+    }
+    others = {name: value for name, value in variables.items() if name not in secret}
+    return environment | {"env_vars": others} if secret else environment, secret
+
+
+def uploaded(given: dict[str, Any] | None) -> dict[str, Any]:
+    """The runtime environment with its local folders uploaded to the cluster."""
+    environment = copy.deepcopy(given or {})
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            environment = private_api.upload_local_folders(environment, scratch)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"rollout.runtime_env: {error}") from None
+    environment.pop("excludes", None)
+    return environment
+
+
+async def keep_uploaded(environment: dict[str, Any]) -> None:
+    """Ray deletes an upload after ten minutes unless a job holds it, and a worker may be replaced at any time."""
+    named = [environment.get("working_dir", ""), *environment.get("py_modules", ())]
+    while uploads := [uri for uri in named if uri.startswith("gcs://")]:
+        for uri in uploads:
+            await asyncio.to_thread(private_api.pin_upload, uri, _PIN_S)
+        await asyncio.sleep(_PIN_S / 4)
