@@ -50,10 +50,12 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
     @classmethod
     def schema(cls) -> type[Config]:
         """The config tree with the keys of the built-in algorithms, and of this one."""
-        classes = [*_BUILT_IN.values(), *([] if cls in (WeightTraining, *_BUILT_IN.values()) else [cls])]
+        named = list(_BUILT_IN.items())
+        if cls not in (WeightTraining, *_BUILT_IN.values()):
+            named += [(cls.name, cls), (cls.__name__, cls)]  # the second serves `algorithm.name: file.py:Class`
         return schema_with(
             tuple(
-                AlgorithmKeys(each.name, each.section, each.Settings, tuple(each.defaults.items())) for each in classes
+                AlgorithmKeys(name, each.section, each.Settings, tuple(each.defaults.items())) for name, each in named
             )
         )
 

@@ -189,7 +189,7 @@ class AlgorithmConfig(Section):
 
     @classmethod
     def changed_defaults(cls, name: object, variant: object) -> dict[str, Any]:
-        return cls.defaults_of.get(str(name), {}) | cls.defaults_of.get(str(variant), {})
+        return cls.defaults_of.get(str(name).rpartition(":")[2], {}) | cls.defaults_of.get(str(variant), {})
 
     @model_validator(mode="before")
     @classmethod

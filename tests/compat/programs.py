@@ -22,7 +22,7 @@ from pydantic import TypeAdapter
 from tests.support.upstream import upstream
 
 PROGRAMS = ("store", "store_over_http", "emitters", "runner", "tracing", "proxy", "trainer", "split", "apo")
-PROGRAMS += ("helpers", "repeated_spans")
+PROGRAMS += ("helpers", "repeated_spans", "own_strategy")
 
 
 def free_port():
@@ -307,6 +307,31 @@ def trainer():
     seen["dev"] = [
         (each.input, each.mode, each.status, each.resources_id) for each in asyncio.run(dry.store.query_rollouts())
     ]
+    return seen
+
+
+def own_strategy():
+    seen = {}
+
+    class OneLoop(agl.ExecutionStrategy):
+        def execute(self, algorithm, runner, store):
+            async def both():
+                event = agl.ThreadingEvent()
+                running = asyncio.create_task(runner(store, 0, event))
+                await algorithm(store, event)
+                event.set()
+                await running
+
+            asyncio.run(both())
+
+    @agl.algo
+    async def once(*, store, train_dataset, initial_resources):
+        await store.add_resources(initial_resources)
+        seen["rewards"] = await rewards_of(store, train_dataset)
+
+    runner = {"type": f"{agl.__name__}.LitAgentRunner", "poll_interval": 0.1}
+    options = {"tracer": agl.OtelTracer(), "initial_resources": prompt(), "runner": runner}
+    agl.Trainer(algorithm=once, strategy=OneLoop(), **options).fit(agl.rollout(lengths), ["a", "bb"])
     return seen
 
 

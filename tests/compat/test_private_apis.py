@@ -1,12 +1,15 @@
-"""The processes of a private Ray start reliably, and end with the program that started them."""
+"""What we use of Ray's private API is still there, and still does what we need of it."""
 
+import inspect
+import os
+import re
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from tests.support.runs import succeeds
+from tests.support.runs import ROOT, succeeds
 
 STARTER = """
 from ray._private import services
@@ -47,3 +50,47 @@ def test_they_are_killed_with_their_starter():
         except subprocess.TimeoutExpired:
             child.kill()
             raise
+
+
+def test_each_private_name_takes_what_we_give_it():
+    from ray import serve
+    from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+    from ray._private import auto_init_hook, ray_constants, services
+    from ray.serve._private import replica
+
+    from agl_ray.training.backends.ray import private_api
+
+    inspect.signature(private_api.ensure_token_if_auth_enabled).bind(create_token_if_missing=True)
+    inspect.signature(private_api.pin_runtime_env_uri).bind("uri", expiration_s=1)
+    for upload in (private_api.upload_py_modules_if_needed, private_api.upload_working_dir_if_needed):
+        inspect.signature(upload).bind({}, include_gitignore=True, scratch_dir="")
+    inspect.signature(serve.delete).bind("app", _blocking=False)
+    assert private_api.HEAD_NODE == HEAD_NODE_RESOURCE_NAME
+    # We replace these, which works only while Ray reads them from there.
+    assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
+    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services)
+    assert "enable_auto_connect" in inspect.getsource(auto_init_hook.auto_init_ray)
+    assert "add_port_to_grpc_server(" in inspect.getsource(replica) and "[::]" in inspect.getsource(replica)
+    assert ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+
+
+def test_a_private_node_leaves_this_process_as_it_was(monkeypatch):
+    from ray._private import ray_constants, services
+
+    from agl_ray.training.backends.ray import private_api
+
+    def state():
+        return dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, services.ConsolePopen
+
+    monkeypatch.setenv("AGL_TEST_KEPT", "before")
+    before = state()
+    with pytest.raises(OSError), private_api.starting_a_private_node({"AGL_TEST_KEPT": "inside", "AGL_TEST_NEW": "1"}):
+        assert (os.environ["AGL_TEST_KEPT"], ray_constants.ENABLE_RAY_CLUSTER) == ("inside", False)
+        raise OSError
+    assert state() == before
+
+
+def test_no_other_file_uses_a_private_name_of_ray_or_a_mock():
+    private = re.compile(r"\bray(\.\w+)*\._[a-z]|_blocking=|_system_config|__internal_|unittest")
+    users = [file.name for file in (ROOT / "agl_ray").rglob("*.py") if private.search(file.read_text())]
+    assert users == ["private_api.py"]

@@ -18,7 +18,7 @@ from agl_ray.algorithm.verl import keys
 from agl_ray.cli import app
 from tests.support import agents
 from tests.support.configs import load_config
-from tests.support.runs import ROOT, succeeds
+from tests.support.runs import ROOT, agl, read_lines, succeeds
 from tests.support.surface import PAGES, config_table
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,6 +112,30 @@ async def test_the_algorithm_of_the_docs_trains(fit, tmp_path):
         agents.TwoTurns, f"algorithm.advantage={file}:later_is_better", f"algorithm.loss={file}:reinforce"
     )
     assert step["train/updated"]
+
+
+@pytest.mark.slow
+def test_the_whole_algorithm_of_the_docs_trains_on_ray_and_resumes(tmp_path, tiny):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/brief.py").write_text(blocks("docs/algorithms.md", "python")[3])
+    (tmp_path / "project/tasks.jsonl").write_text('"a"\n"b"\n')
+    config = {
+        "agent": "tests.support.agents:letters",
+        "model": {"name": str(tiny()), "precision": "fp32"},
+        "data": {"train": "tasks.jsonl"},
+        "algorithm": {"name": "brief.py:Brief", "token_cost": 0.02},
+        "train": {"steps": 2, "batch_size": 2, "lr": 1e-2},
+        "sampler": {"max_tokens": 6},
+        "run": {"dir": str(tmp_path / "run")},
+    }
+    (file := tmp_path / "project/config.yaml").write_text(yaml.safe_dump(config))
+    output = succeeds(agl("train", file))
+    first, second = read_lines(tmp_path / "run/metrics.jsonl")
+    assert first["policy/drift"] < 1e-9 < second["policy/drift"] and 1 <= first["brief/longest"] <= 6
+    assert "Starting, " in output and "step rewards" not in output
+    assert "token_cost changed from 0.02 to 0.5" in succeeds(agl("train", file, "algorithm.token_cost=0.5"))
+    (tmp_path / "project/brief.py").unlink()  # a run can be read without the code of its algorithm
+    assert "findings" in json.loads(succeeds(agl("explain", tmp_path / "run", "--json")))
 
 
 def in_shell(script, folder):
