@@ -5,8 +5,7 @@ from typing import Any
 
 from agl_ray.algorithm.grpo import GRPO
 from agl_ray.training.rl.advantages import bonuses, call_rewards
-from agl_ray.training.rl.losses import clipped_value_loss
-from agl_ray.training.rl.objective import LossTerm, Tokens
+from agl_ray.training.rl.objective import LossTerm, Tokens, clipped_value_loss
 from agl_ray.types.training import Advantages, AlgorithmTraits, Outcome
 
 

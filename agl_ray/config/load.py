@@ -19,7 +19,7 @@ from pydantic_core import ErrorDetails
 
 from agl_ray.config.schema import VARIANTS, AlgorithmConfig, Config, Section, locate
 from agl_ray.config.secrets import map_texts, note_references
-from agl_ray.config.text import read_text
+from agl_ray.config.text import read_as_utf8
 from agl_ray.config.yaml_text import as_meant, refuse_runaway_references
 from agl_ray.types import InputError
 
@@ -44,7 +44,7 @@ def with_overrides(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def with_values(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for a tree that is not checked yet. What should be a section and is none stays, to be refused then."""
+    """A copy of an unchecked tree with these dotted keys set. A malformed section is left for the check to refuse."""
     changed = copy.deepcopy(dict(tree))
     for key, value in changes.items():
         section, name = key.split(".")
@@ -54,7 +54,7 @@ def with_values(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
 
 
 def read_tree(source: ConfigSource, overrides: Sequence[str] = (), schema: type[Config] = Config) -> dict[Any, Any]:
-    """The plain values, with references resolved."""
+    """Reads the source and applies the overrides. Returns unchecked plain values, with references resolved."""
     if isinstance(source, Config):
         source = map_texts(source.model_dump(), _escaped)
     try:
@@ -83,7 +83,7 @@ def read_tree(source: ConfigSource, overrides: Sequence[str] = (), schema: type[
 def check_tree(
     values: Mapping[Any, Any], folders: list[Path], schema: type[Config] = Config, *, strict: bool = True
 ) -> Config:
-    """Unless `strict`, text may stand for a number."""
+    """Checks plain values, and finds the files that they name in `folders`. Unless `strict`, "3" is a number too."""
     # A section with nothing under it is read as null by YAML.
     sections: dict[Any, Any] = {"model": {}} | {key: value for key, value in values.items() if value is not None}
     sections.pop("variables", None)  # they serve only references, which have been resolved
@@ -96,9 +96,9 @@ def check_tree(
 
 
 def with_private_values(config: Config, change: Callable[[Any], Any]) -> dict[str, Any]:
-    """Its tree, with `change` applied to the keys that are free text."""
+    """The config as a tree, with `change` applied to the values that may hold secrets."""
     tree = config.model_dump()
-    if url := config.store.url:  # every command needs it, and none sends a password that is in it
+    if url := config.store.url:  # every command needs this URL, so only its password is removed
         tree["store"]["url"] = re.sub(r"//[^/]*@", "//", url)
     for key in set(PRIVATE_KEYS) - {"store.url"}:
         section, _, name = key.rpartition(".")
@@ -118,18 +118,20 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
     for name, field in section.model_fields.items():
         kinds = (field.annotation, *typing.get_args(field.annotation))
         inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
-        yield from config_keys(inner[0], f"{name}.") if inner else [(prefix + name, field)]
+        if inner:
+            yield from config_keys(inner[0], f"{name}.")
+        else:
+            yield prefix + name, field
 
 
 def _drop_outdated_defaults(tree: Any, changes: Any, schema: type[Config]) -> None:
-    """A run's own config.yaml spells out every default, which would hide those of another algorithm or variant."""
+    """Lets an overriding algorithm or variant use its own defaults, where a run's config.yaml lists the old ones."""
     written, changed = (OmegaConf.to_container(each).get("algorithm") for each in (tree, changes))  # type: ignore[union-attr]
     if not (isinstance(written, dict) and isinstance(changed, dict) and changed.keys() & {"name", "variant"}):
         return
     if written.keys() >= AlgorithmConfig.model_fields.keys():
-        for key, default in _defaults(
-            schema.model_fields["algorithm"].default, written["name"], written["variant"]
-        ).items():
+        defaults = _defaults(schema.model_fields["algorithm"].default, written["name"], written["variant"])
+        for key, default in defaults.items():
             if key not in ("name", "variant") and written[key] == default:
                 del tree.algorithm[key]
 
@@ -141,8 +143,7 @@ def _defaults(section: AlgorithmConfig, name: object, variant: object) -> dict[s
 
 def _check_variant(algorithm: AlgorithmConfig) -> None:
     without = _defaults(algorithm, algorithm.name, None)
-    sets = VARIANTS.get(algorithm.variant or "", {})
-    keys = [key for key in sets if sets[key] != without[key]]
+    keys = [key for key, value in VARIANTS.get(algorithm.variant or "", {}).items() if value != without[key]]
     if keys and all(getattr(algorithm, key) == without[key] for key in keys):
         raise InputError(
             f"algorithm.variant: {algorithm.variant} would have no effect, since the config sets {', '.join(keys)} "
@@ -151,7 +152,7 @@ def _check_variant(algorithm: AlgorithmConfig) -> None:
 
 
 def _read(path: Path) -> DictConfig:
-    text = read_text(path, MAX_CONFIG_BYTES, "Is it really the config file?")
+    text = read_as_utf8(path, MAX_CONFIG_BYTES, "Is it really the config file?").decode()
     try:
         if not isinstance(yaml.compose(text, Loader=yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} must hold keys and values, such as `model: {{name: ...}}`.")
@@ -161,7 +162,7 @@ def _read(path: Path) -> DictConfig:
 
 
 def _with_sections(tree: DictConfig) -> DictConfig:
-    """`train.steps: 3` at the top means what it does on the command line."""
+    """Moves each dotted key at the top, such as `train.steps: 3`, into its section."""
     values: Any = OmegaConf.to_container(tree)
     for dotted in [key for key in values if isinstance(key, str) and "." in key]:
         *sections, name = dotted.split(".")
@@ -177,7 +178,7 @@ def _with_sections(tree: DictConfig) -> DictConfig:
 
 
 def _escaped(text: str) -> str:
-    """What has been resolved once must not be read as a reference again."""
+    """Escapes `${`, so that a value that is already resolved is not read as a reference again."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -194,7 +195,7 @@ def _override(text: str) -> DictConfig:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise InputError(f"{text!r} is not an override. Write key=value, such as train.steps=20.")
-    name = key.lstrip("+")  # Hydra marks a new key so
+    name = key.lstrip("+")  # Hydra's mark of a new key
     try:
         return OmegaConf.from_dotlist([f"{name}={as_meant(value, name)}"])
     except yaml.YAMLError:
@@ -215,22 +216,22 @@ def _explain(error: ValidationError, schema: type[Config]) -> str:
         elif key not in fields:
             text = f"must be a section with keys, not {problem['input']!r}. {_suggest(f'{key}.', list(fields))}"
         else:
-            text = _will_not_do(problem["input"], _reason(problem, error), fields[key])
+            text = _refusal_text(problem["input"], _reason(problem, error), fields[key])
         problems.setdefault(key, text)
     return "\n".join(f"{key}: {text}" for key, text in problems.items())
 
 
 def bad_value(config: Config, key: str, reason: str) -> InputError:
     """The error for a value that only an algorithm can judge, worded like those of the schema."""
-    return InputError(f"{key}: {_will_not_do(attrgetter(key)(config), reason, dict(config_keys(type(config)))[key])}")
+    return InputError(f"{key}: {_refusal_text(attrgetter(key)(config), reason, dict(config_keys(type(config)))[key])}")
 
 
-def _will_not_do(value: Any, reason: str, field: FieldInfo) -> str:
+def _refusal_text(value: Any, reason: str, field: FieldInfo) -> str:
     return f"{value!r} will not do: {reason}. ({field.description})"
 
 
 def _reason(problem: ErrorDetails, error: ValidationError) -> str:
-    """A key that takes a switch or a word, such as `auto`, has a problem for each."""
+    """Why a value is refused. A key that takes a bool or a word, such as `auto`, has two problems: both are told."""
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     others = (each for each in error.errors() if each != problem and each["loc"][:2] == problem["loc"][:2])
     return ", or ".join([reason, *(each["ctx"]["expected"] for each in others if each["type"] == "literal_error")])
@@ -249,7 +250,7 @@ def _suggest(key: str, known: list[str]) -> str:
 
 def _locate_inputs(config: Config, folders: list[Path]) -> Config:
     tree = config.model_dump()
-    for key in ("name", "advantage", "loss"):  # by their file, so that the learner's processes find them too
+    for key in ("name", "advantage", "loss"):  # a module becomes a path, which the learner's processes can find
         module, _, attribute = (tree["algorithm"][key] or "").rpartition(":")
         if module and (path := locate(module if module.endswith(".py") else f"{module.replace('.', '/')}.py", folders)):
             tree["algorithm"][key] = f"{path}:{attribute}"

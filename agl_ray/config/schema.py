@@ -7,16 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from agl_ray.types.episodes import Until
 from agl_ray.types.errors import InputError
@@ -53,6 +44,12 @@ def _loss(name: str) -> str:
     return name
 
 
+def _refill_rounds(rounds: int, others: ValidationInfo) -> int:
+    if rounds and others.data.get("group_size") == 1:
+        raise ValueError("a group of one never has unequal rewards; raise algorithm.group_size")
+    return rounds
+
+
 def _http_url(text: str) -> str:
     if not text.startswith(("http://", "https://")):
         raise ValueError("it should be a URL such as http://127.0.0.1:4747")
@@ -60,7 +57,7 @@ def _http_url(text: str) -> str:
 
 
 def _as_typed(value: Any) -> Any:
-    """YAML reads an unquoted 5 as a number, and {task} as a mapping."""
+    """Restores a command's argument as it was typed: YAML reads an unquoted 5 as a number, and {task} as a mapping."""
     if isinstance(value, dict) and list(value.values()) == [None]:
         return f"{{{next(iter(value))}}}"
     return str(value) if type(value) is int else value
@@ -102,11 +99,11 @@ class PolicyConfig(Section):
     name: LocalPath
     """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the arithmetic: `bf16`, `fp32`, or `auto` for bf16 where the processor has it. Master weights are fp32."""
+    """The precision to compute in: `bf16`, `fp32`, or `auto` for bf16 where it is native. Master weights are fp32."""
     lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
     """Above 0, only LoRA adapters of this rank are trained, on every linear layer but the head."""
     lora_alpha: Positive = 32.0
-    """The adapters' output is scaled by this over the rank."""
+    """The adapters' output is scaled by `lora_alpha / lora_rank`."""
 
 
 class HostedModelConfig(Section):
@@ -147,18 +144,18 @@ class AlgorithmConfig(Section):
     name: Text = "grpo"
     """`grpo`, `ppo`, `gigpo`, `empo2`, `sft`, or your own class as `file.py:Class`. In Python the class sets it."""
     variant: Literal["rloo", "dr_grpo", "dapo", "gspo", "cispo"] | None = None
-    """`rloo`, `dr_grpo`, `dapo`, `gspo` or `cispo`: other defaults for the keys below."""
+    """A preset that changes the defaults of the keys below: `rloo`, `dr_grpo`, `dapo`, `gspo` or `cispo`."""
     group_size: Annotated[int, Field(ge=1, le=1024)] = 4
     """Rollouts of each task in a step."""
     agent_match: Annotated[Text, AfterValidator(_pattern)] | None = None
-    """A regular expression. Only the calls of agents whose name has it are trained on."""
+    """A regular expression. Only the calls of agents whose name contains a match are trained on."""
     aggregation: Literal["rollout_mean", "token_mean", "rollout_sum", "token_sum", "fixed_length"] = "rollout_mean"
     """Over rollouts: `rollout_mean`, `rollout_sum`, `fixed_length`. Over tokens: `token_mean`, `token_sum`."""
     divide_by_std: bool = True
     """Whether advantages are divided by their group's standard deviation. GiGPO's default is false."""
     leave_one_out: bool = False
     """Whether a rollout's baseline is the mean of the others in its group."""
-    refill_rounds: Annotated[int, Field(ge=0, le=100)] = 0
+    refill_rounds: Annotated[int, Field(ge=0, le=100), AfterValidator(_refill_rounds)] = 0
     """Further batches that a step may sample, to replace the groups whose rewards are all equal."""
     intrinsic_coef: NonNegative = 1.0
     """The weight of a call's `intrinsic_reward`, such as a format penalty or EMPO2's novelty."""
@@ -198,13 +195,6 @@ class AlgorithmConfig(Section):
             return given
         return cls.changed_defaults(given.get("name"), given.get("variant")) | given
 
-    @field_validator("refill_rounds")
-    @classmethod
-    def _has_groups(cls, rounds: int, others: ValidationInfo) -> int:
-        if rounds and others.data.get("group_size") == 1:
-            raise ValueError("a group of one never has unequal rewards; raise algorithm.group_size")
-        return rounds
-
 
 class CriticConfig(Section):
     """The value function, for an algorithm that has one."""
@@ -214,7 +204,7 @@ class CriticConfig(Section):
     lr: NonNegative = 1.0e-5
     """The learning rate of the head, and of a separate model."""
     clip: Positive = 0.5
-    """A value gains nothing by moving further than this within a step."""
+    """The value loss is clipped where a prediction has moved further than this within a step."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """The first steps, in which only the critic learns."""
     policy_share: NonNegative = 0.1
@@ -233,7 +223,7 @@ class TrainConfig(Section):
     mini_batches: Count = 1
     """A step's rollouts are split into this many optimiser updates."""
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
-    """How often a step goes through its mini-batches."""
+    """How many times a step goes through its mini-batches."""
     lr: NonNegative = 1.0e-6
     """AdamW's learning rate."""
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
@@ -258,7 +248,7 @@ class SamplerConfig(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
     """`auto` is vLLM where there is a GPU and vLLM is installed, else torch."""
     replicas: Count = 1
-    """Copies of the model."""
+    """How many copies of the model sample."""
     tensor_parallel: Count = 1
     """The GPUs of one node that each vLLM replica is split over. Above 1, they are not shared with the learner."""
     weight_transfer: Literal["files", "nccl"] = "files"
@@ -268,9 +258,9 @@ class SamplerConfig(Section):
     max_context: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a prompt plus its reply. Unset, the model's own limit."""
     max_calls: Count = 4096
-    """Requests in flight at the proxy. One more gets status 429."""
+    """The most requests in flight at the proxy. Further ones get status 429."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
-    """For the calls that are trained on, whatever the agent asks for."""
+    """The temperature of the calls that are trained on, whatever the agent asks for."""
     val_temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     """For the policy in validation and `agl eval`; 0 is greedy. Unset, the agent's own, or 1 if it sends none."""
     share_gpus: bool | Literal["auto"] = "auto"
@@ -296,9 +286,9 @@ class LearnerConfig(Section):
     packing: Literal["tree", "flat"] = "tree"
     """`tree` computes a shared prefix once. `flat` shares only between the turns of one rollout."""
     pack_tokens: Count | None = None
-    """Tokens a forward pass; a longer call gets its own. Each pass repeats its prefix. `null` fits it to the memory."""
+    """The most tokens in a forward pass, unless one call is longer. `null` picks a size that fits in memory."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Recompute activations to save memory. `auto` does so in as few layers as lets each pack fit."""
+    """Recompute activations to save memory. `auto` does so in just enough layers for each pack to fit."""
 
 
 class WorkersConfig(Section):
@@ -391,12 +381,12 @@ class Config(Section):
     run: RunConfig = RunConfig()
 
     def shared(self) -> "Config":
-        """The same without any algorithm's own keys, so that a process can read it without that algorithm's code."""
+        """A copy without any algorithm's own keys, which a process can read without that algorithm's code."""
         return Config.model_validate(self.model_dump(), extra="ignore")
 
     @property
     def roles(self) -> dict[str, Role]:
-        """Of the declared names that our own sampler answers."""
+        """The role of each name under `models` that our own sampler answers."""
         return {name: role for name, role in self.models.items() if isinstance(role, str)}
 
     @property

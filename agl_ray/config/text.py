@@ -18,13 +18,11 @@ _CODE_PAGES = (*(f"cp{page}" for page in (874, 932, 949, 1250, 1251, 1252, 1253,
 _CHUNK_BYTES = 2**20
 
 
-def read_text(path: Path, max_bytes: int, fix: str) -> str:
-    """The file's text, without a byte-order mark. `fix` says what to do about a file over `max_bytes`."""
-    return read_as_utf8(path, max_bytes, fix).decode()
-
-
 def read_as_utf8(path: Path, max_bytes: int, fix: str) -> bytes:
-    """Like `read_text`, but returns UTF-8 bytes. As a string, one emoji would make the text four times as large."""
+    """The file's text, without a byte-order mark. `fix` says what to do about a file over `max_bytes`.
+
+    It is returned as bytes: in a string, one emoji would make the text four times as large.
+    """
     import chardet
 
     data = _read_bytes(path, max_bytes, fix)

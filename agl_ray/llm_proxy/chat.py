@@ -54,13 +54,14 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class ChatResponse:
-    """One reply, as a message and as the tokens that were sampled."""
+    """One reply, cut at its stop string: as the tokens that were sampled, as text and as a message."""
 
-    id: str
-    message: Message
     reply: Reply
+    text: str
+    message: Message
+    stop_string: str | None
     prompt_tokens: int
-    stop_string: str | None = None
+    id: str = ""  # this and the next are set once it is recorded
     reasoning_tokens: int = 0
 
 

@@ -69,9 +69,8 @@ class HostedSettings:
 def check_model_list(model_list: Any) -> list[ModelConfig]:
     for index, model in enumerate(model_list):
         parameters = model.get("litellm_params") if isinstance(model, Mapping) else None
-        if not (
-            isinstance(parameters, Mapping) and parameters.get("model") and isinstance(model.get("model_name"), str)
-        ):
+        has_model = isinstance(parameters, Mapping) and parameters.get("model")
+        if not (has_model and isinstance(model.get("model_name"), str)):
             raise InputError(
                 f"model_list[{index}]: it must look like "
                 '{"model_name": "name", "litellm_params": {"model": "hosted_vllm/name", "api_base": "http://..."}}.'
@@ -105,9 +104,8 @@ class HostedModels:
                 raise KeyError("messages")
             attributes = chat_spans.request_attributes(body)
         except (KeyError, TypeError, AttributeError):
-            raise ChatError(
-                400, "invalid_request", "messages and tools must be lists of objects.", "messages"
-            ) from None
+            message = "messages and tools must be lists of objects."
+            raise ChatError(400, "invalid_request", message, "messages") from None
         attempt = caller.attempt if self._settings.record else None
         try:
             sequence_id = await self._store.get_next_span_sequence_id(*attempt) if attempt else 0

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
 from agl_ray.config.schema import HostedModelConfig
-from agl_ray.llm_proxy.endpoint import Endpoint, ExtraRoute
+from agl_ray.llm_proxy.formats.fields import ExtraRoute
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
 from agl_ray.model.files import model_folder
 from agl_ray.store import LightningStore
@@ -68,7 +68,7 @@ def policy_app(
     last_outage: Callable[[], float] = lambda: 0.0,
 ) -> Any:
     """Without `generate`, hosted models answer every call."""
-    from agl_ray.llm_proxy.routes import proxy_app
+    from agl_ray.llm_proxy.routes import Endpoint, proxy_app
 
     recorder = None
     if generate:

@@ -1,25 +1,14 @@
 """Turns a request into the model's prompt and grammar, and the sampled tokens into a message."""
 
 import secrets
-from dataclasses import dataclass
 
-from agl_ray.llm_proxy.chat import ChatError, ChatRequest
+from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
 from agl_ray.llm_proxy.formats.fields import invalid
 from agl_ray.llm_proxy.formats.openai_chat import tool_call
 from agl_ray.model.chat import ChatCodec, Prompt
-from agl_ray.types.calls import Message, Reply
+from agl_ray.types.calls import Reply
 
 Notices = dict[str, str]
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A sampled reply, cut at its stop string and parsed."""
-
-    reply: Reply  # as far as the agent gets it
-    text: str
-    message: Message
-    stop_string: str | None
 
 
 def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str:
@@ -61,10 +50,10 @@ def grammar_for(codec: ChatCodec, request: ChatRequest, prompt: Prompt) -> str:
     return grammar
 
 
-def read_answer(codec: ChatCodec, request: ChatRequest, prompt: Prompt, reply: Reply, notices: Notices) -> Answer:
+def read_reply(codec: ChatCodec, request: ChatRequest, prompt: Prompt, reply: Reply, notices: Notices) -> ChatResponse:
     reply, text, stop_string = codec.read_reply(prompt, reply, request.stops)
     if request.bare_prompt is not None:
-        return Answer(reply, text, {"role": "assistant", "content": text}, stop_string)
+        return ChatResponse(reply, text, {"role": "assistant", "content": text}, stop_string, len(prompt.ids))
     parsed = codec.template.parse(prompt.text, text, request.callable_tools)
     if len(parsed.calls) > 1 and not request.several_calls:
         # As if the end of the first call were a stop string: only what the agent gets is trained on.
@@ -79,4 +68,4 @@ def read_answer(codec: ChatCodec, request: ChatRequest, prompt: Prompt, reply: R
     calls = [tool_call(f"call_{secrets.token_hex(8)}", call.name, call.arguments) for call in parsed.calls]
     optional = {"reasoning_content": parsed.reasoning, "tool_calls": calls}
     message = {"role": "assistant", "content": parsed.content} | {key: each for key, each in optional.items() if each}
-    return Answer(reply, text, message, stop_string)
+    return ChatResponse(reply, text, message, stop_string, len(prompt.ids))

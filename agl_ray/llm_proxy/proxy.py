@@ -111,8 +111,7 @@ class LLMProxy:
         return LLM(endpoint=access.keyed_url(endpoint, rollout_id, attempt_id), **fields)
 
     def _serve(self, store: LightningStore) -> HttpServer:
-        from agl_ray.llm_proxy.endpoint import Endpoint
-        from agl_ray.llm_proxy.routes import proxy_app
+        from agl_ray.llm_proxy.routes import Endpoint, proxy_app
 
         app = proxy_app(Endpoint(None, HostedModels(store, self.hosted_settings())))
         for middleware in reversed(self._middlewares):

@@ -12,23 +12,12 @@ import numpy as np
 
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
-from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text, read_answer
+from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text, read_reply
 from agl_ray.model.chat import ChatCodec, Prompt
-from agl_ray.model.chat.escaping import after, unescaped
+from agl_ray.model.chat.template import after, unescaped
 from agl_ray.store import LightningStore
 from agl_ray.traces.chat_spans import response_id
-from agl_ray.types.calls import (
-    FROZEN,
-    Call,
-    CallRecord,
-    CallReservation,
-    Ids,
-    Message,
-    Origin,
-    Reply,
-    Sampling,
-    Weights,
-)
+from agl_ray.types.calls import FROZEN, Call, CallRecord, CallReservation, Ids, Origin, Reply, Sampling, Weights
 from agl_ray.types.statuses import Role
 
 # (prompt, sampling, the oldest weights that will do, a key that keeps related calls on one replica) -> (reply, version)
@@ -71,7 +60,7 @@ class Recorder:
         roles: Mapping[str, Role] | None = None,
     ) -> None:
         self.codec, self.model_name, self.roles = codec, model_name, dict(roles or {})
-        self._store, self._run_id = store, run_id
+        self.store, self._run_id = store, run_id
         self._generate = generate
         self._config = config
 
@@ -104,27 +93,24 @@ class Recorder:
                 choices[0].notices[code] = f"A call got no reply. {error}"
             if attempt:
                 for choice in choices[: len(responses)]:
-                    await self._store.withdraw_call(*attempt, choice.reservation.sequence_id)
+                    await self.store.withdraw_call(*attempt, choice.reservation.sequence_id)
             raise
         finally:
             for choice in choices:
                 if attempt and choice.notices:
                     sequence_id = choice.reservation.sequence_id
-                    await self._store.add_notices(*attempt, sequence_id, choice.notices, origin.is_side_call)
+                    await self.store.add_notices(*attempt, sequence_id, choice.notices, origin.is_side_call)
 
     async def count_tokens(self, request: ChatRequest) -> int:
         return len(await asyncio.to_thread(self._encode, request))
 
-    async def history(self, attempt: AttemptKey, sequence_id: int) -> list[Message]:
-        return await self._store.get_call_messages(*attempt, sequence_id)
-
     async def _reserve(self, caller: Caller, name: str | None, index: int) -> CallReservation:
         if caller.attempt is None:
-            weights = await self._store.get_weights(self._run_id)
+            weights = await self.store.get_weights(self._run_id)
             return CallReservation(0, False, None, secrets.randbits(56), None, weights, {}, keeps_temperature=True)
         sent = replace(caller.sent, digest=f"{caller.sent.digest}/{index}") if caller.sent else None
         try:
-            reservation = await self._store.begin_call(self._run_id, *caller.attempt, name, sent)
+            reservation = await self.store.begin_call(self._run_id, *caller.attempt, name, sent)
         except ValueError:
             raise unknown_attempt_error() from None
         if reservation is None:
@@ -167,7 +153,7 @@ class Recorder:
             return np.array(given, np.int32)
         earlier, attempt = choice.reservation.earlier, caller.attempt
         if attempt and (parent := self.codec.find_continued(unescaped(text), earlier)) is not None:
-            before, tail = await self._store.get_call_ids(*attempt, parent), after(text, earlier[parent].length)
+            before, tail = await self.store.get_call_ids(*attempt, parent), after(text, earlier[parent].length)
             if (ids := await caller.compute(self.codec.extend, before, tail)) is not None:
                 choice.parent = parent
                 return ids
@@ -238,14 +224,14 @@ class Recorder:
         half = reservation.time_limit / 2
         if half < reservation.deadline - time.time() and not await ends_within(half):
             slow = {"sampler_slow": "The sampler took more than half of rollout.timeout_s over one reply."}
-            await self._store.add_notices(*caller.attempt, reservation.sequence_id, slow)
+            await self.store.add_notices(*caller.attempt, reservation.sequence_id, slow)
         await ends_within(reservation.deadline - time.time())
 
     async def _record(
         self, choice: _Choice, sampled: Reply, version: int, attempt: AttemptKey | None, traced_as: str | None
     ) -> ChatResponse:
         prompt, sampling, sequence_id = choice.prompt, choice.sampling, choice.reservation.sequence_id
-        answer = read_answer(self.codec, choice.request, prompt, sampled, choice.notices)
+        answer = read_reply(self.codec, choice.request, prompt, sampled, choice.notices)
         reply, message = answer.reply, answer.message
         if attempt:
             ids, logprobs = np.array(reply.ids, np.int32), np.array(reply.logprobs, np.float32)
@@ -265,11 +251,11 @@ class Recorder:
                 train_prompt_ids=choice.train_ids,
                 origin=choice.origin,
             )
-            if not await self._store.add_call(*attempt, record, choice.parent):
+            if not await self.store.add_call(*attempt, record, choice.parent):
                 raise _ended()
         name = response_id(attempt[1], sequence_id) if attempt else f"chatcmpl-{secrets.token_hex(12)}"
         thought = len(self.codec.encode(message["reasoning_content"])) if "reasoning_content" in message else 0
-        return ChatResponse(name, message, reply, len(prompt.ids), answer.stop_string, min(thought, len(reply.ids)))
+        return replace(answer, id=name, reasoning_tokens=min(thought, len(reply.ids)))
 
 
 def _span_of(caller: Caller, index: int) -> str | None:

@@ -1,4 +1,4 @@
-"""The proxy's HTTP routes."""
+"""The proxy's HTTP routes: what each does, and how its reply, stream or error is sent."""
 
 import asyncio
 import hashlib
@@ -7,32 +7,38 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from agl_ray.llm_proxy.chat import Caller, ChatError
-from agl_ray.llm_proxy.endpoint import Endpoint, ExtraRoute
-from agl_ray.llm_proxy.errors import error_body, error_response, is_anthropics
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
-from agl_ray.llm_proxy.formats.fields import Json, data_event, named_event
+from agl_ray.llm_proxy.formats.fields import ExtraRoute, Json, data_event, named_event, unsupported
+from agl_ray.llm_proxy.hosted import HostedModels
 from agl_ray.tracer.origin import ORIGIN_HEADER, read_origin
-from agl_ray.traces.chat_spans import SPAN_HEADER, span_identity
+from agl_ray.traces.chat_spans import RECORDED, SPAN_HEADER, span_identity
 from agl_ray.types.calls import CallTry
+from agl_ray.types.errors import UnknownIdError
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
 from agl_ray.utils.http import read_body, wait_for_disconnect
 
+if TYPE_CHECKING:
+    from agl_ray.llm_proxy.recorder import Recorder
+
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
 KEEP_ALIVE_S = 1.0
-_LARGE_BYTES = 2**15
+_LARGE_BYTES = 2**15  # a larger body is worked on in a thread
+_REFUSAL_CODES = {401: "invalid_api_key", 403: "browser_request", 413: "request_too_large"}
+_EPOCH = "1970-01-01T00:00:00Z"
 _REFUSALS_REMEMBERED = 10_000
 RETRY_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's SDKs send it, in every language
 # Anthropic's client adds a /v1 of its own to the base URL.
@@ -40,6 +46,84 @@ _PATH = re.compile(
     r"(/key/(?P<key>[^/]+))?(/rollout/(?P<rollout>[^/]+)/attempt/(?P<attempt>[^/]+))?(/v1){0,2}/(?P<route>.*)",
     re.DOTALL,
 )
+
+
+class Endpoint:
+    """Answers each route's requests: from a hosted model if they name one, and otherwise from the policy."""
+
+    def __init__(
+        self,
+        policy: "Recorder | None",
+        hosted: HostedModels | None = None,
+        extra_routes: Mapping[str, ExtraRoute] | None = None,
+    ) -> None:
+        self._policy, self._hosted, self.extra_routes = policy, hosted, extra_routes or {}
+
+    async def chat_completions(self, body: Json, caller: Caller) -> Json:
+        if self._hosted and self._is_hosted(body):
+            return await self._hosted.complete(body, caller)
+        return await self._sample(openai_chat, "chat/completions", body, caller)
+
+    async def completions(self, body: Json, caller: Caller) -> Json:
+        return await self._sample(openai_completions, "completions", body, caller)
+
+    async def messages(self, body: Json, caller: Caller) -> Json:
+        chat = await caller.compute(anthropic_messages.to_chat, body)
+        return anthropic_messages.from_chat(body, await self.chat_completions(chat, caller))
+
+    async def count_tokens(self, body: Json, caller: Caller) -> Json:
+        policy = self._policy_for("count_tokens", body)
+        _, (request, *_) = await caller.compute(lambda: openai_chat.parse(anthropic_messages.to_chat(body)))
+        return {"input_tokens": await policy.count_tokens(request)}
+
+    async def responses(self, body: Json, caller: Caller) -> Json:
+        history = []
+        if previous := openai_responses.previous_call(body, caller.attempt and caller.attempt[1]):
+            call, instructed = previous
+            assert caller.attempt
+            store = self._policy_for("previous_response_id", body).store
+            try:
+                history = await store.get_call_messages(*caller.attempt, call)
+            except UnknownIdError:
+                raise openai_responses.unknown_response_error() from None
+            if instructed:  # instructions are not inherited
+                history = history[1:]
+        chat = await caller.compute(openai_responses.to_chat, body, history)
+        completion = await self.chat_completions(chat, replace(caller, is_large=caller.is_large or bool(history)))
+        return openai_responses.from_chat(body, completion)
+
+    def models(self, name: str) -> Json:
+        """One model or the list, with the fields of both vendors."""
+
+        def entry(name: str) -> Json:
+            openai = {"id": name, "object": "model", "created": 0, "owned_by": "agl-ray"}
+            return openai | {"type": "model", "display_name": name, "created_at": _EPOCH, "lifecycle": "active"}
+
+        names = [*(self._policy.names if self._policy else []), *(self._hosted.names if self._hosted else [])]
+        return entry(name) if name else {"object": "list", "data": list(map(entry, names)), "has_more": False}
+
+    async def _sample(self, wire_format: Any, route: str, body: Json, caller: Caller) -> Json:
+        policy = self._policy_for(route, body)
+        checked, requests = await caller.compute(wire_format.parse, body)
+        responses = await policy.complete(checked.model, requests, caller)
+        return wire_format.completion(checked, responses, policy.codec.decode) | {RECORDED: bool(caller.attempt)}
+
+    def _is_hosted(self, body: Json) -> bool:
+        if self._policy is None:
+            return True
+        if self._hosted is None:
+            return False
+        name = body.get("model")
+        if self._hosted.replaces_policy:
+            return not (isinstance(name, str) and self._policy.roles.get(name) == "frozen")
+        return self._hosted.serves(name)
+
+    def _policy_for(self, feature: str, body: Json) -> "Recorder":
+        if self._policy is None or self._is_hosted(body):
+            raise unsupported(feature, "It is only for the model being trained, not for a hosted one.")
+        return self._policy
+
+
 _Replay = Callable[[Json, Json], Iterator[str]]
 _ROUTES: dict[str, tuple[Any, _Replay | None]] = {
     "chat/completions": (Endpoint.chat_completions, openai_chat.as_events),
@@ -51,17 +135,19 @@ _ROUTES: dict[str, tuple[Any, _Replay | None]] = {
 
 
 def proxy_app(endpoint: Endpoint, max_calls: int = 4096, last_outage: Callable[[], float] = lambda: 0.0) -> Starlette:
-    """`last_outage` is the sampler's, as a moment of `time.monotonic`."""
+    """`last_outage` returns when the sampler was last down, by `time.monotonic`."""
     return Starlette(routes=[Route("/{path:path}", _Routes(endpoint, max_calls, last_outage))])
 
 
 class _Routes:
+    """The ASGI app: it checks access, limits the calls in flight, and hands each body to the endpoint."""
+
     def __init__(self, endpoint: Endpoint, max_calls: int, last_outage: Callable[[], float]) -> None:
         self._endpoint, self._max_calls, self._calls = endpoint, max_calls, 0
         self._routes = _ROUTES | {route: (_as_method(answer), None) for route, answer in endpoint.extra_routes.items()}
         self._token, self._last_outage = access.token(), last_outage
         self._refused: deque[tuple[object, str]] = deque(maxlen=_REFUSALS_REMEMBERED)
-        self._steady_since = time.monotonic()  # it has turned no call away since, without a trace in the store
+        self._steady_since = time.monotonic()  # when a call was last refused with no record of it in the store
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, send)
@@ -73,7 +159,7 @@ class _Routes:
             await response(scope, receive, send)
 
     async def _answer(self, request: Request, send: Send) -> Response | None:
-        """None if a stream has been sent."""
+        """The response to send, or None if the reply has been streamed already."""
         path = _PATH.fullmatch(request.scope["path"])
         assert path, "the pattern matches any path"
         route, attempt = path["route"], (path["rollout"], path["attempt"]) if path["rollout"] else None
@@ -100,9 +186,8 @@ class _Routes:
             raise ChatError(429, "rate_limit_exceeded", message)
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
-        caller = Caller(
-            attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, len(content) > _LARGE_BYTES
-        )
+        is_large = len(content) > _LARGE_BYTES
+        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, is_large)
         method, replay = self._routes[route]
         self._calls += 1
         try:
@@ -149,18 +234,19 @@ async def _stream(
     try:
         while not (await asyncio.wait([work], timeout=KEEP_ALIVE_S))[0]:
             if caller.accepted.is_set():
-                await write(named_event("ping") if is_anthropics(request) else ": keep-alive\n\n", more=True)
+                await write(named_event("ping") if _is_anthropic_client(request) else ": keep-alive\n\n", more=True)
         await write("".join(replay(work.result())), more=False)
     except ChatError as error:
         if not begun:
             raise
-        await write("event: error\n" * is_anthropics(request) + data_event(error_body(request, error)), more=False)
+        event_name = "event: error\n" if _is_anthropic_client(request) else ""
+        await write(event_name + data_event(_error_body(request, error)), more=False)
     finally:
         work.cancel()
 
 
 def _call_try(retry: str, content: bytes, traced_as: str | None) -> CallTry | None:
-    """The tracer's span is the same for every try, and tells apart two calls that ask the same."""
+    """Identifies a call across its retries. The tracer's span, if there is one, tells two identical calls apart."""
     if not re.fullmatch(r"[0-9]{1,6}", retry):
         return None
     return CallTry(traced_as or hashlib.blake2b(content, digest_size=16).hexdigest(), int(retry))
@@ -178,3 +264,19 @@ def _parse_json(content: bytes) -> Json:
 
 def _json(value: Any) -> Response:
     return Response(json.dumps(value), media_type="application/json")
+
+
+def _is_anthropic_client(request: Request) -> bool:
+    return "/v1/messages" in request.scope["path"] or "anthropic-version" in request.headers
+
+
+def _error_body(request: Request, error: ChatError) -> Json:
+    return anthropic_messages.error_body(error) if _is_anthropic_client(request) else openai_chat.error_body(error)
+
+
+def error_response(request: Request, error: ChatError | Refusal) -> JSONResponse:
+    """The error in the format of the vendor whose SDK is calling, so that its retries work."""
+    if isinstance(error, Refusal):
+        error = ChatError(error.status, _REFUSAL_CODES.get(error.status, "invalid_request"), str(error))
+    headers = {"Retry-After": "2"} if error.status in (429, 503) else None
+    return JSONResponse(_error_body(request, error), error.status, headers)

@@ -1,12 +1,17 @@
-"""Loads a causal language model, and chooses where and in what precision it runs."""
+"""Loads a causal language model, chooses where and in what precision it runs, and checks that it fits there."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
+
+from agl_ray.types import InputError
+
+if TYPE_CHECKING:  # the engines run without pydantic
+    from agl_ray.config import Config
 
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -48,3 +53,26 @@ def save_model(model: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, f
     config = AutoConfig.from_pretrained(folder)
     config.dtype = dtype  # transformers has written that of the model's own parameters
     config.save_pretrained(folder)
+
+
+def check_fits(folder: Path, config: "Config") -> None:
+    """Refuses a model whose weights, gradients and optimiser state alone are too large. It reads only its config."""
+    try:
+        with torch.device("meta"):
+            parameters = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).num_parameters()
+    except ValueError as error:
+        raise InputError(f"model.name: it is no causal language model: {str(error).splitlines()[0]}") from None
+    lora = config.model.lora_rank > 0
+    if torch.cuda.is_available():
+        # A replica holds the whole model, and the ranks share the rest.
+        needed = parameters * max(2, (2 if lora else 16) / config.learner.ranks)
+        available, place = torch.cuda.get_device_properties(0).total_memory, "each GPU"
+    else:
+        needed = parameters * (6 if lora else 16)
+        available, place = psutil.virtual_memory().total, "this machine"
+    if needed > available:
+        raise InputError(
+            f"model.name: {config.model.name} has {parameters / 1e9:.1f} billion parameters. Training it takes over "
+            f"{needed / 2**30:.0f} GiB of memory, and {place} has {available / 2**30:.0f}. It was not downloaded. "
+            f"Choose a smaller model{'' if lora else ', set model.lora_rank'}, or use a larger machine."
+        )

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agl_ray.config.task_files.json_values import read_json_lines
-from agl_ray.config.task_files.kinds import refuse_lfs_pointer
+from agl_ray.config.task_files.text_tasks import read_json_lines
+from agl_ray.config.tasks import refuse_lfs_pointer
 from agl_ray.swarm.records import Task
 from agl_ray.types import InputError
 from agl_ray.types.tasks import encode_task

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from agl_ray.llm_proxy.endpoint import ExtraRoute
-from agl_ray.llm_proxy.formats.fields import Fields, Json, check
+from agl_ray.llm_proxy.formats.fields import ExtraRoute, Fields, Json, check
 from agl_ray.runs.console import RunConsole
 from agl_ray.store import LightningStore
 from agl_ray.training.rl.updates import Update

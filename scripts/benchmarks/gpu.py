@@ -16,9 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from agl_ray.model.loading import load_model, pick_device, pick_dtype
-from agl_ray.training.learner.meter import matmul_rate, useful_flops
-from agl_ray.training.learner.policy import Policy
-from agl_ray.training.learner.selfcheck import skip_empty_blocks, why_no_trees
+from agl_ray.training.learner.costs import matmul_rate, useful_flops
+from agl_ray.training.learner.policy import Policy, skip_empty_blocks, why_no_trees
 from agl_ray.training.learner.sharding import Rank, gather_weights, join_ranks, reshard, shard
 from agl_ray.training.rl.packs import Sample, plan_packs
 from agl_ray.training.sampler import EngineSettings, start_engine

@@ -15,7 +15,7 @@ from agl_ray.cli.export import export_run
 from agl_ray.litagent.arguments import fill_in, refuse_task_as_code
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.conversations import as_calls
-from agl_ray.model.chat.escaping import Escaper, after, unescaped
+from agl_ray.model.chat.template import Escaper, after, unescaped
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.loggers import _settings
 from agl_ray.store.routes import store_app

@@ -6,9 +6,8 @@ import anthropic
 import openai
 
 from agl_ray.config.schema import SamplerConfig
-from agl_ray.llm_proxy.endpoint import Endpoint
 from agl_ray.llm_proxy.recorder import Recorder
-from agl_ray.llm_proxy.routes import proxy_app
+from agl_ray.llm_proxy.routes import Endpoint, proxy_app
 from agl_ray.model.chat import ChatCodec
 from agl_ray.types import RolloutConfig
 from agl_ray.types.calls import Reply

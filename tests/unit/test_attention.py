@@ -9,8 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from agl_ray.model.attention import _attention
 from agl_ray.training.learner.tree_attention import TreeAttention
-from agl_ray.training.sampler.attention_groups import plan_attention_groups
-from agl_ray.training.sampler.shared_batch import _Reader
+from agl_ray.training.sampler.shared_batch import _Reader, plan_attention_groups
 
 LENGTH = 100
 

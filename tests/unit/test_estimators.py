@@ -10,8 +10,8 @@ from hypothesis import given, strategies as st
 
 import agl_ray as agl
 from agl_ray.algorithm.weight_training import load_algorithm
-from agl_ray.training.rl.gae import gae, with_advantages
-from agl_ray.training.rl.losses import clipped_value_loss, clipped_weight_loss, sequence_policy_loss
+from agl_ray.training.rl.advantages import gae, with_advantages
+from agl_ray.training.rl.objective import clipped_value_loss, clipped_weight_loss, sequence_policy_loss
 from agl_ray.training.rl.packs import Sample
 from agl_ray.types.training import Group, Turn
 from tests.support.configs import load_config

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from agl_ray.model.loading import load_model
-from agl_ray.training.learner import policy, token_scores, tree_attention
+from agl_ray.training.learner import policy, tree_attention
 from agl_ray.training.learner.sharding import Rank, gather_weights
 from agl_ray.training.rl.packs import Sample, flat_pack, samples_of, tree_pack
 from agl_ray.types.training import Trajectory
@@ -73,7 +73,7 @@ def test_recomputed_activations_and_chunked_logits_change_nothing(tiny, batch, e
 @pytest.mark.parametrize("block", [1, 7])
 def test_attention_and_scores_in_small_blocks_change_nothing(tiny, monkeypatch, kind, block):
     monkeypatch.setattr(tree_attention, "BLOCK_NODES", block)
-    monkeypatch.setattr(token_scores, "CPU_LOGITS_AT_ONCE", block * 320)
+    monkeypatch.setattr(policy, "CPU_LOGITS_AT_ONCE", block * 320)
     batch, learner = mixed_batch(tiny(kind)), start(tiny(kind), "algorithm.entropy_coef=0.2")
     backward(learner, *batch)
     assert not learner.policy.has_dense_masks

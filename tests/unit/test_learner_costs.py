@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from agl_ray.model.loading import load_model
 from agl_ray.training.learner import costs
-from agl_ray.training.learner.meter import useful_flops
+from agl_ray.training.learner.costs import useful_flops
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.rl.packs import flat_pack, samples_of

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, strategies as st
 
 from agl_ray.training.rl.advantages import group_advantages, grpo_advantages
-from agl_ray.training.rl.losses import clipped_policy_loss, kl_estimate
+from agl_ray.training.rl.objective import clipped_policy_loss, kl_estimate
 from agl_ray.training.rl.packs import Sample, plan_packs
 from agl_ray.training.rl.updates import weigh
 from agl_ray.training.sources.selection import tasks_of_step

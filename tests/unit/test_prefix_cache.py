@@ -3,8 +3,7 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
-from agl_ray.training.sampler.attention_groups import plan_attention_groups
-from agl_ray.training.sampler.prefix_cache import Cached, PrefixCache
+from agl_ray.training.sampler.shared_batch import Cached, PrefixCache, plan_attention_groups
 
 SIZE = 24
 arrivals = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=8), st.integers(0, 3))

@@ -1,1 +1,1 @@
-"""A reader for each kind of task file. `kinds` chooses among them."""
+"""Our own parsers of task files. `config.tasks` chooses among them and Hugging Face's `datasets`."""

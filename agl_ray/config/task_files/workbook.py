@@ -12,8 +12,8 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from agl_ray.config.task_files.packed import MAX_FILE_BYTES, TOO_LARGE_FIX, PackedTasks
-from agl_ray.config.task_files.table import Row, Table, task_of
+from agl_ray.config.task_files.tables import Row, Table, task_of
+from agl_ray.config.task_files.text_tasks import MAX_FILE_BYTES, TOO_LARGE_FIX, PackedTasks
 from agl_ray.types import InputError
 
 logger = logging.getLogger(__name__)
@@ -38,9 +38,8 @@ def read_workbook(path: Path) -> PackedTasks:
     except InputError:
         raise
     except Exception as error:  # a damaged part raises whatever its parser does
-        raise InputError(
-            f"{path} cannot be read as a workbook ({error}). Save it as .xlsx, with no password."
-        ) from None
+        fix = "Save it as .xlsx, with no password."
+        raise InputError(f"{path} cannot be read as a workbook ({error}). {fix}") from None
 
 
 def _within_limit(path: Path, table: Table) -> Iterator[dict[str, str]]:

@@ -1,7 +1,7 @@
 """What the formats share: checking a body, the fields that do nothing here, and server-sent events."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from agl_ray.llm_proxy.chat import ChatError
 
 Json = dict[str, Any]
+ExtraRoute = Callable[[Json], Awaitable[Json]]  # a route that an algorithm adds to the proxy
 MAX_MESSAGES = 10_000
 
 # Each table maps a field to the values that mean "not used".
@@ -57,7 +58,26 @@ class Fields(BaseModel):
 
     def refuse_others(self, where: str, *harmless: str) -> None:
         if used := [name for name, value in self.others().items() if value and name not in harmless]:
-            raise unsupported(f"{where}.{used[0]}", _hint(used[0], type(self).model_fields))
+            raise unsupported(f"{where}.{used[0]}", self._hint(used[0]))
+
+    def notices(self) -> dict[str, str]:
+        """A notice for each field that is safely left out. A field that cannot be left out is refused."""
+        notices = {}
+        for name, value in self.others().items():
+            if value in (_BIASING | _ADVICE | _REFUSED).get(name, ()):
+                continue
+            if name in _BIASING:
+                why = "training needs independent samples of the whole policy"
+            elif name in _ADVICE:
+                why = "the sampler has no such feature"
+            else:
+                raise unsupported(name, self._hint(name))
+            notices[name] = f"The agent's {name} is not applied: {why}."
+        return notices
+
+    def _hint(self, name: str) -> str:
+        meant = [] if name in _REFUSED else get_close_matches(name[:200], type(self).model_fields, 1, 0.8)
+        return f"Did you mean `{meant[0]}`?" if meant else "Leave it out."
 
 
 F = TypeVar("F", bound=Fields)
@@ -71,27 +91,6 @@ def check(kind: type[F], fields: Any, where: str = "") -> F:
         path = [part for part in map(str, problem["loc"]) if "[" not in part and part != "str"]
         reason = "it must be an object" if problem["type"] == "model_type" else problem["msg"]
         raise invalid(".".join(filter(None, [where, *path])) or "body", reason) from None
-
-
-def _hint(name: str, known: Iterable[str]) -> str:
-    meant = [] if name in _REFUSED else get_close_matches(name[:200], known, 1, 0.8)
-    return f"Did you mean `{meant[0]}`?" if meant else "Leave it out."
-
-
-def notices_for(body: Fields) -> dict[str, str]:
-    """A notice for each field that is safely left out. A field that cannot be left out is refused."""
-    notices = {}
-    for name, value in body.others().items():
-        if value in (_BIASING | _ADVICE | _REFUSED).get(name, ()):
-            continue
-        if name in _BIASING:
-            why = "training needs independent samples of the whole policy"
-        elif name in _ADVICE:
-            why = "the sampler has no such feature"
-        else:
-            raise unsupported(name, _hint(name, type(body).model_fields))
-        notices[name] = f"The agent's {name} is not applied: {why}."
-    return notices
 
 
 def invalid(param: str, reason: str) -> ChatError:

@@ -1,25 +1,19 @@
 """Parses and answers OpenAI's chat completions API."""
 
+import functools
+import json
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
+from jsonschema import Draft7Validator, SchemaError
 from pydantic import Field, StrictBool
 
 from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
-from agl_ray.llm_proxy.formats.fields import (
-    MAX_MESSAGES,
-    Fields,
-    Json,
-    check,
-    data_event,
-    invalid,
-    notices_for,
-    unsupported,
-)
-from agl_ray.llm_proxy.formats.tools import MAX_TOOLS, read_response_format, read_tool_choice, read_tools
+from agl_ray.llm_proxy.formats.fields import MAX_MESSAGES, Fields, Json, check, data_event, invalid, unsupported
 from agl_ray.traces.chat_spans import RECORDED
-from agl_ray.types.calls import Message
+from agl_ray.types.calls import Message, Tool
 
 MAX_CHOICES = 64
 Decode = Callable[[list[int]], str]
@@ -30,6 +24,7 @@ _NOT_OPTIONS = {
 }  # fmt: skip
 # A client sends these back with a reply. They repeat what its other fields say.
 _ECHOED = {"parsed", "thinking_blocks", "provider_specific_fields", "id"}
+MAX_TOOLS = 512
 
 
 class _Function(Fields):
@@ -41,6 +36,12 @@ class _ToolCall(Fields):
     id: str = ""
     type: Literal["function"] = "function"
     function: _Function
+
+
+class _ToolDefinition(Fields):
+    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    description: str | None = None
+    parameters: Json | None = None
 
 
 class _Message(Fields):
@@ -94,10 +95,10 @@ class Body(SamplingFields):
 def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
     """Checks a body, and returns it with one request for each of its `n` choices."""
     body = check(Body, fields)
-    notices = notices_for(body)
-    tools = read_tools(body.tools or [])
-    tool_choice, forced_tool = read_tool_choice(body.tool_choice, tools)
-    schema = read_response_format(body.response_format)
+    notices = body.notices()
+    tools = _read_tools(body.tools or [])
+    tool_choice, forced_tool = _read_tool_choice(body.tool_choice, tools)
+    schema = _read_response_format(body.response_format)
     messages = [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
     if body.continue_final_message:
         if len(messages) < 2 or messages[-1].keys() != {"role", "content"} or messages[-1]["role"] != "assistant":
@@ -237,3 +238,64 @@ def error_body(error: ChatError) -> dict[str, Any]:
     if error.status == 429:
         kind = "rate_limit_error"
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def _read_tools(given: list[Json]) -> list[Tool]:
+    tools = []
+    for index, tool in enumerate(given):
+        if tool.get("type") != "function":
+            raise unsupported(f"tools.{index}.type={tool.get('type')}", "Give only tools that the agent runs itself.")
+        function = check(_ToolDefinition, tool.get("function"), f"tools.{index}.function")
+        function.refuse_others(f"tools.{index}.function", "strict")
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        _check_schema(parameters, f"tools.{index}.function.parameters")
+        if parameters.get("type", "object") != "object":
+            raise invalid(f"tools.{index}.function.parameters", "its type must be 'object'")
+        tools.append(Tool(function.name, function.description or "", parameters))
+    if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
+        raise invalid("tools", f"two are called {repeated[0]}")
+    return tools
+
+
+def _read_tool_choice(given: str | Json | None, tools: list[Tool]) -> tuple[Any, str | None]:
+    """Returns the mode (none, auto or required), and the tool's name if one tool must be called."""
+    if isinstance(given, dict):
+        if given.get("type") != "function":
+            raise unsupported(f"tool_choice.type={given.get('type')}", "Use none, auto, required or one function.")
+        name = check(_ToolDefinition, given.get("function"), "tool_choice.function").name
+        if all(tool.name != name for tool in tools):
+            raise invalid("tool_choice", f"{name} is not among the tools")
+        return "required", name
+    if given not in (None, "none", "auto", "required"):
+        raise invalid("tool_choice", "it must be none, auto, required or one function")
+    if given == "required" and not tools:
+        raise invalid("tool_choice", "there are no tools to choose from")
+    return given or "auto", None
+
+
+def _read_response_format(given: Json | None) -> Json | None:
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            _check_schema(schema, "response_format.json_schema.schema")
+            return schema
+    raise invalid("response_format", "its type must be text, json_object, or json_schema with a schema")
+
+
+def _check_schema(schema: Json, param: str) -> None:
+    if problem := _schema_problem(json.dumps(schema)):
+        raise invalid(param, f"it is no JSON schema: {problem}")
+
+
+@functools.lru_cache(1024)  # an agent sends the same tools with every call
+def _schema_problem(text: str) -> str | None:
+    try:
+        Draft7Validator.check_schema(json.loads(text), format_checker=None)  # patterns are JavaScript's
+    except SchemaError as error:
+        return f"at {error.json_path:.200}, {error.message:.200}"
+    except RecursionError:
+        return "it is nested too deeply"
+    return None

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field, StrictInt
 
 from agl_ray.llm_proxy.chat import ChatRequest, ChatResponse
-from agl_ray.llm_proxy.formats.fields import Json, check, invalid, notices_for, unsupported
+from agl_ray.llm_proxy.formats.fields import Json, check, invalid, unsupported
 from agl_ray.llm_proxy.formats.openai_chat import MAX_CHOICES, Decode, SamplingFields, chunks, envelope
 
 _Ids = list[Annotated[StrictInt, Field(ge=0)]]
@@ -33,7 +33,7 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
         raise invalid("prompt", f"one request makes at most {MAX_CHOICES} choices")
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "The prompt has no logprobs, so leave out `echo` or `logprobs`.")
-    notices = notices_for(body)
+    notices = body.notices()
     if body.logprobs:
         notices["top_logprobs"] = "The agent's logprobs get the sampled token only, and no alternatives."
     shared = ChatRequest(max_tokens=body.max_tokens, temperature=body.temperature, stops=body.stops, notices=notices)

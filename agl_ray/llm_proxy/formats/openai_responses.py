@@ -144,9 +144,8 @@ def from_chat(body: Json, completion: Json) -> Json:
     if message.get("content") or not message.get("tool_calls"):
         logprobs = (choice.get("logprobs") or {}).get("content") or []
         part = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": logprobs}
-        output.append(
-            {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [part]}
-        )
+        item = {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [part]}
+        output.append(item)
     for call in message.get("tool_calls") or ():
         ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
         output.append({"type": "function_call", **ids, **call["function"], "status": "completed"})

@@ -18,9 +18,8 @@ from typing import Any
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from agl_ray.model.chat.escaping import BREAK, unescaped
 from agl_ray.model.chat.grammar import Grammars
-from agl_ray.model.chat.template import ChatTemplate
+from agl_ray.model.chat.template import BREAK, ChatTemplate, unescaped
 from agl_ray.types import InputError
 from agl_ray.types.calls import Ids, Message, Reply, Transcript
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from agl_ray.config.tasks import is_conversation
 from agl_ray.model.chat.codec import ChatCodec, Prompt
-from agl_ray.model.chat.escaping import unescaped
+from agl_ray.model.chat.template import unescaped
 from agl_ray.types.calls import Call, CallRecord, Reply
 
 _ROLES = ("system", "user", "assistant", "tool")

@@ -1,15 +1,16 @@
 """Renders a model's chat template, and parses its replies into reasoning, content and tool calls."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-from agl_ray.model.chat.escaping import Escaper
 from agl_ray.model.chat.grammar import json_rule
 from agl_ray.model.chat.tool_parsers import TOOL_PARSERS, Hermes, Marker, ToolCall, ToolParser
 from agl_ray.types.calls import Message, Tool
@@ -18,6 +19,7 @@ _THINK, _END_THINK = "<think>", "</think>"
 _HELLO = [{"role": "user", "content": "Hello"}]
 _PROBE = Tool("probe_tool", "probe description", {"type": "object", "properties": {"word": {"type": "string"}}})
 _TOOL_PREAMBLE = Path(__file__).with_name("tool_preamble.jinja")
+BREAK = "\ud800"  # half of a surrogate pair, which no valid text has
 
 
 @dataclass(frozen=True)
@@ -170,3 +172,45 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
             split.append(waiting.pop(place))
         split.append(message)
     return split + waiting
+
+
+class Escaper:
+    """Keeps the text of a message from becoming a control token, such as the one that ends a turn.
+
+    A chat template joins its own tokens and the messages into one string. So before that, a `BREAK` is put into each
+    place where a message spells a control token, and the tokenizer gets the text on either side of it separately.
+    """
+
+    def __init__(self, control_tokens: Collection[str]) -> None:
+        self._pattern = re.compile(_any_of(sorted(token for token in control_tokens if len(token) > 1)) or "(?!)")
+
+    def escaped(self, value: Any) -> Any:
+        """Escapes a string, or every string inside a message or a tool."""
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.escaped(each) for each in value]
+        while isinstance(value, str) and self._pattern.search(value):  # again, for a token inside another
+            value = self._pattern.sub(lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}", value)
+        return value
+
+
+def unescaped(text: str) -> str:
+    return text.replace(BREAK, "")
+
+
+def after(text: str, length: int) -> str:
+    """What follows the first `length` characters of an escaped text, which are counted without its breaks."""
+    place = text.find(BREAK)
+    while 0 <= place <= length:
+        length, place = length + 1, text.find(BREAK, place + 1)
+    return text[length:]
+
+
+def _any_of(words: list[str]) -> str:
+    """A regex for the sorted words, nested by common prefix for speed: some models have a thousand control tokens."""
+    if "" in words or not words:
+        return ""
+    groups = groupby(words, key=lambda word: word[0])
+    branches = [re.escape(first) + _any_of([word[1:] for word in group]) for first, group in groups]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

@@ -11,8 +11,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from agl_ray.llm_proxy.chat import ChatError
-from agl_ray.llm_proxy.errors import error_response
-from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, RETRY_HEADER
+from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, RETRY_HEADER, error_response
 from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.training.sources.swarm import ServedRun
 from agl_ray.types.episodes import OpenEpisode

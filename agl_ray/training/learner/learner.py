@@ -18,12 +18,10 @@ from agl_ray.config import Config
 from agl_ray.model.chat.grammar import Grammars
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
-from agl_ray.training.learner.costs import Costs
-from agl_ray.training.learner.critic import Critic
-from agl_ray.training.learner.meter import Meter, useful_flops
-from agl_ray.training.learner.network import Network
+from agl_ray.training.learner.costs import Costs, Meter, useful_flops
+from agl_ray.training.learner.network import Critic, Network
 from agl_ray.training.learner.sharding import Rank, join_ranks
-from agl_ray.training.rl.gae import with_advantages
+from agl_ray.training.rl.advantages import with_advantages
 from agl_ray.training.rl.objective import Objective, Tokens, compute_loss
 from agl_ray.training.rl.packs import Floats, Pack, Sample, samples_of
 from agl_ray.training.rl.updates import Update, combine_metrics
@@ -42,7 +40,7 @@ class Learner:
         self._config, self._objective, self._rank = config, objective, rank
         self._device, self._base = pick_device(), model_folder(config.model.name)
         self._grammars = Grammars(self._base)
-        self.version = 0  # calls from older weights get importance weights, and say nothing of the sampler's accuracy
+        self.version = 0  # calls from older weights get importance weights, and do not count in the logprob gap
         self.packs_done = 0
         join_ranks(rank, self._device)
         self._actor = Network(config, "policy", config.learner.packing == "tree", checkpoint)
@@ -64,7 +62,7 @@ class Learner:
 
     def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
         """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
-        # So a checkpoint needs no random state: a loss of the user's draws the same numbers when a step is replayed.
+        # Seeded for each step, so that a replayed step draws the same numbers and a checkpoint needs no random state.
         torch.manual_seed(int(np.random.SeedSequence([self._config.run.seed, self.version]).generate_state(1)[0]))
         self._meter.reset()
         batches, metrics = self.prepare(trajectories, updates)
@@ -77,39 +75,41 @@ class Learner:
         algorithm, metrics = self._config.algorithm, Metrics()
         batches = {id(update): samples_of(trajectories, update) for update in updates}  # epochs repeat an update
         if self.critic and (every := [sample for batch in batches.values() for sample in batch]):
-            values, penalties = self._read(every, self._values_and_penalties)
+            values, penalties = self._score_samples(every, self._values_and_penalties)
             estimated, metrics = with_advantages(every, values, penalties, algorithm.gamma, algorithm.lam)
             if algorithm.kl_in_reward and algorithm.kl_coef:
                 metrics["policy/kl"] = float(np.concatenate(penalties).mean()) / algorithm.kl_coef
-            batches = _swapped(batches, dict(zip(every, estimated, strict=True)))
+            batches = _with_replacements(batches, dict(zip(every, estimated, strict=True)))
 
         def needs_own_logprobs(sample: Sample) -> bool:
-            if self._is_stale(sample):  # a lone update reads them as it goes
+            if self._is_stale(sample):  # with only one update, `_forward` gets them for free
                 return len(updates) > 1
             return self._objective.policy.needs_own_logprobs and self._is_fresh(sample)
 
         for batch in list(batches.values()):
-            if wanted := list(filter(needs_own_logprobs, self._useful(batch))):
-                (logprobs,) = self._read(wanted, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
+            if wanted := list(filter(needs_own_logprobs, self._worth_computing(batch))):
+                (logprobs,) = self._score_samples(wanted, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
                 pairs = zip(wanted, logprobs, strict=True)
-                batches = _swapped(batches, {sample: replace(sample, old_logprobs=own) for sample, own in pairs})
+                batches = _with_replacements(
+                    batches, {sample: replace(sample, old_logprobs=own) for sample, own in pairs}
+                )
         return [batches[id(update)] for update in updates], metrics
 
     def backward(self, every: Sequence[Sample]) -> Metrics:
         """Leaves the gradient of an update's loss in the parameters."""
-        samples = self._useful(every)
+        samples = self._worth_computing(every)
         flat = sum(len(sample.inputs) for sample in samples)
         metrics: Metrics = {"tokens/flat": flat, "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat}
         # With nothing to learn from, one call is still scored, so that stale weights would show in the gap.
         if not samples:
-            return metrics | self._pass_over(_newest(every), learn=False) | {"tokens/computed": 0}
+            return metrics | self._run_packs(_newest_sample(every), learn=False) | {"tokens/computed": 0}
         altered = any(sample.call.temperature != 1 or sample.call.grammar for sample in samples)
         if self._objective.imitates and altered:
-            # Cross-entropy is of the plain distribution, but the gap shows only in the sampler's.
-            gap = self._pass_over(_newest(samples), learn=False).get("policy/logprob_gap", math.nan)
+            # The loss ignores temperature and grammar, but the logprob gap must be measured with them.
+            gap = self._run_packs(_newest_sample(samples), learn=False).get("policy/logprob_gap", math.nan)
             plain = [replace(sample, call=replace(sample.call, temperature=1.0, grammar=None)) for sample in samples]
-            return metrics | self._pass_over(plain, learn=True) | {"policy/logprob_gap": gap}
-        return metrics | self._pass_over(samples, learn=True)
+            return metrics | self._run_packs(plain, learn=True) | {"policy/logprob_gap": gap}
+        return metrics | self._run_packs(samples, learn=True)
 
     def export(self, folder: Path) -> None:
         """Writes the weights for the sampler, in the precision that it computes in."""
@@ -145,11 +145,11 @@ class Learner:
         """Whether it needs importance weights. Imitation does not, and an off-policy call has its own ratio."""
         return sample.call.version < self.version and not sample.call.off_policy and not self._objective.imitates
 
-    def _useful(self, samples: Sequence[Sample]) -> list[Sample]:
+    def _worth_computing(self, samples: Sequence[Sample]) -> list[Sample]:
         return [sample for sample in samples if self._objective.computes_every_rollout or sample.advantage]
 
     def _update(self, samples: Sequence[Sample]) -> Metrics:
-        """`train/updated` is 0 if the policy had no gradient, or no finite one."""
+        """One optimiser update. `train/updated` is 0 if the policy had no gradient, or no finite one."""
         metrics, norms = self.backward(samples), {}
         with self._meter.timing("optimizer"):
             if metrics["tokens/computed"] and not self._warming_up:
@@ -167,7 +167,7 @@ class Learner:
             metrics["critic/warming_up"] = 1
         return {key: value for key, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
-    def _pass_over(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
+    def _run_packs(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
         """Runs this rank's packs. The metrics are those of all ranks."""
         packs = self._plan(samples)
         every_pack = [pack for of_rank in packs for pack in of_rank]
@@ -180,7 +180,7 @@ class Learner:
         if not learn:
             return metrics
 
-        self._meter.count_packs([self._costs.recomputed_blocks(pack) for pack in every_pack])
+        self._meter.recomputed_blocks += [self._costs.recomputed_blocks(pack) for pack in every_pack]
         if not self._warming_up:
             self._meter.flops += useful_flops(self.policy, samples)
         if self.critic and self.critic.network:
@@ -188,7 +188,7 @@ class Learner:
         return {"tokens/computed": sum(pack.nodes for pack in every_pack), **losses, **metrics}
 
     def _run_pack(self, pack: Pack) -> _PackTotals:
-        """Adds the pack's gradient."""
+        """Computes the pack's losses and metrics, and adds its gradient if gradients are on."""
         for network in self._networks:
             network.module.recomputed_blocks = self._costs.recomputed_blocks(pack)
         losses, metrics = compute_loss(self._objective, self._forward(pack), self._config.algorithm)
@@ -208,7 +208,7 @@ class Learner:
         def tokens_where(holds: Callable[[Sample], bool]) -> Tensor:
             return self._tensor(np.array(list(map(holds, targets.samples)))[targets.owners])
 
-        # A step of one update needs no pass for the old logprobs of stale calls: these are they.
+        # In a step of one update the weights have not moved yet, so a stale call's old logprobs are the current ones.
         is_own_baseline = tokens_where(lambda sample: self._is_stale(sample) and sample.old_logprobs is None)
         return Tokens(
             logprobs=logprobs,
@@ -228,12 +228,10 @@ class Learner:
         )
 
     @torch.no_grad()
-    def _read(self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]]) -> list[list[Floats]]:
-        """For each figure that `score` gives at a pack's targets, an array for each sample. All ranks get all."""
+    def _score_samples(self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]]) -> list[list[Floats]]:
+        """Runs `score` over the samples, and splits each tensor that it returns by sample. Every rank gets them all."""
         ends = np.cumsum([len(sample.call.output_ids) for sample in samples])
-        places = {
-            each: np.arange(end - len(each.call.output_ids), end) for each, end in zip(samples, ends, strict=True)
-        }
+        columns = dict(zip(samples, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
         table = None
         for pack in self._plan(samples)[self._rank.index]:
             with self._meter.timing("forward_backward"):
@@ -241,7 +239,7 @@ class Learner:
             self.packs_done += 1
             table = torch.zeros(len(figures), ends[-1]) if table is None else table
             if pack.nodes:
-                table[:, np.concatenate([places[sample] for sample in pack.targets.samples])] = figures
+                table[:, np.concatenate([columns[sample] for sample in pack.targets.samples])] = figures
         assert table is not None
         dist.all_reduce(table)
         return [np.split(row, ends[:-1]) for row in table.numpy()]
@@ -250,16 +248,13 @@ class Learner:
         assert self.critic
         algorithm = self._config.algorithm
         if not (algorithm.kl_in_reward and algorithm.kl_coef):
-            values = self.critic.values(
-                pack, None if self.critic.network else self.policy(pack, only_hidden=True).hidden
-            )
+            hidden = None if self.critic.network else self.policy(pack, only_hidden=True).hidden
+            values = self.critic.values(pack, hidden)
             return [values, torch.zeros_like(values)]
         masks = self._masks(pack)
         logprobs, _, hidden = self.policy(pack, masks)
-        return [
-            self.critic.values(pack, hidden),
-            algorithm.kl_coef * (logprobs - self._reference_logprobs(pack, masks)),
-        ]
+        values = self.critic.values(pack, hidden)
+        return [values, algorithm.kl_coef * (logprobs - self._reference_logprobs(pack, masks))]
 
     @torch.no_grad()
     def _reference_logprobs(self, pack: Pack, masks: Tensor | None) -> Tensor:
@@ -274,7 +269,7 @@ class Learner:
             return self._costs.plan(samples, self._tree, dense=self._tree and self.policy.has_dense_masks)
 
     def _masks(self, pack: Pack) -> Tensor | None:
-        """What the sampler could choose from at each output token, if a grammar bound any of the calls."""
+        """The tokens that the sampler was allowed at each target, or None if no call had a grammar."""
         calls = [sample.call for sample in pack.targets.samples]
         if not any(call.grammar for call in calls):
             return None
@@ -305,9 +300,9 @@ def _totals_over_ranks(of_packs: list[_PackTotals]) -> tuple[Metrics, Metrics]:
     return losses, {name: sums[name] / count for name, count in counts.items() if count}
 
 
-def _swapped(batches: dict[int, list[Sample]], changed: Mapping[Sample, Sample]) -> dict[int, list[Sample]]:
+def _with_replacements(batches: dict[int, list[Sample]], changed: Mapping[Sample, Sample]) -> dict[int, list[Sample]]:
     return {key: [changed.get(sample, sample) for sample in batch] for key, batch in batches.items()}
 
 
-def _newest(samples: Sequence[Sample]) -> list[Sample]:
+def _newest_sample(samples: Sequence[Sample]) -> list[Sample]:
     return sorted(samples, key=lambda sample: (sample.call.off_policy, -sample.call.version))[:1]

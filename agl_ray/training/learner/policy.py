@@ -1,7 +1,7 @@
-"""A language model as a function from a pack to the logprobs of its trained tokens."""
+"""A language model as a function from a pack to logprobs, and the checks that these are the model's own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,13 +12,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from agl_ray.model.attention import OWN_ATTENTION, attention_in_use
-from agl_ray.training.learner.token_scores import token_scores
+from agl_ray.model.attention import OWN_ATTENTION, attention_in_use, attention_windows, supports_flex_attention
+from agl_ray.model.chat.grammar import mask_logits
 from agl_ray.training.learner.tree_attention import TreeAttention, tree_masks
-from agl_ray.training.rl.packs import Pack
+from agl_ray.training.rl.packs import Pack, Sample, flat_pack, tree_pack
+from agl_ray.types import InputError
+from agl_ray.types.calls import Call
 
 LOGITS_PER_CHUNK = 2**26
 _FLEX_BLOCK = 128
+CPU_LOGITS_AT_ONCE = 2**19  # they stay in the processor's cache
 
 
 class Scores(NamedTuple):
@@ -88,7 +91,7 @@ class Policy(nn.Module):
         return logits
 
     def _score(self, hidden: Tensor, ids: Tensor, temperatures: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
-        return token_scores(self.logits(hidden), ids, temperatures, masks)
+        return _TokenScores.apply(self.logits(hidden), ids[:, None], temperatures[:, None], masks)
 
     def _hidden_states(self, pack: Pack) -> Tensor:
         """The last layer's output for each node: [nodes, width of the model]."""
@@ -119,3 +122,93 @@ def _pad_to_bucket(pack: Pack) -> Pack:
         positions=np.pad(pack.positions, ((0, 0), (0, padding))),
         subtree_end=np.concatenate([pack.subtree_end, np.arange(size, size + padding) + 1]),
     )
+
+
+def _distributions(logits: Tensor, temperatures: Tensor, masks: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    count = max(1, len(logits) if logits.is_cuda else CPU_LOGITS_AT_ONCE // logits.shape[1])
+    for rows in (slice(first, first + count) for first in range(0, len(logits), count)):
+        scaled = logits[rows].to(torch.float32, copy=True).div_(temperatures[rows])
+        yield rows, (scaled if masks is None else mask_logits(scaled, masks[rows])).log_softmax(-1)
+
+
+class _TokenScores(torch.autograd.Function):
+    """Each sampled token's logprob and entropy, computed without keeping an fp32 copy of the logits."""
+
+    @staticmethod
+    def forward(
+        context: Any, logits: Tensor, ids: Tensor, temperatures: Tensor, masks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        chosen, entropies = (logits.new_empty(len(ids), dtype=torch.float32) for _ in range(2))
+        for rows, logprobs in _distributions(logits, temperatures, masks):
+            chosen[rows] = logprobs.gather(1, ids[rows])[:, 0]
+            entropies[rows] = -logprobs.exp().mul_(logprobs).sum(-1)
+        context.save_for_backward(logits, ids, temperatures, masks, entropies)
+        context.set_materialize_grads(False)
+        return chosen, entropies
+
+    @staticmethod
+    def backward(
+        context: Any, of_chosen: Tensor | None, of_entropies: Tensor | None
+    ) -> tuple[Tensor, None, None, None]:
+        """With p the distribution, a logprob's gradient is onehot - p, and the entropy's is -p (log p + entropy)."""
+        logits, ids, temperatures, masks, entropies = context.saved_tensors
+        of_chosen = (torch.zeros_like(entropies) if of_chosen is None else of_chosen)[:, None] / temperatures
+        gradient = torch.empty_like(logits)
+        for rows, logprobs in _distributions(logits, temperatures, masks):
+            factor = of_chosen[rows]
+            if of_entropies is not None:
+                factor = factor + (logprobs + entropies[rows, None]) * (of_entropies[rows, None] / temperatures[rows])
+            gradient[rows] = logprobs.exp_().mul_(-factor).scatter_add_(1, ids[rows], of_chosen[rows])
+        return gradient, None, None, None
+
+
+def _check_samples() -> list[Sample]:
+    """Two replies to one prompt, already in tree order."""
+    prompt = np.arange(5, 9, dtype=np.int32)
+    replies = [np.arange(start, start + 8, dtype=np.int32) for start in (10, 20)]
+    return [Sample("", Call(prompt, ids, np.zeros(8, np.float32), 1.0, 0, "stop"), 0, 0) for ids in replies]
+
+
+@torch.no_grad()
+def check_head(policy: Policy) -> None:
+    """Refuses a model that does something to its logits that `Policy.logits` does not."""
+    ids = torch.from_numpy(_check_samples()[0].inputs).long()[None]
+    hidden = []
+    hook = policy.model.base_model.register_forward_hook(lambda _, __, output: hidden.append(output[0]))
+    with hook:
+        expected = policy.model(input_ids=ids, use_cache=False).logits.float()
+    tolerance = 1e-4 if policy.model.dtype == torch.float32 else 0.02
+    if not hidden or not (policy.logits(hidden[0]) - expected).abs().max() <= tolerance * expected.abs().max():
+        raise InputError(
+            f"model.name: the learner cannot reproduce the output layer of {type(policy.model).__name__}, or its "
+            "weights are not finite. Choose another model."
+        )
+
+
+@torch.no_grad()
+def why_no_trees(policy: Policy, attention: str | None = None) -> str | None:
+    """Why this model cannot be trained on prefix trees, or None if it can. `attention`, if given, is set first."""
+    samples = _check_samples()
+    flat = policy(flat_pack([[sample] for sample in samples])).logprobs
+    try:
+        attention_windows(policy.config)
+        if attention:
+            policy.model.set_attn_implementation(attention)
+        tree = policy(tree_pack(samples)).logprobs
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:  # each architecture objects in its own way
+        return f"it does not accept a tree's mask ({error!r:.200})"
+    gap = float((tree - flat).abs().mean())
+    tolerance = 1e-4 if policy.model.dtype == torch.float32 else 0.1
+    return None if gap < tolerance else f"a tree changes its logprobs by {gap:.2g}"
+
+
+def skip_empty_blocks(policy: Policy, device: torch.device) -> None:
+    """Switches to an attention that skips masked blocks, if the model can. If not, a tree gets a dense mask."""
+    original = policy.attention
+    if device.type == "cpu":
+        if why_no_trees(policy, OWN_ATTENTION):
+            policy.model.set_attn_implementation(original)
+    elif supports_flex_attention(policy.model):
+        policy.model.set_attn_implementation("flex_attention")

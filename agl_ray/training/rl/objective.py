@@ -1,4 +1,4 @@
-"""The loss. An algorithm declares its terms, and the learner hands each pack's tokens to `compute_loss`."""
+"""The loss, which an algorithm declares as terms and `compute_loss` computes. Tensors have the shape [tokens]."""
 
 from __future__ import annotations
 
@@ -8,20 +8,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from agl_ray.config.schema import AlgorithmConfig
-from agl_ray.training.rl.losses import (
-    clipped_policy_loss,
-    clipped_weight_loss,
-    kl_estimate,
-    sequence_policy_loss,
-    truncated_importance,
-)
 from agl_ray.types import RunError
 from agl_ray.utils.imports import import_named
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the driver declares these losses, and only the learner needs torch
     from torch import Tensor
 
 USER_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "calls")
+_MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +69,7 @@ class Objective:
 def compute_loss(
     objective: Objective, tokens: Tokens, config: AlgorithmConfig
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The losses to minimise, and for each further metric the values to average. Both are by their metric's name."""
+    """Returns the losses to minimise, and the values to average for each metric. Both are keyed by metric name."""
     masked = tokens.is_off_policy & (tokens.logprobs < (config.off_policy_floor or -math.inf))
     tokens = replace(tokens, advantages=tokens.advantages * ~masked)
     sampled = tokens.sampled_logprobs
@@ -101,7 +95,7 @@ def compute_loss(
 
 
 def policy_term(config: AlgorithmConfig) -> LossTerm:
-    """The one that `algorithm.loss` names."""
+    """The policy loss that `algorithm.loss` names."""
     kind, low, high, dual = config.loss, config.clip_low, config.clip_high, config.dual_clip
 
     def built_in(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
@@ -114,7 +108,7 @@ def policy_term(config: AlgorithmConfig) -> LossTerm:
             losses, clipped = clipped_policy_loss(*given, low, high, dual)
         return losses, {"policy/clip_fraction": clipped}
 
-    def users(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+    def user_defined(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
         function = import_named("algorithm.loss", kind)
         losses = function(**{name: getattr(tokens, name) for name in USER_LOSS_ARGUMENTS})
         if getattr(losses, "shape", None) != tokens.logprobs.shape:
@@ -122,7 +116,7 @@ def policy_term(config: AlgorithmConfig) -> LossTerm:
         return unclipped(losses)
 
     if ":" in kind:
-        return LossTerm(users)
+        return LossTerm(user_defined)
     # GSPO's clip is narrower than the rounding by which the sampler differs from the learner.
     return LossTerm(built_in, needs_own_logprobs=kind == "gspo", scales_with_advantage=True)
 
@@ -142,3 +136,49 @@ def kl_term(coefficient: float) -> LossTerm:
 
 def entropy_term(coefficient: float) -> LossTerm:
     return LossTerm(lambda tokens: (-coefficient * tokens.entropies, {}))
+
+
+def clipped_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss, capped where the advantage is negative. Also says which tokens a clip reached."""
+    ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    unclipped = -advantages * ratio
+    loss = unclipped.maximum(-advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
+    loss = loss.minimum(-advantages * dual_clip).where(advantages < 0, loss)
+    return loss, loss != unclipped
+
+
+def sequence_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, calls: Tensor, *clips: float
+) -> tuple[Tensor, Tensor]:
+    """GSPO: PPO's loss, with the geometric mean of a call's ratios for each token. `calls` has each token's call."""
+    totals = logprobs.new_zeros(int(calls.max()) + 1).index_add(0, calls, logprobs.detach() - old_logprobs)
+    log_ratios = (totals / calls.bincount())[calls]
+    return clipped_policy_loss(logprobs, logprobs.detach() - log_ratios, advantages, *clips)
+
+
+def clipped_weight_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """CISPO: the ratio is only a clipped weight, so no token loses its gradient."""
+    ratio = (logprobs.detach() - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    weight = ratio.clamp(1 - clip_low, 1 + clip_high)
+    return -weight * advantages * logprobs, weight != ratio
+
+
+def truncated_importance(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """How much likelier a token is as the step begins than when it was sampled. Also says which the cap reached."""
+    ratio = (old_logprobs - sampled_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    return ratio.clamp(max=cap), ratio > cap
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    near = values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * ((values - returns) ** 2).maximum((near - returns) ** 2)
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The k3 estimator of KL(policy || reference): never negative, and of low variance."""
+    log_ratio = (reference_logprobs - logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return (log_ratio.expm1() - log_ratio).clamp(max=10)

@@ -97,19 +97,19 @@ def tree_pack(samples: Sequence[Sample]) -> Pack:
     return Pack(row[None], np.concatenate(positions)[None], subtree_end[:count], _targets(samples, paths), count)
 
 
-def merge_turns(samples: Sequence[Sample]) -> list[list[Sample]]:
+def extends(last: Sample, sample: Sample) -> bool:
+    return last.rollout_id == sample.rollout_id and shared_length(last.inputs, sample.inputs) == len(last.inputs)
+
+
+def merge_turns(samples: Sequence[Sample], follows: Callable[[Sample, Sample], bool] = extends) -> list[list[Sample]]:
     """Groups samples into rows for flat packs. A row's samples are of one rollout, and each extends the one before."""
     rows: list[list[Sample]] = []
     for sample in sorted(tree_order(samples), key=lambda sample: sample.rollout_id):
-        if rows and _continues(rows[-1][-1], sample):
+        if rows and follows(rows[-1][-1], sample):
             rows[-1].append(sample)
         else:
             rows.append([sample])
     return rows
-
-
-def _continues(last: Sample, sample: Sample) -> bool:
-    return last.rollout_id == sample.rollout_id and shared_length(last.inputs, sample.inputs) == len(last.inputs)
 
 
 def flat_pack(rows: Sequence[Sequence[Sample]]) -> Pack:

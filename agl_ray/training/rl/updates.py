@@ -9,18 +9,17 @@ Update = dict[str, Credit]  # by rollout id
 
 
 def weigh(advantages: Advantages, aggregation: str = "rollout_mean", max_tokens: int = 1) -> Update:
-    """Rollouts with zero advantage count in every mean. `max_tokens` is the length of `fixed_length`."""
+    """Weighs each rollout's tokens, also at zero advantage. `max_tokens` is the length of `fixed_length`."""
     rollouts, tokens = len(advantages), sum(outcome.sampled_tokens for outcome in advantages)
 
     def divisor(own_tokens: int) -> int:
-        divisors = {
+        return {
             "rollout_mean": own_tokens * rollouts,
             "token_mean": tokens,
             "rollout_sum": rollouts,
             "token_sum": 1,
             "fixed_length": max_tokens * rollouts,
-        }
-        return divisors[aggregation]
+        }[aggregation]
 
     return {
         outcome.rollout_id: Credit(advantage, weight=1 / divisor(outcome.sampled_tokens))
@@ -31,7 +30,7 @@ def weigh(advantages: Advantages, aggregation: str = "rollout_mean", max_tokens:
 def plan_updates(
     advantages: Advantages, aggregation: str, mini_batches: int, epochs: int, max_tokens: int = 1
 ) -> list[Update]:
-    """Neighbours stay together within an update, so a group keeps its shared prefix. There is at least one update."""
+    """A step's updates, at least one. Neighbouring rollouts stay together, so that a group keeps its shared prefix."""
     outcomes, parts = list(advantages), max(1, min(mini_batches, len(advantages)))
     cuts = [outcomes[len(outcomes) * part // parts : len(outcomes) * (part + 1) // parts] for part in range(parts)]
     updates = [weigh({outcome: advantages[outcome] for outcome in cut}, aggregation, max_tokens) for cut in cuts]
@@ -39,13 +38,15 @@ def plan_updates(
 
 
 def advantages_in(updates: Sequence[Update], has_critic: bool) -> dict[str, list[float]]:
-    """Of each rollout: one for all its calls, or one each. None where a critic makes them, token by token."""
+    """Each rollout's advantages: one for all its calls, or one each. Empty if a critic makes them token by token."""
     given = {name: credit.advantage for update in updates for name, credit in update.items()}
-    return {name: [] if has_critic else [*each] if isinstance(each, tuple) else [each] for name, each in given.items()}
+    if has_critic:
+        return {name: [] for name in given}
+    return {name: list(each) if isinstance(each, tuple) else [each] for name, each in given.items()}
 
 
 def combine_metrics(each: Sequence[Metrics]) -> Metrics:
-    """Counts add up, and the rest are means. The gap is the first update's: only then are the weights the sampler's."""
+    """Sums the counts and averages the rest. Only the first update has the sampler's weights, so its gap is kept."""
     combined: Metrics = {}
     for key in dict.fromkeys(key for metrics in each for key in metrics):
         values = [metrics[key] for metrics in each if key in metrics]

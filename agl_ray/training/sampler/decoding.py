@@ -1,8 +1,8 @@
-"""The torch engine's requests, the interface of a batch of them, and the sampling of their next tokens."""
+"""The torch engine's requests, its slow batch for any model, and the sampling of their next tokens."""
 
 import random
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,26 +43,8 @@ class Request:
         return Reply(self.ids[self.prompt_length :].tolist(), self.logprobs, "stop" if stopped else "length")
 
 
-class Batch(Protocol):
-    """The requests being decoded, with their KV cache."""
-
-    requests: list[Request]
-    computed_tokens: int
-
-    def admit(self, request: Request) -> bool:
-        """Adds the request, unless there is no room for it now."""
-
-    def forward(self) -> torch.Tensor:
-        """The logits of each request's next token: [requests, vocabulary]."""
-
-    def remove(self, request: Request) -> None: ...
-
-    def clear(self) -> None:
-        """Forgets every request and token. It allocates nothing on the device."""
-
-
 class SeparateBatch:
-    """A `Batch` that decodes each request by itself, with the model's own cache. Slow, but right for any model."""
+    """A batch that decodes each request by itself, with the model's own cache. Slow, but right for any model."""
 
     def __init__(self, model: Any) -> None:
         self.requests: list[Request] = []

@@ -1,28 +1,94 @@
-"""The torch engine's fast batch.
+"""The torch engine's fast batch, which computes, stores and reads a shared prefix once.
 
 The model is stock transformers with our attention function, which also keeps the KV cache. So the forward pass is one
 flat run of tokens.
 """
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from agl_ray.model.attention import OWN_ATTENTION, attention_windows, layer_kinds
-from agl_ray.training.sampler.attention_groups import AttentionGroup, plan_attention_groups
 from agl_ray.training.sampler.decoding import Request
-from agl_ray.training.sampler.prefix_cache import Cached, PrefixCache, Slots
+from agl_ray.types.calls import Ids, shared_length
 
 _PREFILL_TOKENS = 1024  # in one pass; the request that crosses the limit still gets in whole
 _MAX_ROWS = 256
 _MAX_SLOTS = 2**19
+_PREFILL_BLOCK = 128
+_GROUP_COST = 1000  # a group's calls into torch take about as long as reading this many slots
+Slots = NDArray[np.int64]
+_MAX_FINISHED = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Cached:
+    """A sequence of tokens, and the cache slots that hold their keys and values."""
+
+    ids: Ids
+    slots: Slots  # one for each of `ids`, and perhaps more, for tokens yet to come
+
+
+class PrefixCache:
+    """Hands out the slots of the KV cache, with reference counts. A prefix that sequences share is held once."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users = np.zeros(size, np.int16)  # of each slot
+        self._finished: list[Cached] = []  # least recently used first
+
+    def claim(self, prefix: Ids, length: int, running: list[Cached]) -> tuple[Slots, int] | None:
+        """Slots for `length` tokens that begin with `prefix`, and how many are filled already. None if it is full."""
+        matches = [(shared_length(prefix, each.ids), each) for each in [*running, *self._finished]]
+        filled, donor = max(matches, key=lambda match: match[0], default=(0, None))
+        shared = donor.slots[:filled] if donor else np.empty(0, np.int64)
+        if filled and donor in self._finished:
+            self._finished.remove(donor)
+            self._finished.append(donor)
+        if self._free < length - filled and self._unpinned(shared, running) < length - filled:
+            return None
+        self._users[shared] += 1
+        while self._free < length - filled:
+            self._forget(self._finished[0])
+        # The lowest free slots, so that the operating system never has to allocate the memory of the rest.
+        fresh = np.flatnonzero(self._users[: np.count_nonzero(self._users) + length] == 0)[: length - filled]
+        self._users[fresh] = 1
+        return np.concatenate([shared, fresh]), filled
+
+    def finish(self, done: Cached) -> None:
+        """Keeps a finished sequence cached for later turns, for as long as there is room."""
+        self._users[done.slots[len(done.ids) :]] -= 1
+        for old in [each for each in self._finished if shared_length(each.ids, done.ids) == len(each.ids)]:
+            self._forget(old)
+        self._finished.append(Cached(done.ids, done.slots[: len(done.ids)]))
+        if len(self._finished) > _MAX_FINISHED:
+            self._forget(self._finished[0])
+
+    @property
+    def _free(self) -> int:
+        return self.size - int(np.count_nonzero(self._users))
+
+    def _unpinned(self, shared: Slots, running: list[Cached]) -> int:
+        """The slots that would be free if every finished sequence were forgotten."""
+        pinned = np.zeros(self.size, bool)
+        for slots in (shared, *(each.slots for each in running)):
+            pinned[slots] = True
+        return self.size - int(np.count_nonzero(pinned))
+
+    def _forget(self, old: Cached) -> None:
+        self._finished.remove(old)
+        self._users[old.slots] -= 1
 
 
 class SharedBatch:
-    """A `Batch` that decodes all its requests in one pass. A shared prefix is computed, stored and read once."""
+    """Decodes all its requests in one pass, over one KV cache."""
 
     def __init__(self, model: Any, memory_bytes: int) -> None:
         """Raises NotImplementedError for a model whose attention this does not reproduce."""
@@ -43,6 +109,7 @@ class SharedBatch:
         self._allocate(min(max(0, memory_bytes) // slot_bytes, _MAX_SLOTS))
 
     def admit(self, request: Request) -> bool:
+        """Adds the request, unless there is no room for it now."""
         prefilling = sum(len(each.ids) - start for each, start in self._unfilled.items())
         if len(self.requests) == _MAX_ROWS or prefilling >= _PREFILL_TOKENS:
             return False
@@ -57,6 +124,7 @@ class SharedBatch:
         return True
 
     def forward(self) -> Tensor:
+        """The logits of each request's next token: [requests, vocabulary]."""
         sequences = [self._slots[request][: len(request.ids)] for request in self.requests]
         starts = [self._unfilled.pop(request, len(request.ids) - 1) for request in self.requests]
         tokens = [request.ids[start:] for request, start in zip(self.requests, starts, strict=True)]
@@ -78,6 +146,7 @@ class SharedBatch:
         self._cache.finish(Cached(request.ids[:-1], self._slots.pop(request)))  # the newest token has no KV yet
 
     def clear(self) -> None:
+        """Forgets every request and token. It allocates nothing on the device."""
         self.requests, self.computed_tokens, self._slots, self._unfilled = [], 0, {}, {}
         self._cache = PrefixCache(self._cache.size)
 
@@ -101,6 +170,15 @@ class SharedBatch:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.long, device=self._kv.device)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionGroup:
+    """Queries that attend in one batched product. Each row's keys are the `shared` slots, followed by its `own`."""
+
+    tokens: NDArray[np.int64]  # [rows, queries]: places in the pass
+    shared: Slots
+    own: Slots  # [rows, longest]; a short row repeats its last, which no position of it can see
 
 
 class _Reader:
@@ -140,3 +218,45 @@ class _Reader:
         if split:
             output += torch.bmm(weights[..., :split], shared_values)
         return output.view_as(query)
+
+
+def plan_attention_groups(sequences: Sequence[Slots], starts: Sequence[int]) -> list[AttentionGroup]:
+    """Groups the tokens of a pass, which are those of each sequence from its start on, one sequence after another."""
+    groups, decoding, at = [], [], 0
+    for slots, start in zip(sequences, starts, strict=True):
+        if len(slots) - start == 1:
+            decoding.append((at, slots))
+        else:
+            for first in range(start, len(slots), _PREFILL_BLOCK):
+                end = min(first + _PREFILL_BLOCK, len(slots))
+                groups.append(AttentionGroup(np.arange(first, end)[None] + at - start, slots[:0], slots[None, :end]))
+        at += len(slots) - start
+    decoding.sort(key=lambda row: row[1].astype(">u4").tobytes())  # so rows that share slots are neighbours
+    for rows, shared in _decoding_runs([slots for _, slots in decoding]):
+        places, members = zip(*decoding[rows], strict=True)
+        columns = np.arange(shared, max(map(len, members)))
+        own = np.stack([slots.take(columns, mode="clip") for slots in members])
+        groups.append(AttentionGroup(np.array(places)[:, None], members[0][:shared], own))
+    return groups
+
+
+def _decoding_runs(rows: Sequence[Slots]) -> list[tuple[slice, int]]:
+    """The cheapest way to cut the rows into runs, each with the length of the prefix that it reads only once."""
+    lengths = np.array([len(row) for row in rows])
+    links = np.array([shared_length(a, b) for a, b in pairwise(rows)], np.int64)
+    costs = np.zeros(len(rows) + 1)
+    choices = []
+    for end in range(1, len(rows) + 1):  # over the runs of 1, 2, ... rows that end here
+        longest = np.maximum.accumulate(lengths[:end][::-1])
+        shared = np.append(0, np.minimum.accumulate(links[: end - 1][::-1]))
+        counts = np.arange(1, end + 1)
+        shared[(counts - 1) * shared < _GROUP_COST] = 0
+        options = costs[:end][::-1] + _GROUP_COST + shared + counts * (longest - shared)
+        best = int(options.argmin())
+        costs[end] = options[best]
+        choices.append((slice(end - 1 - best, end), int(shared[best])))
+    runs, end = [], len(rows)
+    while end:
+        runs.append(choices[end - 1])
+        end = runs[-1][0].start
+    return runs

@@ -15,10 +15,11 @@ from agl_ray.model.files import model_folder
 from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
 from agl_ray.model.torch_private import pack_linear_layers
 from agl_ray.training.sampler.base import EngineSettings
-from agl_ray.training.sampler.decoding import Batch, Request, SeparateBatch, sample
+from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
 from agl_ray.types.calls import Channel, Ids, Reply, Sampling
 
+Batch = SharedBatch | SeparateBatch
 # A pass costs almost as much for one request as for dozens, so an idle engine lets a burst arrive before it starts.
 _QUIET_S = 0.03
 _LONGEST_GATHER_S = 1.0

@@ -60,7 +60,7 @@ class RayBackend:
         self._sent = SentToActors.of(spec)
         folder = model_folder(self._config.model.name, weights=False)
         if not has_weights(folder) and _is_one_machine():
-            from agl_ray.model.size import check_fits
+            from agl_ray.model.loading import check_fits
 
             check_fits(folder, self._config)
         model_folder(self._config.model.name)

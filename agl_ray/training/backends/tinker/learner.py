@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agl_ray.training.backends.tinker.engine import SEED_RANGE, service_errors
-from agl_ray.training.rl.packs import Floats, Sample, flat_pack, merge_turns, samples_of
+from agl_ray.training.rl.packs import Floats, Sample, extends, flat_pack, merge_turns, samples_of
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Credit, Metrics, Trajectory
 
@@ -147,7 +147,7 @@ class TinkerLearner:
         """One optimiser step. With nothing to learn from, nothing is sent and `train/updated` is 0."""
         every = samples_of(trajectories, credits)
         samples = [sample for sample in every if sample.advantage or self._reference]
-        rows = [_Row(turns) for turns in _conversations(samples)]
+        rows = [_Row(turns) for turns in merge_turns(samples, _holds_whole_reply)]
         flat = sum(len(sample.inputs) for sample in samples)
         metrics: Metrics = {
             "tokens/flat": flat,
@@ -222,22 +222,13 @@ class _Row:
         return values
 
 
-def _conversations(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Joins calls into rows. A datum has one target a position, so a call's prompt must hold the whole reply before.
+def _holds_whole_reply(before: Sample, sample: Sample) -> bool:
+    """Whether two calls can share a row. A datum has one target a position, so the prompt must hold the reply before.
 
-    That is stricter than `merge_turns`, which also joins a repeated call, or one whose prompt dropped the end token.
+    That is stricter than `extends`, which also joins a repeated call, or one whose prompt dropped the end token.
     """
-    rows: list[list[Sample]] = []
-    for first, *later in merge_turns(samples):
-        rows.append([first])
-        for sample in later:
-            before, prompt = rows[-1][-1], sample.call.prompt_ids
-            end = len(before.inputs)
-            if len(prompt) > end and prompt[end] == before.call.output_ids[-1]:
-                rows[-1].append(sample)
-            else:
-                rows.append([sample])
-    return rows
+    prompt, end = sample.call.prompt_ids, len(before.inputs)
+    return extends(before, sample) and len(prompt) > end and prompt[end] == before.call.output_ids[-1]
 
 
 def _drifts(reference: "tinker.SamplingClient", rows: Sequence[_Row]) -> list[Floats]:

@@ -1,19 +1,24 @@
-"""Reads JSON: one task a line, or one list of tasks."""
+"""Reads plain text and JSON. Tasks stay as text, since as Python objects they would take up to ten times the memory."""
 
+import codecs
+import io
 import json
 import logging
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from agl_ray.config.task_files.packed import PackedTasks, lines_of, read_task_text
+from agl_ray.config.text import read_as_utf8
 from agl_ray.types import InputError
 from agl_ray.types.tasks import MAX_TASK_BYTES
 
 logger = logging.getLogger(__name__)
 
+MAX_FILE_BYTES = 2**30
+TOO_LARGE_FIX = "Convert it to parquet, which is not read into memory."
 _FIX = "Write one JSON value a line, or one list of them, with text in double quotes."
 _SIZE_LIMIT = f"A task may not be larger than {MAX_TASK_BYTES >> 20} MiB."
 _ONE_LINE = re.compile(rb"\s*+[^\r\n]*+\s*+")
@@ -21,6 +26,68 @@ _FIRST_OF_LINES = re.compile(rb"\s*+([^\r\n]++)\s++\S")
 _LIST_START = re.compile(rb"\s*\[[ \t\r\n]*")
 _COMMA = re.compile(rb"[ \t\r\n]*,[ \t\r\n]*")
 _LIST_END = re.compile(rb"[ \t\r\n]*\][ \t\r\n]*")
+
+
+class PackedTasks:
+    """A data set in which each task is a byte range of `data`. `parse` makes a new value from it at every access."""
+
+    def __init__(self, data: bytes, spans: Iterable[tuple[int, int]], parse: Callable[[str], Any]) -> None:
+        self._data, self._parse = data, parse
+        self._starts, self._ends = array("Q"), array("Q")
+        for start, end in spans:
+            self._starts.append(start)
+            self._ends.append(end)
+
+    @classmethod
+    def of(cls, tasks: Iterable[Any]) -> "PackedTasks":
+        data, ends = io.BytesIO(), array("Q")
+        for task in tasks:
+            data.write(json.dumps(task, ensure_ascii=False).encode())
+            ends.append(data.tell())
+        return cls(data.getvalue(), zip(array("Q", [0]) + ends, ends, strict=False), json.loads)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._parse(self._data[self._starts[index] : self._ends[index]].decode())
+
+
+def read_task_text(path: Path) -> bytes:
+    """Reads a task file as UTF-8. Files that were joined with `cat` have a byte-order mark each, which is dropped."""
+    return read_as_utf8(path, MAX_FILE_BYTES, TOO_LARGE_FIX).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+
+
+def lines_of(path: Path, data: bytes) -> Iterator[bytes]:
+    """Yields each line with its end, which is LF, CRLF or CR."""
+    lines: Iterable[bytes] = io.BytesIO(data)
+    if re.search(rb"\r(?!\n)", data):
+        lines = (part for line in lines for part in line.splitlines(keepends=True))
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_TASK_BYTES:
+            raise InputError(
+                f"{path}, line {number}: a task may not be larger than {MAX_TASK_BYTES >> 20} MiB. "
+                "Pass a path, and let the agent read the file."
+            )
+        yield line
+
+
+def read_lines(path: Path) -> PackedTasks:
+    """Reads plain text, a task a line, in the form that `datasets` gives it."""
+    data = read_task_text(path)
+    return PackedTasks(data, _line_spans(path, data), _text_task)
+
+
+def _line_spans(path: Path, data: bytes) -> Iterator[tuple[int, int]]:
+    end = 0
+    for line in lines_of(path, data):
+        start, end = end, end + len(line)
+        if not line.isspace():
+            yield start, end
+
+
+def _text_task(line: str) -> dict[str, str]:
+    return {"text": line.rstrip("\r\n")}
 
 
 def _constant(name: str) -> float | None:
@@ -34,8 +101,8 @@ _DECODER = json.JSONDecoder(parse_constant=_constant)
 def read_json_lines(path: Path) -> PackedTasks:
     data = read_task_text(path)
     if not _is_one_list(data):
-        return PackedTasks(data, _Checker(path).lines(data), _parse)
-    tasks = PackedTasks(data, _Checker(path).items(data), _parse)
+        return PackedTasks(data, _JsonScanner(path).lines(data), _json_task)
+    tasks = PackedTasks(data, _JsonScanner(path).items(data), _json_task)
     if _ONE_LINE.fullmatch(data):
         raise InputError(
             f"{path} has only one line, which is a list. If its items are the tasks, name the file .json. "
@@ -47,13 +114,13 @@ def read_json_lines(path: Path) -> PackedTasks:
 def read_json(path: Path) -> PackedTasks:
     data = read_task_text(path)
     if _is_one_list(data):
-        return PackedTasks(data, _Checker(path).items(data), _parse)
+        return PackedTasks(data, _JsonScanner(path).items(data), _json_task)
     if re.search(rb"\S", data) and not _is_a_value_a_line(data):
         raise InputError(f"{path} holds no list. Write one list of tasks, with nothing round it, or one task a line.")
-    return PackedTasks(data, _Checker(path).lines(data), _parse)
+    return PackedTasks(data, _JsonScanner(path).lines(data), _json_task)
 
 
-def _parse(text: str) -> Any:
+def _json_task(text: str) -> Any:
     return _DECODER.raw_decode(text.lstrip())[0]
 
 
@@ -63,9 +130,8 @@ def _is_one_list(data: bytes) -> bool:
 
 def _is_a_value_a_line(data: bytes) -> bool:
     """Whether the first line is a whole value, and more follows it."""
-    if not (first := _FIRST_OF_LINES.match(data)):
-        return False
-    if first.end(1) - first.start(1) > MAX_TASK_BYTES:
+    first = _FIRST_OF_LINES.match(data)
+    if not first or first.end(1) - first.start(1) > MAX_TASK_BYTES:
         return False
     try:
         json.loads(first[1])
@@ -74,7 +140,7 @@ def _is_a_value_a_line(data: bytes) -> bool:
     return True
 
 
-class _Checker:
+class _JsonScanner:
     """Finds each task's byte range, and parses it once, so that an error is reported now and with its line."""
 
     def __init__(self, path: Path) -> None:
