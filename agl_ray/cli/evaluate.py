@@ -1,4 +1,4 @@
-"""`agl eval`."""
+"""`agl eval` and `agl dev`, which run an agent without training it."""
 
 import json
 import statistics
@@ -9,22 +9,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from agl_ray.algorithm.weight_training import WeightTraining
+from agl_ray.cli.explain import describe_advantage, describe_episode, describe_findings
 from agl_ray.cli.export import StepChoice, check_starting_weights, find_checkpoint, model_of
-from agl_ray.cli.inputs import read_algorithm, spec_without_training
-from agl_ray.cli.show import describe_findings
+from agl_ray.cli.inputs import read_algorithm, spec_without_training, training_tasks
 from agl_ray.config import Config, load_config
 from agl_ray.config.load import search_folders, with_overrides
 from agl_ray.config.tasks import check_tasks, load_tasks
-from agl_ray.llm_proxy.hosted import ModelConfig
+from agl_ray.llm_proxy.policy_endpoint import read_model
 from agl_ray.runs import scores
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.findings import Evidence, diagnose
 from agl_ray.runs.findings.rollouts import most_typical
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.scores import interval, pass_at
+from agl_ray.store import InMemoryLightningStore, LightningStore
+from agl_ray.traces.failures import with_failure_rewards
+from agl_ray.traces.views import as_episode
+from agl_ray.training.algorithm import check_user_functions
 from agl_ray.training.launch import sample_only
+from agl_ray.training.rl.packs import samples_of, tree_pack
+from agl_ray.training.rl.updates import Update, advantages_in
+from agl_ray.training.sources.selection import tasks_of_step
+from agl_ray.training.sources.tasks import add_demonstrations, check_demonstrations
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Group, Outcome, outcomes_of, reaches
+from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.text import last_line, printable
 
 
@@ -57,9 +67,10 @@ def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> 
     tasks = _tasks(config, evaluation)
     # A run does not know the folder of its first config, but its tasks are usually there.
     folders = search_folders(config.data.train if run and config.data and config.data.train else source)
-    spec = replace(
-        spec_without_training(config, folders, tasks, {evaluation.tasks_key: tasks}), hosted_policy=_hosted(evaluation)
-    )
+    spec = spec_without_training(config, folders, tasks, {evaluation.tasks_key: tasks})
+    if name := evaluation.hosted:
+        api_base = {"api_base": evaluation.api_base} if evaluation.api_base else {}
+        spec = replace(spec, hosted_policy={"model_name": name, "litellm_params": {"model": name, **api_base}})
     label = evaluation.hosted or config.model.name
 
     with tempfile.TemporaryDirectory() as scratch, RunConsole(1, sys.stderr) as console:
@@ -73,11 +84,11 @@ def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> 
         if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
             console.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
     floor = scores.Floor.of(config.rollout.failure_reward, "val", run.logged_steps() if run else [], groups)
-    return {"model": label} | _figures(groups, floor, evaluation)
+    return {"model": label} | _report(groups, floor, evaluation)
 
 
 def _config_of_run(run: RunFolder, overrides: Sequence[str], evaluation: Evaluation) -> Config:
-    # A variant has no part in a score, and an old run's may be one that would now be refused.
+    # A variant does not affect a score, and an old run's may be one that would now be refused.
     config = load_config(run.read_config_with_secrets(), ["algorithm.variant=null", *overrides])
     if evaluation.step != 0 and config.model.name != run.read_config().model.name:
         raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
@@ -93,21 +104,15 @@ def _in_precision_of(run: RunFolder, config: Config) -> Config:
 
 
 def _tasks(config: Config, evaluation: Evaluation) -> list[Any]:
-    key, source = evaluation.tasks_key, evaluation.tasks or (config.data and config.data.val)
+    val = config.data.val if config.data else None
+    key, source = evaluation.tasks_key, evaluation.tasks or val
     if not source:
         raise InputError("data.val: missing. Name the tasks to score there, or with --tasks FILE.")
     check_tasks(key, tasks := load_tasks(key, source))
     return [tasks[index] for index in range(len(tasks))[: evaluation.limit]]
 
 
-def _hosted(evaluation: Evaluation) -> ModelConfig | None:
-    if not evaluation.hosted:
-        return None
-    place = {"api_base": evaluation.api_base} if evaluation.api_base else {}
-    return {"model_name": evaluation.hosted, "litellm_params": {"model": evaluation.hosted, **place}}
-
-
-def _figures(groups: Sequence[Group], floor: scores.Floor, evaluation: Evaluation) -> dict[str, Any]:
+def _report(groups: Sequence[Group], floor: scores.Floor, evaluation: Evaluation) -> dict[str, Any]:
     outcomes = outcomes_of(groups)
     unfinished = [outcome for outcome in outcomes if outcome.ending != "finished"]
     error = most_typical(unfinished, lambda outcome: outcome.error)[0].error if unfinished else None
@@ -174,3 +179,63 @@ def describe(report: dict[str, Any], as_json: bool) -> str:
     if report["truncated_calls"]:
         lines.append("Cut at the token limit: {truncated_calls} of {calls} replies.".format(**report))
     return printable("\n".join(lines))
+
+
+def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
+    """`agl dev`: runs a few of the first step's rollouts, and shows them in full."""
+    algorithm = read_algorithm(file, overrides)
+    config, every = algorithm.config, training_tasks(algorithm)
+    check_user_functions(config)
+    check_tasks("data.train", every)
+    tasks = tasks_of_step(every, 1, min(count, len(every)), config.run.seed if config.train.shuffle else None)
+    with RunConsole(1) as console:
+        if algorithm.uses_demonstrations(every):
+            store: Any = InMemoryLightningStore()
+            codec = read_model(config.model.name, config.sampler.max_context)
+            check_demonstrations(tasks, codec)
+            groups = run_coroutine(add_demonstrations(store, "dev", 1, tasks, codec))
+        else:
+            spec = spec_without_training(config, search_folders(file), tasks, {"data.train": every})
+            store, groups = spec.store, sample_only(spec, console, config.algorithm.group_size, "train")
+        run_coroutine(_show_rollouts(algorithm, store, groups, console))
+
+
+async def _show_rollouts(
+    algorithm: WeightTraining, store: LightningStore, groups: list[Group], console: RunConsole
+) -> None:
+    config, objective = algorithm.config, algorithm.objective()
+    trained = with_failure_rewards(groups, config.rollout.failure_reward, config.algorithm.intrinsic_coef)
+    update = {name: credit for each in algorithm.assign_credit(trained) for name, credit in each.items()}
+    advantages = advantages_in([update], has_critic=objective.critic is not None)
+    errors: set[str] = set()
+    for group in groups:
+        episodes = [as_episode(await store.get_rollout_view(outcome.rollout_id)) for outcome in group.outcomes]
+        console.say(f"Task: {episodes[0]['task']}")
+        start = next((call["messages"] for call in episodes[0]["calls"]), ())
+        for place, episode in enumerate(episodes):
+            advantage = describe_advantage(advantages.get(episode["rollout_id"]))
+            if error := episode["error"]:  # in full only once
+                episode["error"] = last_line(error) if error in errors else error
+                errors.add(error)
+            console.say(describe_episode(episode, advantage, start if place else ()))
+        console.say("")
+    outcomes, floor = outcomes_of(groups), scores.Floor.of(config.rollout.failure_reward, "train", [], groups)
+    metrics = {"step": 1} | scores.train_metrics(groups, trained, floor)
+    console.say(f"Mean reward {scores.score_of(metrics, 'train')} in {len(outcomes)} rollouts.")
+    console.say(await _what_is_trained(store, update, objective.computes_every_rollout))
+    findings = diagnose(Evidence(config, [metrics], groups, ended=True, traits=algorithm.traits))
+    console.say(describe_findings([replace(each, error=None) for each in findings], "above, "))
+    if not any(outcome.calls and outcome.reward is not None for outcome in outcomes):
+        raise RunError("No rollout finished after a call to train on, so `agl train` would soon stop.")
+
+
+async def _what_is_trained(store: LightningStore, update: Update, every_rollout: bool) -> str:
+    trajectories = await store.get_trajectories(list(update))
+    samples = [each for each in samples_of(trajectories, update) if every_rollout or each.advantage]
+    if not samples:
+        return "Nothing would be trained."
+    return (
+        f"It would train on {sum(len(each.call.output_ids) for each in samples)} sampled tokens of "
+        f"{len({each.rollout_id for each in samples})} rollouts. With their prompts that is "
+        f"{sum(len(each.inputs) for each in samples)} tokens, or {tree_pack(samples).nodes} as a prefix tree."
+    )

@@ -13,7 +13,7 @@ from agl_ray.cli.model_card import model_card
 from agl_ray.model.files import model_folder, weights_digest
 from agl_ray.runs.checkpoints import damage_of, remote_weights
 from agl_ray.runs.folder import RunFolder
-from agl_ray.runs.history import Project
+from agl_ray.runs.history import History, Project
 from agl_ray.runs.view import FolderView
 from agl_ray.store import LightningStore
 from agl_ray.traces.views import RolloutView, as_chats, as_export_line, as_summary
@@ -62,7 +62,7 @@ def read_step(text: str | None) -> StepChoice:
 
 
 def model_of(run: RunFolder, checkpoint: Path, scratch: Path) -> Path:
-    """Its Hugging Face folder, which for LoRA is written to `scratch`."""
+    """The checkpoint's Hugging Face folder, which for LoRA is written to `scratch`."""
     if (checkpoint / "model").is_dir():
         return checkpoint / "model"
     from agl_ray.training.learner.lora import write_merged
@@ -79,12 +79,12 @@ def check_starting_weights(run: RunFolder) -> None:
 
 
 def find_checkpoint(run: RunFolder, choice: StepChoice) -> tuple[int, Path]:
-    """Its step and folder. None is the newest."""
+    """The step and folder of the chosen checkpoint. None chooses the newest."""
     if not (newest := run.checkpoints.newest_step()):
         raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
     kept, step = run.checkpoints.by_step(), newest if choice is None else choice
     if step == "best":
-        if (best := run.best_step(run.logged_steps(), kept)) is None:
+        if (best := run.read_history().best_step(run.logged_steps(), kept)) is None:
             raise InputError("--step: no checkpoint has been validated, so none is the best. Leave it out.")
         step = best
     if step not in kept:
@@ -110,29 +110,26 @@ def _export_weights(run: RunFolder, choice: StepChoice, kind: str, target: Path)
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
     from agl_ray.model.chat import ChatCodec
 
-    steps, config = run.logged_steps(), run.read_config()
+    steps, config, history = run.logged_steps(), run.read_config(), run.read_history()
     with _written_aside(f"--{kind}", target) as aside, _still_kept(checkpoint):
         if (source := checkpoint / kind if kind == "adapter" else model_of(run, checkpoint, aside)) != aside:
             shutil.copytree(source, aside, copy_function=shutil.copyfile)
         described = model_folder(config.model.name, weights=False) if kind == "adapter" else aside
-        ChatCodec(described, config.sampler.max_context).save(aside, *_validation_settings(run, steps, step))
+        ChatCodec(described, config.sampler.max_context).save(aside, *_validation_settings(history, steps, step))
         card = model_card(run, steps, step, is_adapter=kind == "adapter")
         (aside / "README.md").write_text(card, encoding="utf-8")
     print(f"Wrote the {kind} of step {step} to {target}")
-    best = run.best_step(steps, run.checkpoints.by_step())
+    best = history.best_step(steps, run.checkpoints.by_step())
     if choice is None and best not in (None, step):
         print(f"Step {best} validated better. To get that one, add --step best.")
-    if (
-        run.best_step(steps, [0, step]) == 0
-        and step in run.scores_of(steps, "val")
-        and not run.read_history().comparable_since
-    ):
+    is_comparable = step in history.scores_of(steps, "val") and not history.comparable_since
+    if is_comparable and history.best_step(steps, [0, step]) == 0:
         print("The starting model validated better than this one.")
 
 
-def _validation_settings(run: RunFolder, steps: Sequence[Metrics], step: int) -> tuple[float, int | None]:
+def _validation_settings(history: History, steps: Sequence[Metrics], step: int) -> tuple[float, int | None]:
     """The temperature and the longest reply. Without a setting, the first is what the agent asked for most often."""
-    settings = run.read_history().settings_at(step)
+    settings = history.settings_at(step)
     temperature = settings["sampler.val_temperature"]
     if temperature is None:
         used = [each["val/temperature"] for each in steps if each["step"] <= step and "val/temperature" in each]
@@ -154,15 +151,12 @@ def _still_kept(checkpoint: Path) -> Iterator[None]:
 def _check_file(run: RunFolder, kind: str, target: Path) -> None:
     if target.resolve().parent == run.path.resolve() and target.name in run.file_names():
         raise InputError(f"--{kind}: {target} is one of the run's own files. Name another.")
-    if target.suffix.lower() in (".csv", ".tsv", ".xlsx", ".arrow") or (kind == "chats" and _is_parquet(target)):
+    suffix = target.suffix.lower()
+    if suffix in (".csv", ".tsv", ".xlsx", ".arrow") or (kind == "chats" and suffix == ".parquet"):
         formats = ".jsonl or .parquet" if kind == "rollouts" else ".jsonl"
         raise InputError(f"--{kind}: they cannot be written as {target.suffix}. End the name in {formats}.")
     if target.is_file() and not _is_earlier_export(target):
         raise InputError(f"--{kind}: {target} is already there, and is no earlier export. Name another.")
-
-
-def _is_parquet(file: Path) -> bool:
-    return file.suffix.lower() == ".parquet"
 
 
 def _is_earlier_export(file: Path) -> bool:
@@ -180,14 +174,11 @@ async def _export_rows(view: FolderView, kind: str, target: Path) -> None:
     async with view.reading() as store:
         if view.run.logged_steps() and not await store.get_steps(view.run_id):
             raise InputError(f"--{kind}: the store does not hold this run. Start `agl store` on the run's own file.")
-        pages = _pages(store, view.run_id)
+        write = _write_chats if kind == "chats" else _write_rollouts
+        if target.suffix.lower() == ".parquet":
+            write = _write_parquet
         with _written_aside(f"--{kind}", target) as aside:
-            if _is_parquet(target):
-                from agl_ray.cli.parquet import write_parquet
-
-                written = f"{await write_parquet(pages, aside)} rollouts"
-            else:
-                written = await (_write_chats if kind == "chats" else _write_rollouts)(pages, aside)
+            written = await write(_pages(store, view.run_id), aside)
     print(f"Wrote {written} to {target}")
 
 
@@ -216,17 +207,52 @@ async def _write_chats(pages: AsyncIterator[Page], file: Path) -> str:
                 about = {key: as_summary(rollout)[key] for key in ("rollout_id", "group_id", "mode", "reward")}
                 # Validation is left out, or whoever imitates the file would train on it.
                 chats = as_chats(rollout) if about["reward"] is not None and about["mode"] == "train" else []
-                lines.writelines(
-                    json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n" for chat in chats
-                )
-                count, left_out = count + len(chats), left_out + (not chats)
+                for chat in chats:
+                    lines.write(json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n")
+                count += len(chats)
+                left_out += not chats
     others = f" (left out: {left_out} rollouts of validation, or without a reward or a call)" if left_out else ""
     return f"{count} conversations{others}"
 
 
+async def _write_parquet(pages: AsyncIterator[Page], file: Path) -> str:
+    """The fields that have no fixed shape are written as JSON text."""
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    call = {
+        **dict.fromkeys(("prompt_ids", "output_ids", "train_prompt_ids"), pa.list_(pa.int32())),
+        **dict.fromkeys(("text", "finish_reason", "grammar", "reward_parts"), pa.string()),
+        **dict.fromkeys(("temperature", "reward"), pa.float64()),
+        "logprobs": pa.list_(pa.float32()),
+        "version": pa.int64(),
+        "excluded": pa.bool_(),
+    }
+    rollout = {
+        **dict.fromkeys(("rollout_id", "group_id", "mode", "status", "task", "error", "ending"), pa.string()),
+        **dict.fromkeys(("step", "attempts"), pa.int64()),
+        "reward": pa.float64(),
+        "calls": pa.list_(pa.struct(call)),
+    }
+    count = 0
+    with pyarrow.parquet.ParquetWriter(file, schema := pa.schema(rollout)) as writer:
+        async for page in pages:
+            writer.write_table(pa.Table.from_pylist(list(map(_parquet_row, page)), schema))
+            count += len(page)
+    return f"{count} rollouts"
+
+
+def _parquet_row(view: RolloutView) -> dict[str, object]:
+    line = as_export_line(view)
+    if line["error"]:  # Arrow has no lone surrogates
+        line["error"] = line["error"].encode(errors="backslashreplace").decode()
+    calls = [call | {"reward_parts": json.dumps(call["reward_parts"])} for call in line["calls"]]
+    return line | {"task": json.dumps(line["task"]), "calls": calls}
+
+
 @contextmanager
 def _written_aside(option: str, target: Path) -> Iterator[Path]:
-    """A path to write, which becomes `target` only when it is whole."""
+    """Yields a temporary path, which is renamed to `target` once it is written."""
     if target.exists() and not (target.is_file() or target.is_dir()):  # a pipe or a device cannot be replaced
         yield target
         return

@@ -8,7 +8,7 @@ import yaml
 
 from agl_ray import __version__
 from agl_ray.runs.folder import RunFolder
-from agl_ray.runs.history import AGENT_CODE, VAL_TASKS, Change
+from agl_ray.runs.history import AGENT_CODE, VAL_TASKS, Change, History
 from agl_ray.types.training import Metrics
 
 _SETTINGS = (
@@ -39,7 +39,7 @@ def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adap
         f"{'A LoRA adapter' if is_adapter else 'The model'} after step {last} of a run with {rollouts} rollouts so "
         f"far, exported by agl-ray {__version__}. The licence of the starting model still applies.\n",
         "## Validation\n",
-        *_validation(run, every_step, last),
+        *_validation(history, every_step, last),
         "\nThe reward is that of one agent on its own tasks. Nothing else that the model can do was measured.\n",
         "## Settings\n",
         f"| Key | Value in step {last} |\n|---|---|",
@@ -49,23 +49,20 @@ def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adap
     return "\n".join(lines) + "\n"
 
 
-def _validation(run: RunFolder, steps: Sequence[Metrics], last: int) -> list[str]:
-    history = run.read_history()
+def _validation(history: History, steps: Sequence[Metrics], last: int) -> list[str]:
     succeeded = {step["step"]: step.get("val/succeeded") for step in steps}
-    scores = {step: (score, succeeded[step]) for step, score in run.scores_of(steps, "val").items() if step <= last}
+    scores = {step: score for step, score in history.scores_of(steps, "val").items() if step <= last}
     if not scores:
         return ["The run was not validated."]
     lines = ["| Step | Mean reward | Finished | Failed | Missing |", "|---|---|---|---|---|"]
-    for step, (score, finished) in scores.items():
-        lines.append(f"| {step} | {score.figure} | {finished} | {score.failed} | {score.missing} |")
-    if any(score.failed or score.missing for score, _ in scores.values()):
+    for step, score in scores.items():
+        lines.append(f"| {step} | {score.figure} | {succeeded[step]} | {score.failed} | {score.missing} |")
+    if any(score.failed or score.missing for score in scores.values()):
         worth = history.settings["rollout.failure_reward"]
         counts_as = "0, or the lowest reward if that is negative" if worth is None else f"{worth:g}"
         lines.append(f"\nA failed episode counts as {counts_as}. A missing one could not be measured.")
-    edits = sorted({each.step for each in history.changes if each.alters_scores and min(scores) < each.step})
-    lines += [
-        f"\nScores from step {step} on were measured otherwise, and do not compare." for step in edits if step <= last
-    ]
+    edits = sorted({step for step in history.score_changes if min(scores) < step <= last})
+    lines += [f"\nScores from step {step} on were measured otherwise, and do not compare." for step in edits]
     if last not in scores:
         lines.append(f"\nThese weights, of step {last}, were not validated.")
     return lines
@@ -78,7 +75,5 @@ def _changes(changes: Sequence[Change]) -> list[str]:
         is_plain = all(isinstance(value, int | float | None) for value in (change.before, change.after))
         return str(change) if is_plain or change.key in (*_SETTINGS, AGENT_CODE, VAL_TASKS) else f"{change.key} changed"
 
-    listed = [
-        f"- From step {change.step} on: {described(change)}." for change in changes if change.key != "train.steps"
-    ]
+    listed = [f"- From step {each.step} on: {described(each)}." for each in changes if each.key != "train.steps"]
     return ["\nEarlier steps had other settings:\n", *listed] if listed else []

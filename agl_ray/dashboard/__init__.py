@@ -62,7 +62,7 @@ class RunView(Protocol):
     async def steps(self) -> list[Metrics]: ...
 
     async def model(self) -> str | None:
-        """Whose tokenizer reads the run's tokens."""
+        """The model whose tokenizer decodes the run's tokens."""
 
     async def findings(self) -> Sequence[object] | None:
         """None without the run's config."""
@@ -107,9 +107,10 @@ def dashboard_routes(list_views: Callable[[], Awaitable[Sequence[RunView]]], tok
             return _json(await _answer(request.path_params["name"], _by_name(await list_views()), query))
         except ValidationError as error:
             return _json({"detail": "{loc[0]}: {msg}.".format(**error.errors()[0])}, 400)
-        except (Refusal, UnknownIdError, InputError, ConnectionError) as error:
-            status = error.status if isinstance(error, Refusal) else 404 if isinstance(error, UnknownIdError) else 503
-            return _json({"detail": str(error)}, status)
+        except Refusal as error:
+            return _json({"detail": str(error)}, error.status)
+        except (UnknownIdError, InputError, ConnectionError) as error:
+            return _json({"detail": str(error)}, 404 if isinstance(error, UnknownIdError) else 503)
 
     return [Route("/", static), Route("/dashboard/api/{name}", api), Route("/dashboard/{name}", static)]
 

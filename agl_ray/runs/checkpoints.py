@@ -1,4 +1,4 @@
-"""The checkpoints of a run. One exists only when it is whole: it is written aside and then renamed."""
+"""The checkpoints of a run. Each is written to a staging folder and then renamed, so none is ever partial."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ def remote_weights(checkpoint: Path) -> str | None:
 
 
 def damage_of(checkpoint: Path, within: tuple[str, ...] = ("",)) -> str | None:
-    """What is wrong with its files whose paths begin in one of these ways."""
+    """What is wrong with a checkpoint, or None. `within` limits the check to files with these path prefixes."""
     try:
         sizes = json.loads((checkpoint / MANIFEST).read_text()).get("sizes")
         if sizes is None:  # release 0.1.0 did not record them, but a file of weights states its own length
@@ -61,10 +61,11 @@ class Checkpoints:
         self._staging = folder / "incomplete"
 
     def newest(self) -> Path | None:
-        return next(reversed(self._all()), None)
+        return next(reversed(self.by_step().values()), None)
 
     def by_step(self) -> dict[int, Path]:
-        return {step_of(path): path for path in self._all()}
+        found = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
+        return {step_of(path): path for path in sorted(found, key=step_of)}
 
     def newest_step(self) -> int:
         """0 if there is no checkpoint."""
@@ -92,7 +93,7 @@ class Checkpoints:
         self.adopt(step)
 
     def adopt(self, step: int) -> None:
-        """The same for one that has its manifest."""
+        """Makes the staged checkpoint, which already has its manifest, that of `step`."""
         for path in [*self._staging.rglob("*"), self._staging]:
             _flush(path)
         self._staging.rename(self._folder / name_of(step))
@@ -102,14 +103,13 @@ class Checkpoints:
         for step, checkpoint in self.by_step().items():
             if damage := damage_of(checkpoint):
                 aside = checkpoint.rename(self._folder / f"damaged-{checkpoint.name}-{secrets.token_hex(2)}")
-                logger.warning(
-                    "The checkpoint of step %d is damaged (%s), and is set aside as %s.", step, damage, aside
-                )
+                message = "The checkpoint of step %d is damaged (%s), and is set aside as %s."
+                logger.warning(message, step, damage, aside)
 
     def prune(self, keep: int, spared: Collection[int]) -> None:
         """Leaves the newest `keep`, and those of the `spared` steps."""
         self.drop_staging()
-        for old in (path for path in self._all()[:-keep] if step_of(path) not in spared):
+        for old in (path for step, path in list(self.by_step().items())[:-keep] if step not in spared):
             shutil.rmtree(old.rename(self._staging))  # renamed first, so that a half-deleted one is never loaded
 
     def _manifest(self) -> dict[str, Any]:
@@ -125,13 +125,9 @@ class Checkpoints:
             raise InputError(f"{newest} has format {manifest['format']}; this release reads {FORMAT_VERSION}. Upgrade.")
         return manifest
 
-    def _all(self) -> list[Path]:
-        whole = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
-        return sorted(whole, key=step_of)
-
 
 def _flush(path: Path) -> None:
-    """Or a power cut could leave a checkpoint with its name and without its contents."""
+    """Syncs to disk. Otherwise a power cut could leave a checkpoint with its name and without its contents."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -12,6 +11,7 @@ from agl_ray.config.schema import UNTIL_STOPPED
 from agl_ray.runs.checkpoints import remote_weights
 from agl_ray.runs.findings import Finding
 from agl_ray.runs.folder import RunFolder
+from agl_ray.runs.history import History
 from agl_ray.runs.scores import score_of
 from agl_ray.types.training import Metrics
 from agl_ray.utils.text import printable
@@ -20,7 +20,7 @@ _MAX_WARNINGS = 50
 
 
 class RunConsole:
-    """All that a run prints goes through this. Text from a model or a task cannot drive the terminal."""
+    """All that a run prints goes through this. Text from a model or a task cannot control the terminal."""
 
     def __init__(self, steps: int, output: TextIO | None = None) -> None:
         self._steps = steps
@@ -37,7 +37,7 @@ class RunConsole:
             self._spinner.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._console.is_terminal:
             self._spinner.stop()
 
@@ -75,9 +75,8 @@ class RunConsole:
 
     def finish(self, summary: dict[str, Any], run: RunFolder) -> None:
         updates, steps = (_counted(summary[f"{name}s"], name) for name in ("update", "step"))
-        self.say(
-            f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s. {describe_validation(run, run.steps)}".strip()
-        )
+        validation = _describe_validation(run.read_history(), run.steps)
+        self.say(f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s. {validation}".strip())
         if not summary["updates"]:
             self.warn_once("no_updates", "The model did not change. It learns only where rewards differ.")
         self.say_where_the_model_is(run)
@@ -85,10 +84,11 @@ class RunConsole:
     def say_where_the_model_is(self, run: RunFolder) -> None:
         if not (kept := run.checkpoints.by_step()):
             return
-        best = run.best_step(run.steps, kept)
+        history = run.read_history()
+        best = history.best_step(run.steps, kept)
         if best is not None:
-            worse = " That is below the starting model." if run.best_step(run.steps, [0, best]) == 0 else ""
-            self.say(f"The best checkpoint is of step {best}: {run.scores_of(run.steps, 'val')[best]}.{worse}")
+            worse = " That is below the starting model." if history.best_step(run.steps, [0, best]) == 0 else ""
+            self.say(f"The best checkpoint is of step {best}: {history.scores_of(run.steps, 'val')[best]}.{worse}")
         if remote := remote_weights(kept[best or max(kept)]):
             self.say(f"The weights are at {remote}")
         else:
@@ -96,12 +96,12 @@ class RunConsole:
             self.say(f"Get the model with: agl export {shlex.quote(str(run.path))}{option} --model DIR")
 
 
-def describe_validation(run: RunFolder, steps: Sequence[Metrics]) -> str:
-    """From the first score to the last. Empty if there are not two."""
-    if len(validated := run.scores_of(steps, "val")) < 2:
+def _describe_validation(history: History, steps: Sequence[Metrics]) -> str:
+    """The first validation score and the last. Empty if there are not two."""
+    if len(validated := history.scores_of(steps, "val")) < 2:
         return ""
     first, last = min(validated), max(validated)
-    text, since = f"Validation reward: {validated[first]} -> {validated[last]}.", run.read_history().comparable_since
+    text, since = f"Validation reward: {validated[first]} -> {validated[last]}.", history.comparable_since
     if first < since <= last:
         return f"{text} They cannot be compared: how it is measured changed at step {since}."
     return text

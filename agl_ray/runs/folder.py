@@ -8,7 +8,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class RunFolder:
         self.token_file = self.scratch / "token"
         self._marker = path / "run.json"
         self.steps: list[Metrics] = []
-        self.listeners: list[Callable[[int, Metrics], None]] = []  # each gets each figure of a step once
+        self.listeners: list[Callable[[int, Metrics], None]] = []  # each gets every metric of a step once
         self._clock_start = time.monotonic()
 
     @classmethod
@@ -67,9 +67,12 @@ class RunFolder:
         """Creates the folder if need be, and keeps other processes from training in it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self._marker.exists() and any(map(self._is_in_the_way, self.path.iterdir())):
+            present = {entry.name for entry in self.path.iterdir()}
+            own = {*self.file_names(), self.scratch.name, "checkpoints"}
+            in_the_way = present & own if self._may_share else present
+            if in_the_way and not self._marker.exists():
                 raise InputError(f"run.dir: {self.path} holds other files and is not a run folder. Name a new folder.")
-            if not self._may_share or all(map(self._is_own, self.path.iterdir())):
+            if not self._may_share or present <= own | {self.logs.name}:
                 with suppress(PermissionError):  # it is another user's, or its file system has no modes
                     self.path.chmod(0o700)
             marker = self._marker.open("a")
@@ -84,9 +87,8 @@ class RunFolder:
             if self.lacks_space():
                 raise InputError(f"run.dir: the disk of {self.path} is full. Free some space.")
             if marker.tell() == 0 and not self.config.exists():
-                print(
-                    json.dumps({"format": FORMAT_VERSION, "id": f"run-{secrets.token_hex(6)}"}), file=marker, flush=True
-                )
+                run_id = f"run-{secrets.token_hex(6)}"
+                print(json.dumps({"format": FORMAT_VERSION, "id": run_id}), file=marker, flush=True)
             self.check_format()
             self.scratch.mkdir(mode=0o700, exist_ok=True)
             self.logs.mkdir(mode=0o700, exist_ok=True)
@@ -105,7 +107,7 @@ class RunFolder:
         return read_json(self._marker).get("id", "")
 
     def own_token(self) -> str | None:
-        """Of this launch. There is none if AGL_TOKEN serves in its place."""
+        """The access token of this launch. There is none if AGL_TOKEN serves in its place."""
         with suppress(FileNotFoundError):
             return self.token_file.read_text()
         return None
@@ -121,7 +123,7 @@ class RunFolder:
             raise InputError(f"{self.config} needs the environment variable {name}. Set it as it was.") from None
 
     def read_config(self) -> Config:
-        """Without any algorithm's own keys, so that no user's code is needed to read a run."""
+        """The config without any algorithm's own keys, so that no user's code is needed to read a run."""
         try:
             return Config.model_validate(self._written_config(), extra="ignore")
         except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
@@ -138,36 +140,11 @@ class RunFolder:
         shared = self.read_config().model_dump(mode="json")
         return History.of_first_release(self._written_config() | shared)
 
-    def scores_of(self, steps: Sequence[Metrics], mode: str) -> dict[int, scores.Score]:
-        """By step. Failures count alike in those that were measured alike, so an edit rewrites no earlier score."""
-        history, found = self.read_history(), dict[int, scores.Score]()
-        for first in sorted({0, *(change.step for change in history.changes if change.alters_scores)}):
-            alike = history.comparable_with(first, steps)
-            floor = scores.Floor.of(history.settings.get("rollout.failure_reward"), mode, alike)
-            found |= {int(step["step"]): score for step in alike if (score := scores.score_of(step, mode, floor))}
-        return found
-
-    def best_step(self, steps: Sequence[Metrics], among: Collection[int], since: int | None = None) -> int | None:
-        """The best validated one. By default, a score whose meaning has changed since counts only if all have."""
-        candidates = [step for step in steps if step["step"] in among and "val/reward" in step]
-        history = self.read_history()
-        first = history.comparable_since if since is None else since
-        if not any(step["step"] >= first for step in candidates):
-            first = 0
-        steps, candidates = ([step for step in each if step["step"] >= first] for each in (steps, candidates))
-        return scores.best_step(
-            candidates, scores.Floor.of(history.settings.get("rollout.failure_reward"), "val", steps)
-        )
-
-    def best_checkpoints(self, steps: Sequence[Metrics], among: Collection[int]) -> set[int]:
-        """The best, and the one with the highest score of all: an edit to the agent must not cost that."""
-        return {step for since in (None, 0) if (step := self.best_step(steps, among, since))}
-
     def prune(self, keep: int) -> None:
-        self.checkpoints.prune(keep, self.best_checkpoints(self.steps, self.checkpoints.by_step()))
+        self.checkpoints.prune(keep, self.read_history().best_checkpoints(self.steps, self.checkpoints.by_step()))
 
     def store_url(self) -> str | None:
-        """Of the outside store, if the run has one."""
+        """The URL of the outside store, if the run has one."""
         try:
             return self._written_config()["store"]["url"]
         except (OSError, yaml.YAMLError, LookupError, TypeError):
@@ -188,12 +165,6 @@ class RunFolder:
         except ValueError as error:
             raise InputError(f"{self.metrics} is damaged ({error}). Delete it: a resumed run writes it anew.") from None
 
-    def _is_in_the_way(self, entry: Path) -> bool:
-        return not self._may_share or entry.name in {*self.file_names(), self.scratch.name, "checkpoints"}
-
-    def _is_own(self, entry: Path) -> bool:
-        return entry.name in {*self.file_names(), self.scratch.name, self.logs.name, "checkpoints"}
-
     def file_names(self) -> set[str]:
         files = (self.config, self.store, self.metrics, self.summary, self.history, self._marker)
         return {file.name for file in files} | {f"{self.store.name}-wal", f"{self.store.name}-shm"}
@@ -206,7 +177,7 @@ class RunFolder:
             return not _lock(marker, fcntl.LOCK_SH, 0)
 
     def refuse_if_live(self) -> None:
-        """`claim` decides, but only after the model has been read."""
+        """An early check. `claim` takes the lock, but only after the model has been read."""
         with suppress(OSError):
             if self.is_live():
                 raise self._in_use()
@@ -256,7 +227,7 @@ class RunFolder:
         return any(step["step"] == number and "val/failed" in step for step in self.steps)
 
     def files_to_resume(self) -> list[Path]:
-        """What a checkpoint needs beside itself."""
+        """The files that resuming needs besides a checkpoint."""
         return [self.config, self.metrics, self.history, self._marker]
 
     def adopt(self, folder: Path) -> None:
@@ -277,7 +248,7 @@ class RunFolder:
             "val_reward_last": validated[-1].mean if validated else None,
             "val_first": vars(validated[0]) if validated else None,
             "val_last": vars(validated[-1]) if validated else None,
-            "best_step": self.best_step(self.steps, self.checkpoints.by_step()),
+            "best_step": self.read_history().best_step(self.steps, self.checkpoints.by_step()),
             "wall_s": round(time.monotonic() - self._clock_start, 2),
             "error": concealed(error),
         }
@@ -285,7 +256,10 @@ class RunFolder:
 
     def check_format(self) -> None:
         if (version := read_json(self._marker).get("format")) is None:
-            run_id = self._id_in_store()
+            run_id = None
+            if self.store.is_file():
+                with closing(Database(self.store)) as db:
+                    run_id = db.value("SELECT run_id FROM groups LIMIT 1")
             fixed = json.dumps({"format": FORMAT_VERSION, "id": run_id or "ID"})
             hint = "" if run_id else " ID is the run's name in its store; for a run without steps, any word."
             raise InputError(
@@ -299,15 +273,9 @@ class RunFolder:
         with closing(Database(self.store)) as db:
             db.check()
 
-    def _id_in_store(self) -> str | None:
-        if not self.store.is_file():
-            return None
-        with closing(Database(self.store)) as db:
-            return db.value("SELECT run_id FROM groups LIMIT 1")
-
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Writes a file atomically."""
     aside = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     aside.touch(mode=0o600)
     aside.write_text(text, encoding="utf-8")

@@ -1,10 +1,10 @@
-"""`history.json`: what a run trains, its settings, and each change to them with its step."""
+"""`history.json`: what a run trains, its settings, each change to them with its step, and which scores compare."""
 
 import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from agl_ray.config import Config
 from agl_ray.config.load import PRIVATE_KEYS
 from agl_ray.litagent.source import source_of
 from agl_ray.model.files import weights_digest
+from agl_ray.runs import scores
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import AlgorithmTraits, Metrics
 
 _RAY_UPLOAD = re.compile(r"/[^\"]*/_ray_pkg_\w+/")
 _FROM_CLIENTS = "the episodes of a swarm"
 AGENT_CODE, VAL_TASKS = "the agent's code", "the validation tasks"
-_PLACES = ("data.train", "data.val", "run.dir")  # the project knows what is in them
+_PATH_KEYS = ("data.train", "data.val", "run.dir")  # Project records their contents instead
 # After a change to one of these, a score no longer means what the earlier ones did.
 _SCORE_KEYS = (
     AGENT_CODE, VAL_TASKS, "agent", "agent_config", "command", "models", "sampler.val_temperature",
@@ -45,7 +46,7 @@ class Project:
 
     @classmethod
     def of(cls, config: Config, agent: Any, tasks: Dataset[Any] | None, val_tasks: Dataset[Any] | None) -> "Project":
-        """Without `tasks`, it is a swarm's."""
+        """Describes a launch. A swarm's has no `tasks`."""
         source = source_of(agent) if agent is not None and tasks is not None else None
         return cls(
             agent=source.name if source else None,
@@ -61,7 +62,7 @@ class Project:
         return None not in (then, now) and then != now
 
     def why_another(self, earlier: "Project") -> str | None:
-        """None if it is the same project. Its code may have been edited, or moved."""
+        """Why this is not the `earlier` project, or None if it is. Its code may have been edited, or moved."""
         if self.differs(earlier, "agent"):
             return f"its agent was {earlier.agent}, and is now {self.agent}"
         if self.differs(earlier, "agent_file") and self.differs(earlier, "agent_code"):
@@ -72,9 +73,6 @@ class Project:
             return "it began with other weights than model.name has now"
         return None
 
-    def completed_from(self, earlier: "Project") -> "Project":
-        return Project(**{field: value or getattr(earlier, field) for field, value in vars(self).items()})
-
 
 def without_upload_folder(text: str) -> str:
     """A Ray job's files are in a new folder whenever one of them has changed."""
@@ -82,7 +80,7 @@ def without_upload_folder(text: str) -> str:
 
 
 def _describe(tasks: Dataset[Any]) -> str:
-    """The same for any order, since a program may shuffle its tasks."""
+    """A digest of the tasks. It ignores their order, since a program may shuffle its tasks."""
     texts = (json.dumps(tasks[index], sort_keys=True) for index in range(len(tasks)))
     total = sum(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) for text in texts)
     return f"{len(tasks)} tasks with the digest {total % 2**48:012x}"
@@ -133,12 +131,8 @@ class History:
     @classmethod
     def of_first_release(cls, tree: dict[str, Any]) -> "History":
         """A folder of release 0.1.0 has no history, only the config `tree` of its last launch."""
-        return cls(
-            Project(), settings_of(tree), _TRAITS_IN_FIRST_RELEASE.get(tree["algorithm"]["name"], AlgorithmTraits())
-        )
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self), indent=1) + "\n"
+        traits = _TRAITS_IN_FIRST_RELEASE.get(tree["algorithm"]["name"], AlgorithmTraits())
+        return cls(Project(), settings_of(tree), traits)
 
     def changes_to(self, project: Project, settings: dict[str, Any], step: int) -> list[Change]:
         known = (key for key in settings if key in self.settings)
@@ -149,23 +143,51 @@ class History:
         return [change for change in changes if change.before != change.after]
 
     def continued(self, now: "History", first_step: int) -> "History":
-        """For a launch whose first new step is `first_step`. Later steps of earlier launches are done again."""
+        """The history after a launch whose first new step is `first_step`. Later steps are done again."""
         earlier = [replace(change, step=min(change.step, first_step)) for change in self.changes]
         changes = earlier + self.changes_to(now.project, now.settings, first_step)
-        return History(now.project.completed_from(self.project), self.settings | now.settings, now.traits, changes)
+        project = replace(self.project, **{name: value for name, value in vars(now.project).items() if value})
+        return History(project, self.settings | now.settings, now.traits, changes)
 
     def settings_at(self, step: int) -> dict[str, Any]:
         return self.settings | {each.key: each.before for each in reversed(self.changes) if each.step > step}
 
     def comparable_with(self, step: float, steps: Sequence[Metrics]) -> list[Metrics]:
-        """Those whose scores were measured as that step's."""
-        edges = [change.step for change in self.changes if change.alters_scores]
+        """The steps whose scores were measured in the same way as that of `step`."""
+        edges = self.score_changes
         return [each for each in steps if all((each["step"] < edge) == (step < edge) for edge in edges)]
+
+    def scores_of(self, steps: Sequence[Metrics], mode: str) -> dict[int, scores.Score]:
+        """The scores by step. Only comparable steps share a failure floor, so an edit rewrites no earlier score."""
+        found: dict[int, scores.Score] = {}
+        for first in sorted({0, *self.score_changes}):
+            alike = self.comparable_with(first, steps)
+            floor = scores.Floor.of(self.settings.get("rollout.failure_reward"), mode, alike)
+            found |= {int(step["step"]): score for step in alike if (score := scores.score_of(step, mode, floor))}
+        return found
+
+    def best_step(self, steps: Sequence[Metrics], among: Collection[int], since: int | None = None) -> int | None:
+        """The best validated step. By default, a score whose meaning has changed since counts only if all have."""
+        candidates = [step for step in steps if step["step"] in among and "val/reward" in step]
+        first = self.comparable_since if since is None else since
+        if not any(step["step"] >= first for step in candidates):
+            first = 0
+        steps, candidates = ([step for step in each if step["step"] >= first] for each in (steps, candidates))
+        return scores.best_step(candidates, scores.Floor.of(self.settings.get("rollout.failure_reward"), "val", steps))
+
+    def best_checkpoints(self, steps: Sequence[Metrics], among: Collection[int]) -> set[int]:
+        """The best step, and the one with the highest score of all, which an edit to the agent must not remove."""
+        return {step for since in (None, 0) if (step := self.best_step(steps, among, since))}
+
+    @property
+    def score_changes(self) -> list[int]:
+        """The steps from which scores are measured differently."""
+        return [change.step for change in self.changes if change.alters_scores]
 
     @property
     def comparable_since(self) -> int:
         """The first step whose score was measured as the newest is."""
-        return max((change.step for change in self.changes if change.alters_scores), default=0)
+        return max(self.score_changes, default=0)
 
 
 def settings_of(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,7 +199,7 @@ def settings_of(tree: Mapping[str, Any]) -> dict[str, Any]:
         values |= {f"{section}.{name}": value for name, value in (tree[section] or {}).items()}
     values["algorithm.name"] = Path(values["algorithm.name"]).name  # likewise a user's class
     settings = {}
-    for key in (key for key in values if key not in _PLACES):
+    for key in (key for key in values if key not in _PATH_KEYS):
         text = without_upload_folder(json.dumps(values[key], sort_keys=True))
         settings[key] = hashlib.sha256(text.encode()).hexdigest()[:16] if key in PRIVATE_KEYS else json.loads(text)
     return settings

@@ -30,17 +30,17 @@ def check_loggers(config: Config) -> None:
 
 @contextmanager
 def logging_to_services(run: RunFolder, config: Config, console: RunConsole) -> Iterator[None]:
-    feeds = [_Feed(name, run, config, console) for name in dict.fromkeys(config.run.loggers)]
-    run.listeners += [feed.put for feed in feeds]
+    threads = [_LoggerThread(name, run, config, console) for name in dict.fromkeys(config.run.loggers)]
+    run.listeners += [thread.put for thread in threads]
     try:
         yield
     finally:
         deadline = time.monotonic() + _SHUTDOWN_S
-        for feed in feeds:
-            feed.close(deadline)
+        for thread in threads:
+            thread.close(deadline)
 
 
-class _Feed:
+class _LoggerThread:
     """One logger, on a thread of its own."""
 
     def __init__(self, name: str, run: RunFolder, config: Config, console: RunConsole) -> None:
@@ -78,12 +78,8 @@ class _Feed:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    keys = (
-        key
-        for key, _ in config_keys(type(config))
-        if key not in PRIVATE_KEYS and (config.data or not key.startswith("data."))
-    )
-    return {key: attrgetter(key)(config) for key in keys}
+    public = (key for key, _ in config_keys(type(config)) if key not in PRIVATE_KEYS)
+    return {key: attrgetter(key)(config) for key in public if config.data or not key.startswith("data.")}
 
 
 def _is_done(run: RunFolder, config: Config) -> bool:
@@ -133,9 +129,8 @@ def _mlflow(run: RunFolder, config: Config) -> Iterator[Log]:
 
     client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{run.path / 'mlflow.db'}")
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-    experiment = (
-        found.experiment_id if (found := client.get_experiment_by_name(name)) else client.create_experiment(name)
-    )
+    found = client.get_experiment_by_name(name)
+    experiment = found.experiment_id if found else client.create_experiment(name)
     if earlier := client.search_runs([experiment], f"tags.agl_run = '{run.id}'"):
         remote = earlier[0].info.run_id
         client.update_run(remote, "RUNNING")
@@ -153,8 +148,4 @@ def _mlflow(run: RunFolder, config: Config) -> Iterator[Log]:
     client.set_terminated(remote, "FINISHED" if _is_done(run, config) else "KILLED")
 
 
-_LOGGERS: dict[str, Callable[[RunFolder, Config], AbstractContextManager[Log]]] = {
-    "tensorboard": _tensorboard,
-    "wandb": _wandb,
-    "mlflow": _mlflow,
-}
+_LOGGERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}

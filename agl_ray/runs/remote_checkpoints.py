@@ -53,7 +53,8 @@ class RemoteCheckpoints:
                 return None
         run.adopt(staging / _RUN_FILES)
         run.checkpoints.adopt(steps[-1])
-        for best in run.best_checkpoints(run.logged_steps(), steps) - run.checkpoints.by_step().keys():
+        best_steps = run.read_history().best_checkpoints(run.logged_steps(), steps)
+        for best in best_steps - run.checkpoints.by_step().keys():
             with self._failing(InputError, "cannot be used"):
                 shutil.rmtree((staging := self._fetch(best)) / _RUN_FILES)
             if damage_of(staging):
@@ -81,7 +82,7 @@ class RemoteCheckpoints:
             self._check_owner()  # another run may have begun while the place was still empty
             if (step := run.checkpoints.newest_step()) not in self._steps():
                 self._put(newest, self._folder(step))
-            kept = {*self._steps()[-keep:], *run.best_checkpoints(run.steps, self._steps())}
+            kept = {*self._steps()[-keep:], *run.read_history().best_checkpoints(run.steps, self._steps())}
             for old in set(self._steps(whole=False)) - kept:
                 if self._files.exists(manifest := f"{self._folder(old)}/{MANIFEST}"):
                     self._files.rm(manifest)
@@ -114,7 +115,7 @@ class RemoteCheckpoints:
 
     @contextmanager
     def _failing(self, kind: type[Exception], what: str) -> Iterator[None]:
-        """Each kind of storage has errors of its own."""
+        """Turns the errors of any kind of storage into `kind`."""
         try:
             yield
         except InputError:

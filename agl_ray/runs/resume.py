@@ -1,18 +1,19 @@
 """Opens a run folder for training. `plan_resume` decides what is kept of an earlier launch; `open_run` applies it."""
 
 import asyncio
+import json
 import re
 import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from agl_ray.config import Config
 from agl_ray.config.secrets import concealed
 from agl_ray.runs.checkpoints import damage_of
 from agl_ray.runs.folder import RunFolder, read_json, write_whole
-from agl_ray.runs.history import AGENT_CODE, Change, History, Project
+from agl_ray.runs.history import AGENT_CODE, Change, History
 from agl_ray.runs.remote_checkpoints import RemoteCheckpoints
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError, RunError
@@ -55,9 +56,10 @@ def plan_resume(run: RunFolder, config: Config, fresh: History, done: list[Metri
         return Resume(fresh, -1, False, [])
     history, last = run.read_history(), max(int(done[-1]["step"]) if done else -1, saved or -1)
     changes = history.changes_to(fresh.project, fresh.settings, last + 1)
-    refusal = _why_not_the_same_run(history, fresh.project, changes)
+    fixed = [f"{change.key} was {change.before!r}" for change in changes if change.key in _FIXED_KEYS]
+    refusal = ", ".join(filter(None, [fresh.project.why_another(history.project), *fixed]))
     if refusal and (saved or any(step.get("train/updated") for step in done)):
-        raise InputError(_with_ways_forward(run, config, refusal))
+        raise InputError(_refusal_message(run, config, refusal))
     cause = refusal or ", ".join(str(change) for change in changes if _prevents_replay(change))
     if not cause and not run.history.exists():
         cause = "the folder does not say which code earned their rewards"
@@ -66,9 +68,8 @@ def plan_resume(run: RunFolder, config: Config, fresh: History, done: list[Metri
         return Resume(fresh, -1, False, notes if done else [])
     kept = saved if cause else last
     if config.train.steps < kept:
-        raise InputError(
-            f"train.steps: the run in {run.path} has already done {kept} steps. Raise it, or {_anew(config)}."
-        )
+        problem = f"train.steps: the run in {run.path} has already done {kept} steps"
+        raise InputError(f"{problem}. Raise it, or {_how_to_start_over(config)}.")
     notes = [f"From step {kept + 1} on: {', '.join(map(str, changes))}."] if changes else []
     if kept < last:
         notes.append(f"The steps after {saved} have no checkpoint, and are sampled afresh, since {cause}.")
@@ -82,13 +83,8 @@ def _prevents_replay(change: Change) -> bool:
     return is_algorithms_own or change.is_under(_REPLAYED_KEYS)
 
 
-def _why_not_the_same_run(history: History, project: Project, changes: list[Change]) -> str | None:
-    fixed = [f"{change.key} was {change.before!r}" for change in changes if change.key in _FIXED_KEYS]
-    return ", ".join(filter(None, [project.why_another(history.project), *fixed])) or None
-
-
-def _with_ways_forward(run: RunFolder, config: Config, refusal: str) -> str:
-    ways = ["To resume it, start it as it was.", f"To train from the start, {_anew(config)}."]
+def _refusal_message(run: RunFolder, config: Config, refusal: str) -> str:
+    ways = ["To resume it, start it as it was.", f"To train from the start, {_how_to_start_over(config)}."]
     if run.checkpoints.newest():
         ways.append(
             f"To go on from its weights, run `agl export {shlex.quote(str(run.path))} --model DIR`, "
@@ -97,21 +93,20 @@ def _with_ways_forward(run: RunFolder, config: Config, refusal: str) -> str:
     return "\n  ".join([f"run.dir: {run.path} holds another run: {refusal}.", *ways])
 
 
-def _anew(config: Config) -> str:
+def _how_to_start_over(config: Config) -> str:
     return "name a new run.dir and run.checkpoint_url" if config.run.checkpoint_url else "name a new run.dir"
 
 
 def nothing_to_do(run: RunFolder, config: Config, fresh: History) -> str | None:
-    """What to say if the folder holds this run, done and whole. The folder is then left exactly as it is."""
+    """What to say if the folder holds this run, finished and undamaged. The folder is then left exactly as it is."""
     if read_json(run.summary).get("state") != "done":
         return None
     run.check_format()
     if (newest := run.checkpoints.newest()) and damage_of(newest):
         return None
     run.steps, steps = run.logged_steps(), config.train.steps
-    if not (
-        run.steps and run.steps[-1]["step"] == steps and run.is_finished(steps, fresh.project.val_tasks is not None)
-    ):
+    validating = fresh.project.val_tasks is not None
+    if not (run.steps and run.steps[-1]["step"] == steps and run.is_finished(steps, validating)):
         return None
     plan_resume(run, config, fresh, run.steps)  # refuses another project
     if config.run.checkpoint_url:
@@ -124,24 +119,24 @@ def nothing_to_do(run: RunFolder, config: Config, fresh: History) -> str | None:
 
 @contextmanager
 def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[str]]:
-    """Locks the folder, and leaves its summary true however the run ends. Yields what the user should be told."""
+    """Locks the folder, and keeps its summary correct however the run ends. Yields what the user should be told."""
     with run.claim():
         if not config.store.url:
             run.check_store()
         run.checkpoints.set_damaged_aside()
         remote = RemoteCheckpoints(config.run.checkpoint_url, run) if config.run.checkpoint_url else None
-        notes = _restore(remote, config) if remote else []
-        with _naming_a_full_disk(run), run.open_store(config.store.url) as store:
+        notes = _restore(remote, config.run.checkpoint_url) if remote else []
+        with _reporting_full_disk(run), run.open_store(config.store.url) as store:
             resume = plan_resume(run, config, fresh, run_coroutine(_stored_steps(run, store)))
             run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
-            write_whole(run.history, resume.history.dumps())
+            write_whole(run.history, json.dumps(asdict(resume.history), indent=1) + "\n")
             run.write_config(config)
         run.prune(config.train.keep_checkpoints)  # a kill may have come before that, or before the upload
         if remote:
             remote.upload(config.train.keep_checkpoints)
         run.write_summary("running")
         try:
-            with _naming_a_full_disk(run):
+            with _reporting_full_disk(run):
                 yield notes + resume.notes
         except BaseException as error:
             _record_early_end(run, config, error)
@@ -151,11 +146,9 @@ def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[st
         run.write_summary("done")
 
 
-def _restore(remote: RemoteCheckpoints, config: Config) -> list[str]:
+def _restore(remote: RemoteCheckpoints, url: str | None) -> list[str]:
     fetched = remote.restore()
-    notes = (
-        [f"Fetched the checkpoint of step {fetched} from {concealed(config.run.checkpoint_url)}."] if fetched else []
-    )
+    notes = [f"Fetched the checkpoint of step {fetched} from {concealed(url)}."] if fetched else []
     return notes + [f"The copy of step {step} is damaged, and is not used." for step in remote.damaged]
 
 
@@ -171,7 +164,7 @@ def _record_early_end(run: RunFolder, config: Config, error: BaseException) -> N
 
 
 @contextmanager
-def _naming_a_full_disk(run: RunFolder) -> Iterator[None]:
+def _reporting_full_disk(run: RunFolder) -> Iterator[None]:
     """SQLite, torch and safetensors each report it in their own way, and torch without saying what it was."""
     try:
         yield

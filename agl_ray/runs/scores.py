@@ -1,4 +1,4 @@
-"""A batch's metrics. An episode's failure counts in every mean, and what was not measured is said to be missing."""
+"""A batch's metrics. An episode's failure counts in every mean, and what was not measured is counted as missing."""
 
 import math
 import statistics
@@ -17,11 +17,11 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class Score:
-    """A mean reward, with what its reader must know."""
+    """A mean reward, with the counts of rollouts that failed or are missing from it."""
 
     mean: float | None  # None if no rollout was measured
     failed: int
-    missing: int  # lost by us, or answered without the model
+    missing: int  # lost to an infrastructure failure, or answered without the model
     is_upper_bound: bool  # its failures might have earned less than they count as
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ def is_measured(outcome: Outcome) -> bool:
 
 
 def rewards_of(outcomes: Sequence[Outcome], floor: Floor) -> list[float]:
-    """Of those that were measured. Leaving failures out would reward an agent for crashing on hard tasks."""
+    """The rewards of the measured outcomes. Leaving failures out would reward an agent for crashing on hard tasks."""
     return [floor.reward if each.reward is None else each.reward for each in filter(is_measured, outcomes)]
 
 
@@ -78,7 +78,7 @@ def score_of(step: Metrics, mode: str, floor: Floor | None = None) -> Score | No
         return None
     lost, missing = (int(step.get(f"{counts}/{key}", 0)) for key in ("lost", "missing"))
     failed, mean = int(step[f"{counts}/failed"]) - lost, step.get(f"{mode}/reward")
-    is_upper_bound = _is_bound(step, mode)
+    is_upper_bound = bool(step.get(f"{mode}/reward_is_upper_bound"))
     if floor and mean is not None and f"{mode}/failure_reward" in step:
         share = failed / (step[f"{counts}/succeeded"] + step[f"{counts}/failed"] - missing)
         mean, is_upper_bound = mean + share * (floor.reward - step[f"{mode}/failure_reward"]), not floor.is_known
@@ -86,7 +86,7 @@ def score_of(step: Metrics, mode: str, floor: Floor | None = None) -> Score | No
 
 
 def best_step(steps: Sequence[Metrics], floor: Floor) -> int | None:
-    """Of the validated ones. Here even a missing rollout counts as failed, so that losing the hard ones cannot win.
+    """The best validated step. Even a missing rollout counts as failed, so that losing the hard ones cannot win.
 
     Of equal scores, the one with fewer failures is better, and then the later one.
     """
@@ -105,7 +105,7 @@ def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floo
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
     return {
         **_rewards("train", outcomes, floor),
-        **_error(groups, floor),
+        **_standard_error(groups, floor),
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
         "groups/constant_reward": sum(bool(of_group) and not differ(of_group) for of_group in rewards),
@@ -132,14 +132,10 @@ def val_metrics(groups: Sequence[Group], floor: Floor, mode: str = "val") -> Met
     return metrics
 
 
-def _is_bound(step: Metrics, mode: str) -> bool:
-    return bool(step.get(f"{mode}/reward_is_upper_bound"))
-
-
 def _rewards(mode: str, outcomes: Sequence[Outcome], floor: Floor) -> Metrics:
     if not (measured := list(filter(is_measured, outcomes))):
         return {}
-    metrics = {f"{mode}/reward": statistics.fmean(rewards_of(measured, floor)), **_parts(mode, measured)}
+    metrics = {f"{mode}/reward": statistics.fmean(rewards_of(measured, floor)), **_reward_components(mode, measured)}
     if earned := [outcome.reward for outcome in measured if outcome.reward is not None]:
         metrics[f"{mode}/reward_succeeded"] = statistics.fmean(earned)
         metrics |= {f"{mode}/reward_min": min(earned), f"{mode}/reward_max": max(earned)}
@@ -150,14 +146,14 @@ def _rewards(mode: str, outcomes: Sequence[Outcome], floor: Floor) -> Metrics:
     return metrics
 
 
-def _error(groups: Sequence[Group], floor: Floor) -> Metrics:
+def _standard_error(groups: Sequence[Group], floor: Floor) -> Metrics:
     """The standard error of `train/reward`, over tasks."""
     means = [statistics.fmean(rewards) for group in groups if (rewards := rewards_of(group.outcomes, floor))]
     return {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if means[1:] else {}
 
 
-def _parts(mode: str, outcomes: Sequence[Outcome]) -> Metrics:
-    """Each named part of the rewards: its mean over the rollouts that report it, and their share of all."""
+def _reward_components(mode: str, outcomes: Sequence[Outcome]) -> Metrics:
+    """Each named reward component: its mean over the rollouts that report it, and their share of all."""
     reported: dict[str, list[float]] = defaultdict(list)
     for outcome in outcomes:
         for name, value in outcome.parts.items():

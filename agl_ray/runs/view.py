@@ -1,4 +1,4 @@
-"""Looks into a run folder from outside, live or not, without Ray."""
+"""Reads a run folder from outside, live or not, without Ray."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
 
 _STORE_WAIT_S = 5
-_FRESH_S = 20  # for so long, a live run's findings are not worked out again
+_FRESH_S = 20  # how long a live run's findings are cached
 
 
 class FolderView:
@@ -32,9 +32,8 @@ class FolderView:
         if state == "running" and not live:  # it was killed
             state = "interrupted"
         processes = run.processes() if live else []
-        urls = {
-            f"{role}_url": run.url_of(role) if live else None for role in ("proxy", "store", "dashboard", "metrics")
-        }
+        roles = ("proxy", "store", "dashboard", "metrics")
+        urls = {f"{role}_url": run.url_of(role) if live else None for role in roles}
         return {
             "state": state,
             "step": summary.get("steps", 0),
@@ -77,10 +76,10 @@ class FolderView:
 
     async def health(self) -> dict[str, Any]:
         run, status = self.run, self.status()
-        parts = []
+        components = []
         for entry in run.processes() if status["state"] == "running" else ():
             with suppress(OSError):  # it has just ended
                 silent_s = time.time() - run.entry_of(entry["role"], entry["index"]).stat().st_mtime
                 known = {key: entry[key] for key in ("role", "index", "pid", "node")}
-                parts.append(known | {"silent_s": silent_s if "beat" in entry else 0})
-        return {"state": status["state"], "error": read_json(run.summary).get("error"), "parts": parts}
+                components.append(known | {"silent_s": silent_s if "beat" in entry else 0})
+        return {"state": status["state"], "error": read_json(run.summary).get("error"), "parts": components}

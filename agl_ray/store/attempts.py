@@ -1,18 +1,18 @@
-"""Attempts: reports, leases and the watchdog."""
+"""Attempts and the workers that run them: reports, heartbeats, leases and the watchdog."""
 
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from agl_ray.store import endings, lifecycle, outcomes, spans, workers
-from agl_ray.store.database import UNSET, Database, given
-from agl_ray.store.paging import Page, equals, query_table
-from agl_ray.types import Attempt, AttemptStatus, PaginatedResult
+from agl_ray.store import endings, lifecycle, outcomes, spans
+from agl_ray.store.database import UNSET, Database, FilterLogic, Page, contains, given, one_of, where
+from agl_ray.types import Attempt, AttemptStatus, PaginatedResult, Worker
 from agl_ray.types.spans import AnySpan
+from agl_ray.types.statuses import WorkerStatus
 
 _REPORT_S = 1  # for a live runner to report a timeout first, since only it can say where the agent was
-_RUNNER_SILENCE_S = 6  # three missed renewals: a timeout is then the doing of a dead runner, not of the episode
+_RUNNER_SILENCE_S = 6  # three missed renewals: a timeout is then blamed on the runner, not on the episode
 
 
 def update_attempt(
@@ -35,7 +35,7 @@ def update_attempt(
     attempt = Attempt(**dict(attempt) | changes)
     lifecycle.change_attempt(db, attempt, **attempt.model_dump(include=set(changes)))
     if worker_id is not UNSET:
-        workers.follow_attempt(db, attempt, attempt.status)
+        lifecycle.update_worker_status(db, attempt, attempt.status)
     if status is not UNSET:
         _report(db, attempt, status)
     return lifecycle.find_attempt(db, rollout_id, attempt.attempt_id)
@@ -59,9 +59,14 @@ def finish_attempt(
     attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
     attempt.metadata = (metadata or {}) | (attempt.metadata or {})
     lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
-    counts = lifecycle.is_current(db, attempt)
+    was_current = lifecycle.is_current(db, attempt)
     _report(db, attempt, status)
-    return counts and lifecycle.rollout_status(db, rollout_id) in lifecycle.FINISHED
+    return was_current and lifecycle.rollout_status(db, rollout_id) in lifecycle.FINISHED
+
+
+def abort_attempt(db: Database, attempt: Attempt, reason: str) -> None:
+    metadata = {"error": reason, "fault": "infrastructure"}
+    finish_attempt(db, attempt.rollout_id, attempt.attempt_id, "failed", metadata=metadata)
 
 
 def _is_over(db: Database, attempt: Attempt) -> bool:
@@ -73,7 +78,7 @@ def _report(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
         lifecycle.change_attempt(db, attempt, metadata=(attempt.metadata or {}) | {"stale_report": status})
         return
     if status == "succeeded" and lifecycle.is_current(db, attempt):
-        if (error := _hidden_error(db, attempt)) and lifecycle.is_of_a_run(db, attempt.rollout_id):
+        if (error := _caught_error(db, attempt)) and lifecycle.is_of_a_run(db, attempt.rollout_id):
             status, attempt.metadata = "failed", (attempt.metadata or {}) | {"error": error}
             lifecycle.change_attempt(db, attempt, metadata=attempt.metadata)
         else:
@@ -81,30 +86,25 @@ def _report(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
     lifecycle.move_attempt(db, attempt, status)
 
 
-def _hidden_error(db: Database, attempt: Attempt) -> str | None:
-    """One of ours that the agent caught. The reward that it then gave would punish the model for it."""
+def _caught_error(db: Database, attempt: Attempt) -> str | None:
+    """An infrastructure error that the agent caught. The reward that followed would punish the model for it."""
     metadata = attempt.metadata or {}
     if metadata.get("fault") == "infrastructure":
         return metadata.get("error")
     return endings.unanswered_call(db, attempt.rollout_id, attempt.attempt_id)
 
 
-def get_latest_attempt(db: Database, rollout_id: str) -> Attempt | None:
-    return lifecycle.latest_attempt(db, rollout_id)
-
-
 def query_attempts(db: Database, rollout_id: str, **page: Unpack[Page]) -> PaginatedResult[Attempt]:
     page.setdefault("sort_by", "sequence_id")
-    filters = [equals("rollout_id", rollout_id)]
-    return query_table(db, "attempts", Attempt.model_fields, Attempt.model_validate, filters, "and", page)
+    return db.page("attempts", Attempt, where([("rollout_id = ?", rollout_id)]), page)
 
 
 def renew_leases(db: Database, worker_id: str, held: Sequence[tuple[str, str]]) -> list[str]:
-    """Says that a worker still holds each (rollout id, attempt id). Returns the attempts that no longer count.
+    """Renews a worker's lease on each (rollout id, attempt id). Returns the attempts that are no longer current.
 
-    A lease shows that the runner lives. Only spans and calls show that the agent does.
+    A lease shows that the runner is alive. Only spans and calls show that the agent is.
     """
-    workers.update_worker(db, worker_id)
+    update_worker(db, worker_id)
     attempts = [lifecycle.find_attempt(db, *ids) for ids in held]
     for attempt in attempts:
         lifecycle.renew_lease(db, attempt)
@@ -116,37 +116,37 @@ def expire_attempts(db: Database) -> None:
     now = time.time()
     columns = "rollout_id, attempt_id, attempts.start_time, last_heartbeat_time, lease_until, config"
     source = "attempts INDEXED BY open_attempts JOIN rollouts USING (rollout_id) WHERE attempts.end_time IS NULL"
-    orphans = []
+    abandoned = []
     for row in db.all(f"SELECT {columns} FROM {source} ORDER BY attempts.start_time"):
-        timeout, patience = row["config"]["timeout_seconds"], row["config"]["unresponsive_seconds"]
-        # Nobody could be heard while the store was down.
+        timeout, max_silence = row["config"]["timeout_seconds"], row["config"]["unresponsive_seconds"]
+        # No heartbeat could arrive while the store was down.
         silence = now - max(row["last_heartbeat_time"] or row["start_time"], db.opened_at)
         unrenewed = now - max(row["lease_until"] - lifecycle.LEASE_S, db.opened_at) if row["lease_until"] else 0
         grace = _REPORT_S if row["lease_until"] else 0
         late = timeout is not None and now - row["start_time"] > timeout + grace
         if unrenewed > (_RUNNER_SILENCE_S if late else lifecycle.LEASE_S):
-            orphans.append(lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"]))
-        elif late or (patience is not None and silence > patience):
+            abandoned.append(lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"]))
+        elif late or (max_silence is not None and silence > max_silence):
             attempt = lifecycle.find_attempt(db, row["rollout_id"], row["attempt_id"])
             lifecycle.move_attempt(db, attempt, "timeout" if late else "unresponsive")
-    if orphans:
-        _end_orphans(db, orphans)
+    if abandoned:
+        _end_abandoned(db, abandoned)
 
 
 def release_worker(db: Database, worker_id: str, died: bool = False) -> None:
     """Ends the attempts of a worker that has gone, without waiting for their leases."""
     held = [attempt for attempt in _open_attempts(db) if attempt.worker_id == worker_id]
     if died:
-        _end_orphans(db, held)
+        _end_abandoned(db, held)
         return
     for attempt in held:
         lifecycle.move_attempt(db, attempt, "unresponsive")
 
 
-def _end_orphans(db: Database, orphans: list[Attempt]) -> None:
-    """Of several on one worker, any may have killed it. So each gets a further attempt, and its last runs alone."""
+def _end_abandoned(db: Database, abandoned: list[Attempt]) -> None:
+    """Ends attempts whose worker died. If it held several, any may have killed it, so each gets another attempt."""
     held = Counter(attempt.worker_id for attempt in _open_attempts(db))
-    for attempt in orphans:
+    for attempt in abandoned:
         if attempt.worker_id and held[attempt.worker_id] > 1:
             config = lifecycle.rollout_config(db, attempt.rollout_id)
             config.max_attempts = max(config.max_attempts, attempt.sequence_id + 1)
@@ -169,3 +169,28 @@ def requeue_interrupted(db: Database) -> None:
 def _open_attempts(db: Database) -> list[Attempt]:
     rows = db.all("SELECT * FROM attempts INDEXED BY open_attempts WHERE end_time IS NULL")
     return sorted((Attempt(**row) for row in rows), key=lambda attempt: attempt.start_time)
+
+
+def update_worker(db: Database, worker_id: str, heartbeat_stats: dict[str, Any] | None = UNSET) -> Worker:
+    """Records a worker's heartbeat. This does not keep its attempts alive."""
+    lifecycle.change_worker(db, worker_id, last_heartbeat_time=time.time(), **given(heartbeat_stats=heartbeat_stats))
+    worker = get_worker_by_id(db, worker_id)
+    assert worker
+    return worker
+
+
+def get_worker_by_id(db: Database, worker_id: str) -> Worker | None:
+    row = db.one("SELECT * FROM workers WHERE worker_id = ?", worker_id)
+    return Worker(**row) if row else None
+
+
+def query_workers(
+    db: Database,
+    *,
+    status_in: list[WorkerStatus] | None = None,
+    worker_id_contains: str | None = None,
+    filter_logic: FilterLogic = "and",
+    **page: Unpack[Page],
+) -> PaginatedResult[Worker]:
+    filters = [one_of("status", status_in), contains("worker_id", worker_id_contains)]
+    return db.page("workers", Worker, where(filters, filter_logic), page)

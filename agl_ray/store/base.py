@@ -9,20 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
-from agl_ray.store import (
-    attempts,
-    calls,
-    episodes,
-    groups,
-    lifecycle,
-    outcomes,
-    queries,
-    resources,
-    rollouts,
-    spans,
-    steps,
-    workers,
-)
+from agl_ray.store import attempts, calls, episodes, groups, lifecycle, outcomes, queries, rollouts, spans
 from agl_ray.store.database import UNSET as UNSET, Database
 from agl_ray.types import Rollout, Span
 
@@ -91,7 +78,7 @@ class LightningStore(ABC):
 
     update_attempt = _operation(attempts.update_attempt, once=True)
     finish_attempt = _operation(attempts.finish_attempt, once=True)
-    get_latest_attempt = _operation(attempts.get_latest_attempt)
+    get_latest_attempt = _operation(lifecycle.get_latest_attempt)
     query_attempts = _operation(attempts.query_attempts)
     renew_leases = _operation(attempts.renew_leases)
     release_worker = _operation(attempts.release_worker)
@@ -104,15 +91,15 @@ class LightningStore(ABC):
     get_many_span_sequence_ids = _operation(spans.get_many_span_sequence_ids)
     query_spans = _operation(spans.query_spans)
 
-    add_resources = _operation(resources.add_resources, once=True)
-    update_resources = _operation(resources.update_resources, once=True)
-    get_resources_by_id = _operation(resources.get_resources_by_id)
-    get_latest_resources = _operation(resources.get_latest_resources)
-    query_resources = _operation(resources.query_resources)
+    add_resources = _operation(rollouts.add_resources, once=True)
+    update_resources = _operation(rollouts.update_resources, once=True)
+    get_resources_by_id = _operation(rollouts.get_resources_by_id)
+    get_latest_resources = _operation(rollouts.get_latest_resources)
+    query_resources = _operation(rollouts.query_resources)
 
-    update_worker = _operation(workers.update_worker)
-    get_worker_by_id = _operation(workers.get_worker_by_id)
-    query_workers = _operation(workers.query_workers)
+    update_worker = _operation(attempts.update_worker)
+    get_worker_by_id = _operation(attempts.get_worker_by_id)
+    query_workers = _operation(attempts.query_workers)
 
     publish_weights = _operation(calls.publish_weights)
     get_weights = _operation(calls.get_weights)
@@ -136,12 +123,12 @@ class LightningStore(ABC):
     get_notices = _operation(groups.get_notices)
     discard_unfinished_steps = _operation(groups.discard_unfinished_steps)
 
-    commit_step = _operation(steps.commit_step)
-    amend_step = _operation(steps.amend_step)
-    get_steps = _operation(steps.get_steps)
-    forget_steps_after = _operation(steps.forget_steps_after)
-    get_data_position = _operation(steps.get_data_position)
-    set_data_position = _operation(steps.set_data_position)
+    commit_step = _operation(groups.commit_step)
+    amend_step = _operation(groups.amend_step)
+    get_steps = _operation(groups.get_steps)
+    forget_steps_after = _operation(groups.forget_steps_after)
+    get_data_position = _operation(groups.get_data_position)
+    set_data_position = _operation(groups.set_data_position)
 
     list_runs = _operation(queries.list_runs)
     get_activity = _operation(queries.get_activity)
@@ -174,7 +161,7 @@ class LightningStore(ABC):
         return await self.add_span(Span.from_opentelemetry(readable_span, rollout_id, attempt_id, sequence_id))
 
     async def wait_for_rollouts(self, *, rollout_ids: Sequence[str], timeout: float | None = None) -> list[Rollout]:
-        """Those that have finished by the timeout, in the order asked for. None waits for all."""
+        """The rollouts that have finished by the timeout, in the order asked for. None waits for all."""
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
         endings: Any = sorted(lifecycle.FINISHED)
         finished: dict[str, Rollout] = {}

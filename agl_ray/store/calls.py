@@ -26,6 +26,9 @@ from agl_ray.types.errors import UnknownIdError
 
 _WHERE_ATTEMPT = "WHERE rollout_id = ? AND attempt_id = ?"
 _OF_ATTEMPT = f"FROM calls {_WHERE_ATTEMPT}"
+# The fields of Call and CallRecord that are stored unchanged, in columns of the same name.
+_CALL_COLUMNS = ("temperature", "version", "finish_reason", "grammar")
+_RECORD_COLUMNS = ("sequence_id", "text", "start_time", "end_time", "traced_as", "reply")
 _TRANSCRIPT = ("transcript_length", "transcript_digest", "transcript_messages")
 
 
@@ -48,14 +51,14 @@ def next_sequence_id(db: Database, rollout_id: str) -> int:
 def begin_call(
     db: Database, run_id: str, rollout_id: str, attempt_id: str, name: str | None = None, sent: CallTry | None = None
 ) -> CallReservation | None:
-    """Reserves a call's place among the spans. None if the attempt no longer counts.
+    """Reserves a call's place among the spans. None if the attempt is no longer current.
 
     `name` is the model that the call asks for, unless the config declares it.
     """
     attempt = lifecycle.find_attempt(db, rollout_id, attempt_id)
     if attempt.attempt_id != attempt_id or not lifecycle.is_current(db, attempt):
         return None
-    lifecycle.hear_from(db, attempt)
+    lifecycle.record_heartbeat(db, attempt)
     (rollout,) = db.all(
         "SELECT rollouts.mode, group_id, seed, config, client_id, agent_match, policy_name FROM rollouts "
         "JOIN attempts USING (rollout_id) LEFT JOIN episodes USING (rollout_id) LEFT JOIN groups USING (group_id) "
@@ -100,23 +103,21 @@ def derive_seed(*parts: object) -> int:
 
 
 def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord, parent: int | None = None) -> bool:
-    """Records a call that continues the call `parent`, if any. False if the attempt no longer counts."""
+    """Records a call that continues the call `parent`, if any. False if the attempt is no longer current."""
     attempt, call = lifecycle.find_attempt(db, rollout_id, attempt_id), record.call
     if not (len(call.prompt_ids) and 0 < len(call.output_ids) == len(call.logprobs)):
         raise ValueError("record.call: it needs prompt ids, output ids, and one logprob for each of those.")
-    if parent is not None and not db.one(
-        f"SELECT 1 {_OF_ATTEMPT} AND sequence_id = ? AND sequence_id < ?",
-        *(rollout_id, attempt_id, parent, record.sequence_id),
-    ):
+    sql = f"SELECT 1 {_OF_ATTEMPT} AND sequence_id = ? AND sequence_id < ?"
+    if parent is not None and not db.one(sql, rollout_id, attempt_id, parent, record.sequence_id):
         raise UnknownIdError(f"parent: the attempt has no earlier call {parent}.")
     if not lifecycle.is_current(db, attempt):
         return False
-    lifecycle.hear_from(db, attempt)
+    lifecycle.record_heartbeat(db, attempt)
     if parent is None:  # it may still begin like the last one
         sql = f"SELECT max(sequence_id) {_OF_ATTEMPT} AND sequence_id < ?"
         parent = db.value(sql, rollout_id, attempt_id, record.sequence_id)
     earlier = _read_call(db, rollout_id, attempt_id, parent)
-    ids, messages = _after(earlier)
+    ids, messages = _context_after(earlier)
     shared_ids = shared_length(ids, call.prompt_ids)
     shared_messages = count_shared(messages, record.messages)
     superseded = f"SELECT superseded FROM tries {_WHERE_ATTEMPT} AND sequence_id = ?"
@@ -124,7 +125,6 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         "rollout_id": rollout_id,
         "attempt_id": attempt_id,
         "parent": parent,
-        "traced_as": record.traced_as,
         "shared_ids": shared_ids,
         "shared_messages": shared_messages,
         "new_ids": call.prompt_ids[shared_ids:].astype("<i4").tobytes(),
@@ -132,15 +132,15 @@ def add_call(db: Database, rollout_id: str, attempt_id: str, record: CallRecord,
         "logprobs": call.logprobs.astype("<f4").tobytes(),
         "messages": record.messages[shared_messages:],
         "tools": None if record.tools == (earlier.tools if earlier else []) else list(map(vars, record.tools)),
-        "reply": record.reply,
+        "forked": record.forked,
         "received": not db.value(superseded, rollout_id, attempt_id, record.sequence_id),
         **vars(record.origin),
-        **{name: getattr(call, name) for name in ("temperature", "version", "finish_reason", "grammar")},
-        **{name: getattr(record, name) for name in ("sequence_id", "text", "forked", "start_time", "end_time")},
+        **{name: getattr(call, name) for name in _CALL_COLUMNS},
+        **{name: getattr(record, name) for name in _RECORD_COLUMNS},
         **{column: getattr(record.transcript, column.removeprefix("transcript_")) for column in _TRANSCRIPT},
     }
     if (train_ids := record.train_prompt_ids) is not None:
-        shared = shared_length(_after_as_trained(earlier), train_ids)
+        shared = shared_length(_train_ids_after(earlier), train_ids)
         row |= {"shared_train_ids": shared, "new_train_ids": train_ids[shared:].astype("<i4").tobytes()}
     db.insert("calls", row, skip_duplicate=True)
     return True
@@ -162,21 +162,20 @@ def add_notices(
     """Notes, by code, what was overridden or refused in one call."""
     call = {"rollout_id": rollout_id, "attempt_id": attempt_id, "sequence_id": sequence_id}
     for code, message in notices.items():
-        db.insert(
-            "notices", call | {"code": code, "message": message, "of_side_call": of_side_call}, skip_duplicate=True
-        )
+        notice = {"code": code, "message": message, "of_side_call": of_side_call}
+        db.insert("notices", call | notice, skip_duplicate=True)
 
 
 def get_call_ids(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> Ids:
     """A call's prompt followed by its output."""
-    return _after(_read_call(db, rollout_id, attempt_id, sequence_id))[0]
+    return _context_after(_read_call(db, rollout_id, attempt_id, sequence_id))[0]
 
 
 def get_call_messages(db: Database, rollout_id: str, attempt_id: str, sequence_id: int) -> list[Message]:
     """A call's messages followed by its reply."""
     if not db.one(f"SELECT 1 {_OF_ATTEMPT} AND sequence_id = ? AND received", rollout_id, attempt_id, sequence_id):
         raise UnknownIdError(f"sequence_id: the attempt has no call {sequence_id}.")
-    return _after(_read_call(db, rollout_id, attempt_id, sequence_id))[1]
+    return _context_after(_read_call(db, rollout_id, attempt_id, sequence_id))[1]
 
 
 def get_calls(db: Database, rollout_id: str, attempt_id: str) -> list[CallRecord]:
@@ -200,7 +199,7 @@ def _read_call(db: Database, rollout_id: str, attempt_id: str, sequence_id: int 
     return record
 
 
-def _after(record: CallRecord | None) -> tuple[Ids, list[Message]]:
+def _context_after(record: CallRecord | None) -> tuple[Ids, list[Message]]:
     """The ids and messages of a conversation once a call has been answered."""
     if record is None:
         return np.empty(0, np.int32), []
@@ -208,41 +207,33 @@ def _after(record: CallRecord | None) -> tuple[Ids, list[Message]]:
     return ids, [*record.messages, record.answer]
 
 
-def _after_as_trained(record: CallRecord | None) -> Ids:
+def _train_ids_after(record: CallRecord | None) -> Ids:
     if record is None or record.train_prompt_ids is None:
-        return _after(record)[0]
+        return _context_after(record)[0]
     return np.concatenate([record.train_prompt_ids, record.call.output_ids])
 
 
 def _expand(row: Row, parent: CallRecord | None) -> CallRecord:
-    ids, messages = _after(parent)
+    ids, messages = _context_after(parent)
     call = Call(
         prompt_ids=np.concatenate([ids[: row["shared_ids"]], np.frombuffer(row["new_ids"], "<i4")]),
         output_ids=np.frombuffer(row["output_ids"], "<i4"),
         logprobs=np.frombuffer(row["logprobs"], "<f4"),
-        temperature=row["temperature"],
-        version=row["version"],
-        finish_reason=row["finish_reason"],
-        grammar=row["grammar"],
+        **{name: row[name] for name in _CALL_COLUMNS},
     )
     train_ids = None
     if (shared := row["shared_train_ids"]) is not None:
-        train_ids = np.concatenate([_after_as_trained(parent)[:shared], np.frombuffer(row["new_train_ids"], "<i4")])
+        train_ids = np.concatenate([_train_ids_after(parent)[:shared], np.frombuffer(row["new_train_ids"], "<i4")])
     inherited = parent.tools if parent else []
     return CallRecord(
-        sequence_id=row["sequence_id"],
         call=call,
         messages=messages[: row["shared_messages"]] + row["messages"],
-        text=row["text"],
         transcript=_transcript(row),
         forked=bool(row["forked"]),
-        start_time=row["start_time"],
-        end_time=row["end_time"],
-        traced_as=row["traced_as"],
-        reply=row["reply"],
         tools=inherited if row["tools"] is None else [Tool(**tool) for tool in row["tools"]],
         train_prompt_ids=train_ids,
         origin=origin_of(row),
+        **{name: row[name] for name in _RECORD_COLUMNS},
     )
 
 

@@ -61,7 +61,7 @@ class LightningStoreClient(LightningStore):
         return f"{self.server_address}/v1/traces"
 
     async def close(self) -> None:
-        """Hangs up. A later request connects again."""
+        """Closes the connection. A later request connects again."""
         if sender := self._senders.pop(os.getpid(), None):
             sender.close_when_idle()
 
@@ -77,13 +77,8 @@ class LightningStoreClient(LightningStore):
 def check_url(url: str) -> str:
     with suppress(ValueError, AttributeError):
         parts = urlsplit(url)
-        if (
-            parts.scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and url.isascii()
-            and " " not in url
-        ):
+        is_http = parts.scheme in ("http", "https")
+        if is_http and parts.hostname and parts.port != 0 and url.isascii() and " " not in url:
             return url.rstrip("/").removesuffix(wire.PREFIX)
     raise InputError(f"{url!r} is not the URL of a store. Give one such as http://127.0.0.1:4747.")
 
@@ -94,7 +89,7 @@ class _Sender:
     def __init__(
         self, url: str, delays: Sequence[float], request_timeout: float, connection_timeout: float, token: str | None
     ) -> None:
-        self._token = self._shown = token
+        self._token = self._current_token = token
         self._url, self._delays, self._request_timeout = url, delays, request_timeout
         parts = urlsplit(url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -118,7 +113,7 @@ class _Sender:
             try:
                 self._deliver(batch)
             except Exception as error:
-                for _, answer in batch + self._batcher.take_all():  # those behind have waited as long
+                for _, answer in batch + self._batcher.take_all():  # the queued ones have waited as long
                     settle(answer, error)
 
     def _deliver(self, batch: list[tuple[bytes, _Answer]]) -> None:
@@ -146,9 +141,9 @@ class _Sender:
         connection = self._connection
         if connection.sock is None:
             connection.connect()
-            self._shown = access.find_run_token(self._url) or self._token
+            self._current_token = access.find_run_token(self._url) or self._token
             connection.sock.settimeout(self._request_timeout)  # type: ignore[attr-defined]
-        headers = {"Content-Type": "application/json"} | access.bearer(self._shown)
+        headers = {"Content-Type": "application/json"} | access.bearer(self._current_token)
         connection.request("POST", self._path, body, headers)
         response = connection.getresponse()
         data = response.read()

@@ -1,21 +1,70 @@
-"""The SQLite connection: opening a store file, transactions, and rows with their JSON decoded."""
+"""The SQLite connection: opening a store file, transactions, and reading and writing rows, with filters and pages."""
 
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict, TypeVar
+
+from pydantic import BaseModel
 
 from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, MIGRATIONS, TABLES
-from agl_ray.types import InputError
+from agl_ray.types import InputError, PaginatedResult
 
+FilterLogic = Literal["and", "or"]
+Filter = tuple[str, Any]  # an SQL condition with one placeholder, and its value; None turns the filter off
+Where = tuple[str, list[Any]]  # a WHERE clause, and the values of its placeholders
 Row = dict[str, Any]
-_WAY_FORWARD = (
+M = TypeVar("M", bound=BaseModel)
+_RECOVERY_HINT = (
     " Move it away, with any -wal and -shm file beside it: a run then goes on from its checkpoint, without its earlier "
     "rollouts. The `.recover` command of sqlite3 may get those back."
 )
+
+
+class Page(TypedDict, total=False):
+    """The sorting and paging arguments that every query takes."""
+
+    sort_by: str | None
+    sort_order: Literal["asc", "desc"]
+    limit: int  # -1 is all
+    offset: int
+
+
+def one_of(column: str, values: Sequence[str] | None) -> Filter:
+    return f"{column} IN (SELECT value FROM json_each(?))", None if values is None else json.dumps(list(values))
+
+
+def contains(column: str, text: str | None) -> Filter:
+    return f"instr({column}, ?) > 0", text
+
+
+def check_logic(logic: FilterLogic) -> FilterLogic:
+    if logic not in ("and", "or"):
+        raise ValueError(f"filter_logic must be 'and' or 'or', not {logic!r}.")
+    return logic
+
+
+def read_page(page: Page, fields: Collection[str]) -> tuple[str | None, bool, int, int]:
+    """The checked sort field, whether it descends, the limit and the offset."""
+    if unknown := set(page) - set(Page.__annotations__):
+        raise TypeError(f"Unexpected argument {unknown.pop()!r}.")
+    sort_by, order = page.get("sort_by"), page.get("sort_order", "asc")
+    limit, offset = page.get("limit", -1), page.get("offset", 0)
+    if sort_by is not None and sort_by not in fields:
+        raise ValueError(f"sort_by must be one of {', '.join(fields)}, not {sort_by!r}.")
+    if order not in ("asc", "desc"):
+        raise ValueError(f"sort_order must be 'asc' or 'desc', not {order!r}.")
+    if not (-1 <= limit < 2**62 and 0 <= offset < 2**62):
+        raise ValueError(f"limit must be -1 or more, offset 0 or more, and both below 2**62; got {limit} and {offset}.")
+    return sort_by, order == "desc", limit, offset
+
+
+def where(filters: Iterable[Filter], logic: FilterLogic = "and") -> Where:
+    active = {condition: value for condition, value in filters if value is not None}
+    return f" {check_logic(logic)} ".join(active) or "true", list(active.values())
 
 
 class _Unset:
@@ -42,20 +91,17 @@ class Database:
         self._path = path
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
+            self._connection.row_factory = _decode
             self._prepare(path)
         except sqlite3.DatabaseError as error:
-            way_forward = _WAY_FORWARD if _is_damage(error) else ""
-            raise InputError(f"{path} cannot be opened as a store: {error}.{way_forward}") from None
-        self._connection.row_factory = _decode
+            hint = _RECOVERY_HINT if _is_damage(error) else ""
+            raise InputError(f"{path} cannot be opened as a store: {error}.{hint}") from None
         self.opened_at = time.time()
 
     def _prepare(self, path: Path) -> None:
-        def value(sql: str) -> int:
-            return self._connection.execute(sql).fetchone()[0]
-
-        if value("SELECT count(*) FROM sqlite_master") and value("PRAGMA application_id") != APPLICATION_ID:
+        if self.value("SELECT count(*) FROM sqlite_master") and self.value("PRAGMA application_id") != APPLICATION_ID:
             raise InputError(f"{path} is another program's database, not an agl-ray store.")
-        if (version := value("PRAGMA user_version")) > FORMAT_VERSION:
+        if (version := self.value("PRAGMA user_version")) > FORMAT_VERSION:
             raise InputError(f"{path} has store format {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
         if 0 < version < min(MIGRATIONS):
             raise InputError(f"{path} has store format {version}, which no release has used. Name a new file.")
@@ -91,7 +137,7 @@ class Database:
                 raise self._damaged(verdict.splitlines()[-1])
 
     def _damaged(self, cause: str) -> InputError:
-        return InputError(f"{self._path} is damaged ({cause}).{_WAY_FORWARD}")
+        return InputError(f"{self._path} is damaged ({cause}).{_RECOVERY_HINT}")
 
     def run(self, sql: str, *values: Any) -> int:
         """Runs a write, and returns the number of rows that it changed."""
@@ -107,6 +153,17 @@ class Database:
         row = self.one(sql, *values)
         return None if row is None else next(iter(row.values()))
 
+    def page(
+        self, table: str, model: type[M], matching: Where, page: Page, build: Callable[[Row], M] | None = None
+    ) -> PaginatedResult[M]:
+        """One page of the matching rows, each as a `model`."""
+        sort_by, descending, limit, offset = read_page(page, model.model_fields)
+        condition, values = matching
+        order = f"ORDER BY {sort_by or 'rowid'} {'DESC' if descending else 'ASC'}, rowid"
+        rows = self.all(f"SELECT * FROM {table} WHERE {condition} {order} LIMIT ? OFFSET ?", *values, limit, offset)
+        total = self.value(f"SELECT count(*) FROM {table} WHERE {condition}", *values)
+        return PaginatedResult(list(map(build or model.model_validate, rows)), limit, offset, total)
+
     def insert(self, table: str, row: Row, *, skip_duplicate: bool = False) -> bool:
         sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
         return self.run(f"{sql} ON CONFLICT DO NOTHING" if skip_duplicate else sql, *_encode(row)) == 1
@@ -114,8 +171,8 @@ class Database:
     def update(self, table: str, changes: Row, **key: Any) -> None:
         if changes:
             assignments = ", ".join(f"{column} = ?" for column in changes)
-            where = " AND ".join(f"{column} = ?" for column in key)
-            self.run(f"UPDATE {table} SET {assignments} WHERE {where}", *_encode(changes), *key.values())
+            matching = " AND ".join(f"{column} = ?" for column in key)
+            self.run(f"UPDATE {table} SET {assignments} WHERE {matching}", *_encode(changes), *key.values())
 
 
 def _is_damage(error: sqlite3.Error) -> bool:

@@ -1,7 +1,7 @@
-"""Whose doing it is when an attempt does not finish. This is the only place that decides it.
+"""Decides whether an attempt's failure is the episode's or the infrastructure's. No other module does.
 
-An episode's own failure is part of what the model did, so it is trained on and scored. Ours says nothing about the
-model, so the rollout is tried again.
+An episode's own failure is part of what the model did, so it is trained on and scored. An infrastructure failure says
+nothing about the model, so the rollout is tried again.
 """
 
 from agl_ray.store.database import Database
@@ -10,7 +10,7 @@ from agl_ray.types import Attempt, AttemptStatus
 from agl_ray.types.statuses import Ending
 
 # The codes of the notices that the proxy leaves when it cannot answer a call.
-OUR_ERRORS = ("sampler_error", "sampler_slow", "proxy_error", "upstream_error")
+_PROXY_ERRORS = ("sampler_error", "sampler_slow", "proxy_error", "upstream_error")
 _UNDECLARED_MODEL = "undeclared_model"  # a fault in the config, which no later reply or attempt makes up for
 _OF_ATTEMPT = "WHERE rollout_id = ?1 AND attempt_id = ?2"
 
@@ -43,36 +43,36 @@ def _notice(db: Database, rollout_id: str, attempt_id: str, code: str) -> str | 
 
 
 def count_replies(db: Database, rollout_id: str, attempt_id: str) -> int:
-    """Of the policy, or of a hosted model that is scored in its place."""
+    """Counts the replies of the policy, or of a hosted model that is scored in its place."""
     return sum(not is_side_call for _, is_side_call in _replies(db, rollout_id, attempt_id))
 
 
 def unanswered_call(db: Database, rollout_id: str, attempt_id: str) -> str | None:
-    """The error of a call that we failed, unless it or a later call of its kind got a reply after all.
+    """The error of a call that the proxy failed, unless it or a later call of its kind got a reply after all.
 
     There are two kinds, since a judge's reply does not make up for one that the policy never gave.
     """
     if refusal := _notice(db, rollout_id, attempt_id, _UNDECLARED_MODEL):
         return refusal
     notices = db.all(f"SELECT * FROM notices {_OF_ATTEMPT} ORDER BY sequence_id DESC", rollout_id, attempt_id)
-    errors = [notice for notice in notices if notice["code"] in OUR_ERRORS]
+    errors = [notice for notice in notices if notice["code"] in _PROXY_ERRORS]
     replies = _replies(db, rollout_id, attempt_id) if errors else []
     for error in errors:
         later = {is_side_call for sequence_id, is_side_call in replies if sequence_id >= error["sequence_id"]}
-        if not (later if error["of_side_call"] is None else error["of_side_call"] in later):
+        is_answered = bool(later) if error["of_side_call"] is None else error["of_side_call"] in later
+        if not is_answered:
             return error["message"]
     return None
 
 
 def _replies(db: Database, rollout_id: str, attempt_id: str) -> list[tuple[int, bool]]:
-    """The sequence id of each, and whether it was to a side call."""
+    """The sequence id of each reply, and whether it was to a side call."""
     own = f"SELECT sequence_id, role != 'policy' OR in_judge IS 1 AS side FROM calls {_OF_ATTEMPT} AND received"
     hosted = f"SELECT sequence_id, NOT {_has(AS_POLICY)} FROM spans {_OF_ATTEMPT} AND {_has(FROM_PROXY)}"
-    return [
-        (row["sequence_id"], bool(row["side"])) for row in db.all(f"{own} UNION ALL {hosted}", rollout_id, attempt_id)
-    ]
+    rows = db.all(f"{own} UNION ALL {hosted}", rollout_id, attempt_id)
+    return [(row["sequence_id"], bool(row["side"])) for row in rows]
 
 
 def _has(attribute: str) -> str:
-    """Not by SQLite's JSON functions, which refuse a span that holds NaN. In a text the quotes would be escaped."""
+    """SQL that tests a span's flag as text, since JSON functions refuse NaN. Quotes inside a string are escaped."""
     return f"instr(span, '\"{attribute}\": true')"

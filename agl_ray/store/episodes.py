@@ -48,29 +48,25 @@ def claim_episode(
 
 
 def touch_episode(db: Database, run_id: str, key_digest: str) -> OpenEpisode | None:
-    """The open episode that has this key, which is now not idle."""
+    """Finds the open episode that has this key, and restarts its idle clock."""
     rollout_id = db.value("SELECT rollout_id FROM episodes WHERE key_digest = ? AND run_id = ?", key_digest, run_id)
-    attempt = rollout_id and lifecycle.latest_attempt(db, rollout_id)
+    attempt = lifecycle.get_latest_attempt(db, rollout_id) if rollout_id else None
     if not (attempt and lifecycle.is_current(db, attempt)):
         return None
-    lifecycle.hear_from(db, attempt)
-    return OpenEpisode(
-        rollout_id, attempt.attempt_id, lifecycle.rollout_config(db, rollout_id).unresponsive_seconds or 0
-    )
+    lifecycle.record_heartbeat(db, attempt)
+    idle_s = lifecycle.rollout_config(db, rollout_id).unresponsive_seconds or 0
+    return OpenEpisode(rollout_id, attempt.attempt_id, idle_s)
 
 
 def restart_idle_clocks(db: Database, run_id: str, after_s: float = 0) -> None:
-    """An open episode is not idle while its server is starting."""
+    """Keeps open episodes from expiring while their server is starting."""
     of_run = "rollout_id IN (SELECT rollout_id FROM episodes WHERE run_id = ? AND pooled)"
-    db.run(
-        f"UPDATE attempts SET last_heartbeat_time = ? WHERE end_time IS NULL AND {of_run}",
-        time.time() + after_s,
-        run_id,
-    )
+    sql = f"UPDATE attempts SET last_heartbeat_time = ? WHERE end_time IS NULL AND {of_run}"
+    db.run(sql, time.time() + after_s, run_id)
 
 
 def why_episode_is_over(db: Database, rollout_id: str, client_id: str) -> str | None:
-    """None while it is open. Raises UnknownIdError unless it is this client's."""
+    """None while the episode is open. Raises UnknownIdError unless it is this client's."""
     return _WHY_OVER.get(_own_attempt(db, rollout_id, client_id).status)
 
 
@@ -87,9 +83,9 @@ def end_episode(
     error: str | None = None,
     fault: Fault | None = None,
 ) -> int | None:
-    """The number of its calls, or None if it was over already. The same report again changes nothing.
+    """Ends an episode. Returns the number of its calls, or None if it was over already.
 
-    With an `error`, the episode has failed.
+    With an `error`, the episode has failed. The same report again changes nothing.
     """
     attempt = _own_attempt(db, rollout_id, client_id)
     ids = rollout_id, attempt.attempt_id
@@ -113,16 +109,14 @@ def end_episode(
 def abort_episode(db: Database, rollout_id: str, client_id: str, reason: str) -> None:
     attempt = _own_attempt(db, rollout_id, client_id)
     if lifecycle.is_current(db, attempt):
-        why = {"error": reason, "fault": "infrastructure"}
-        attempts.finish_attempt(db, rollout_id, attempt.attempt_id, "failed", metadata=why)
+        attempts.abort_attempt(db, attempt, reason)
 
 
 def _own_attempt(db: Database, rollout_id: str, client_id: str) -> Attempt:
     owner = db.value("SELECT client_id FROM episodes WHERE rollout_id = ?", rollout_id)
     if owner != client_id:
-        raise UnknownIdError(
-            f"The episode {rollout_id!r:.80} is {'unknown' if owner is None else 'of another client'}."
-        )
+        problem = "unknown" if owner is None else "of another client"
+        raise UnknownIdError(f"The episode {rollout_id!r:.80} is {problem}.")
     return lifecycle.find_attempt(db, rollout_id, "latest")
 
 
@@ -174,14 +168,14 @@ def take_episodes(
     for rollout_id in passed_over:
         db.update("episodes", {"waited": 1}, rollout_id=rollout_id)
     for members in chosen:
-        _take(db, members, groups.new_group(db, run_id, step, "train", agent_match))
+        _take(db, members, groups.new_group(db, run_id, step, "train", agent_match=agent_match))
 
 
 def take_evaluations(db: Database, run_id: str) -> list[int]:
     """Files each evaluation episode that is over under the step whose weights it began on. Returns those steps."""
     rows = db.all(f"SELECT rollout_id, mode, version FROM {_POOL} AND {_ENDED} AND mode != 'train'", run_id)
     for row in rows:
-        _take(db, [row["rollout_id"]], groups.new_group(db, run_id, row["version"], row["mode"], None))
+        _take(db, [row["rollout_id"]], groups.new_group(db, run_id, row["version"], row["mode"]))
     return sorted({row["version"] for row in rows})
 
 
@@ -192,7 +186,7 @@ def _take(db: Database, rollout_ids: Sequence[str], group_id: str) -> None:
 
 
 def get_episode_metrics(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict[str, float]:
-    """The mean of each figure that the batch's episodes logged."""
+    """The mean of each metric that the batch's episodes logged."""
     sql = (
         "SELECT key, avg(value) AS mean FROM groups JOIN rollouts USING (group_id) JOIN episodes USING (rollout_id), "
         "json_each(metrics) WHERE groups.run_id = ? AND step = ? AND groups.mode = ? GROUP BY key"

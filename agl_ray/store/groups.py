@@ -1,12 +1,13 @@
-"""The buffer of groups. A batch is the groups of one step and mode. `training/sources` chooses them.
+"""A run's groups, and the steps that trained on them. A batch is the groups of one step and mode.
 
 Groups are stored before they run, so a resumed run finds them again. A training group may be queued several steps
 ahead, for one place in the order of tasks. Each place is trained on once: a discarded group is replaced.
+`training/sources` chooses the batches.
 """
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agl_ray.store import attempts, calls, lifecycle, outcomes, rollouts
@@ -14,15 +15,13 @@ from agl_ray.store.database import Database, Row
 from agl_ray.traces.rewards import reward_span
 from agl_ray.types import RolloutConfig, RolloutMode
 from agl_ray.types.calls import CallRecord, Notice
-from agl_ray.types.training import Group, GroupBuffer, WaitingGroup
+from agl_ray.types.training import DataPosition, Group, GroupBuffer, WaitingGroup
 
 _BATCH = (
     "groups JOIN rollouts USING (group_id) "
     "WHERE run_id = ? AND step = ? AND groups.mode = ? AND NOT discarded AND NOT pooled"
 )
-
-
-POOLED = "groups INDEXED BY pooled_groups"
+_POOLED = "groups INDEXED BY pooled_groups"
 _OF_STEP = "run_id = ? AND queued_for = ?"
 _OLDEST_VERSION = (
     "SELECT min(version) FROM rollouts JOIN attempts AS latest USING (rollout_id) JOIN calls USING (rollout_id, "
@@ -30,6 +29,7 @@ _OLDEST_VERSION = (
     "(SELECT max(sequence_id) FROM attempts WHERE rollout_id = latest.rollout_id)"
 )
 _ONE_BATCH_S = 5  # a batch's rollouts are queued within this
+StoredMetrics = dict[str, int | float]
 
 
 def open_batch(
@@ -52,11 +52,11 @@ def open_batch(
     if db.value(f"SELECT count(DISTINCT group_id) FROM {_BATCH}", run_id, step, mode) > after:
         return
     if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step > ? LIMIT 1", run_id, step):
-        # A replayed step wants a validation that it lacked. What a later step left queued must not run on its weights.
+        # A replayed step is validated for the first time. Rollouts queued by a later step must not run on its weights.
         discard_unfinished_steps(db, run_id, keep_finished=True)
+    group = {"run_id": run_id, "step": step, "mode": mode, "agent_match": agent_match}
     for position, task in enumerate(tasks, after):
-        group_id = new_group(db, run_id, step, mode, agent_match)
-        _fill_group(db, run_id, group_id, task, mode, group_size, config, (seed, step, mode, position))
+        _queue_group(db, group, task, group_size, config, seed, position)
 
 
 def queue_groups(
@@ -76,37 +76,35 @@ def queue_groups(
     if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step >= ? AND step > 0", run_id, step):
         wanted &= {group["position"] for group in groups if group["pooled"]}  # a restored store lacks the others
     db.run(f"UPDATE groups SET pooled = 0 WHERE {_OF_STEP} AND discarded", run_id, step)
+    group = {"run_id": run_id, "step": step, "mode": "train", "agent_match": agent_match, "queued_for": step}
     for position, task in enumerate(tasks):
         if position in wanted:
-            group_id = new_group(db, run_id, step, "train", agent_match)
-            db.update("groups", {"queued_for": step, "position": position, "pooled": 1}, group_id=group_id)
-            _fill_group(db, run_id, group_id, task, "train", group_size, config, (seed, step, "train", position))
+            _queue_group(db, group | {"position": position, "pooled": 1}, task, group_size, config, seed, position)
 
 
 def get_group_buffer(db: Database, run_id: str, step: int) -> GroupBuffer:
-    waiting = db.all(
+    rows = db.all(
         "SELECT group_id, queued_for, min(end_time NOT NULL) AS finished, max(status = 'succeeded') AS succeeded, "
         "total(last_sequence_id) AS begun, EXISTS (SELECT 1 FROM groups AS twin WHERE twin.run_id = groups.run_id "
         "AND twin.queued_for = groups.queued_for AND twin.position = groups.position AND twin.stale_in) AS resampled "
-        f"FROM {POOLED} JOIN rollouts USING (group_id) WHERE run_id = ? AND pooled AND NOT discarded "
+        f"FROM {_POOLED} JOIN rollouts USING (group_id) WHERE run_id = ? AND pooled AND NOT discarded "
         "GROUP BY group_id ORDER BY queued_for, position",
         run_id,
     )
+    waiting = []
+    for row in rows:
+        version = db.value(_OLDEST_VERSION, row["group_id"]) if row["begun"] else None
+        flags = (bool(row[name]) for name in ("finished", "succeeded", "resampled"))
+        waiting.append(WaitingGroup(row["group_id"], row["queued_for"], version, *flags))
     queued = "SELECT queued_for, count(*) AS count FROM groups WHERE run_id = ? AND queued_for >= ? AND NOT discarded"
-    owed = db.all(f"SELECT queued_for FROM {POOLED} WHERE run_id = ? AND pooled AND discarded", run_id)
+    owed = db.all(f"SELECT queued_for FROM {_POOLED} WHERE run_id = ? AND pooled AND discarded", run_id)
     return GroupBuffer(
         is_taken=bool(count_batch(db, run_id, step, "train")),
-        waiting=[_waiting_group(db, row) for row in waiting],
+        waiting=waiting,
         dropped=db.value("SELECT count(*) FROM groups WHERE run_id = ? AND stale_in = ?", run_id, step),
         queued={row["queued_for"]: row["count"] for row in db.all(f"{queued} GROUP BY queued_for", run_id, step)},
         owed=[row["queued_for"] for row in owed],
     )
-
-
-def _waiting_group(db: Database, row: Row) -> WaitingGroup:
-    version = db.value(_OLDEST_VERSION, row["group_id"]) if row["begun"] else None
-    flags = (bool(row[name]) for name in ("finished", "succeeded", "resampled"))
-    return WaitingGroup(row["group_id"], row["queued_for"], version, *flags)
 
 
 def take_groups(db: Database, run_id: str, step: int, chosen: Sequence[str], stale: Sequence[str]) -> GroupBuffer:
@@ -128,20 +126,13 @@ def _check_batch(group_size: int, agent_match: str | None) -> None:
         raise ValueError(f"agent_match: {error}.") from None
 
 
-def _fill_group(
-    db: Database,
-    run_id: str,
-    group_id: str,
-    task: Any,
-    mode: RolloutMode,
-    size: int,
-    config: RolloutConfig,
-    seeds: tuple[object, ...],
-) -> None:
+def _queue_group(db: Database, group: Row, task: Any, size: int, config: RolloutConfig, seed: int, place: int) -> None:
+    """Adds a group with the columns `group`, and queues its rollouts. `place` is the task's position in its batch."""
+    group_id = new_group(db, **group)
     for member in range(size):
-        rollout = rollouts.enqueue_rollout(db, task, mode, run_id, config)
-        place = {"group_id": group_id, "seed": calls.derive_seed(*seeds, member)}
-        db.update("rollouts", place, rollout_id=rollout.rollout_id)
+        rollout = rollouts.enqueue_rollout(db, task, group["mode"], group["run_id"], config)
+        own_seed = calls.derive_seed(seed, group["step"], group["mode"], place, member)
+        db.update("rollouts", {"group_id": group_id, "seed": own_seed}, rollout_id=rollout.rollout_id)
 
 
 def add_given_batch(db: Database, run_id: str, step: int, given: Sequence[tuple[Any, list[CallRecord]]]) -> None:
@@ -153,16 +144,14 @@ def add_given_batch(db: Database, run_id: str, step: int, given: Sequence[tuple[
         ids = rollout.rollout_id, rollout.attempt.attempt_id
         for record in records:
             calls.add_call(db, *ids, record)
-        place = {"group_id": new_group(db, run_id, step, "train", None), "last_sequence_id": len(records)}
+        place = {"group_id": new_group(db, run_id, step, "train"), "last_sequence_id": len(records)}
         db.update("rollouts", place, rollout_id=rollout.rollout_id)
         attempts.finish_attempt(db, *ids, "succeeded", last_spans=[reward_span(1.0)])
 
 
-def new_group(db: Database, run_id: str, step: int, mode: RolloutMode, agent_match: str | None) -> str:
+def new_group(db: Database, run_id: str, step: int, mode: RolloutMode, **columns: Any) -> str:
     group_id = f"gr-{secrets.token_hex(6)}"
-    db.insert(
-        "groups", {"group_id": group_id, "run_id": run_id, "step": step, "mode": mode, "agent_match": agent_match}
-    )
+    db.insert("groups", {"group_id": group_id, "run_id": run_id, "step": step, "mode": mode, **columns})
     return group_id
 
 
@@ -184,7 +173,7 @@ def get_groups(db: Database, run_id: str, step: int, mode: RolloutMode) -> list[
 def get_recent_groups(db: Database, run_id: str, mode: RolloutMode, rollouts: int) -> list[Group]:
     """The newest groups that have ended, oldest first, up to about `rollouts` rollouts in all.
 
-    Discarded ones count only if they are the run's last batch, at which it gave up.
+    Discarded groups count only if they are the run's last batch, on which it stopped.
     """
     source = "groups JOIN rollouts USING (group_id) WHERE run_id = ?1 AND groups.mode = ?2"
     last = "SELECT max(start_time) FROM rollouts WHERE group_id = (SELECT group_id FROM groups WHERE run_id = ?1 "
@@ -213,9 +202,9 @@ def get_notices(db: Database, run_id: str, step: int, mode: RolloutMode) -> list
 
 
 def discard_unfinished_steps(db: Database, run_id: str, keep_finished: bool = False) -> None:
-    """Sets aside the groups that no committed step has, so that a resumed run samples them afresh.
+    """Discards the groups that no committed step has, so that a resumed run samples them afresh.
 
-    `keep_finished` spares those that have their place in the order of tasks, and all their rollouts.
+    `keep_finished` keeps the groups that have a place in the order of tasks, and whose rollouts have all finished.
     """
     sql = (
         "SELECT DISTINCT group_id, step, groups.mode FROM rollouts INDEXED BY rollouts_by_status CROSS JOIN groups "
@@ -225,7 +214,7 @@ def discard_unfinished_steps(db: Database, run_id: str, keep_finished: bool = Fa
     uncommitted = "(pooled OR step NOT IN (SELECT step FROM steps WHERE run_id = groups.run_id))"
     sql = f"SELECT group_id, queued_for FROM groups WHERE run_id = ? AND NOT discarded AND step > 0 AND {uncommitted}"
     lost = {row["group_id"] for row in db.all(sql, run_id) if not (keep_finished and row["queued_for"])}
-    # A validation is whole or not at all. One may be unfinished although its step is committed, after a stop.
+    # A validation is kept only if complete. One may be unfinished although its step is committed, after a stop.
     validations = {row["step"] for row in running if row["mode"] == "val"}
     if not db.one("SELECT 1 FROM steps WHERE run_id = ? AND step = 0", run_id):
         validations.add(0)
@@ -242,3 +231,65 @@ def discard_group(db: Database, group_id: str) -> None:
         # Nobody could run a client's episode again, so it goes back to the pool.
         db.update("episodes", {"pooled": 1}, rollout_id=row["rollout_id"])
     db.run("UPDATE groups SET discarded = 1, pooled = queued_for IS NOT NULL WHERE group_id = ?", group_id)
+
+
+def forget_steps_after(db: Database, run_id: str, step: int) -> None:
+    """Takes later steps out of the run's history. Their rollouts stay, as ones that were not trained on."""
+    db.run("DELETE FROM steps WHERE run_id = ? AND step > ?", run_id, step)
+    later = "SELECT group_id FROM groups WHERE run_id = ? AND step > ?"
+    db.run(f"UPDATE rollouts SET trained_in = NULL, advantage = '[]' WHERE group_id IN ({later})", run_id, step)
+    discard_unfinished_steps(db, run_id)
+    # These came from weights that the run will not arrive at again.
+    called = "EXISTS (SELECT 1 FROM calls WHERE rollout_id = episodes.rollout_id AND version > ?2)"
+    db.run(f"UPDATE episodes SET pooled = 0 WHERE run_id = ?1 AND (version > ?2 OR {called})", run_id, max(step, 0))
+    lost = "SELECT rollout_id FROM episodes JOIN rollouts USING (rollout_id) WHERE run_id = ? AND NOT pooled"
+    for row in db.all(f"{lost} AND end_time IS NULL", run_id):
+        reason = "The run went back to a checkpoint from before the episode's weights."
+        attempts.abort_attempt(db, lifecycle.find_attempt(db, row["rollout_id"], "latest"), reason)
+
+
+def commit_step(
+    db: Database, run_id: str, step: int, metrics: StoredMetrics, trained: Mapping[str, list[float]]
+) -> None:
+    """Records a step, and the advantages of the rollouts that it used. A replayed step keeps its first metrics."""
+    for rollout_id, advantage in trained.items():
+        db.update("rollouts", {"trained_in": step, "advantage": advantage}, rollout_id=rollout_id)
+    if not db.insert("steps", {"run_id": run_id, "step": step, "metrics": metrics}, skip_duplicate=True):
+        first = db.value("SELECT metrics FROM steps WHERE run_id = ? AND step = ?", run_id, step)
+        db.update("steps", {"metrics": metrics | first}, run_id=run_id, step=step)
+
+
+def amend_step(db: Database, run_id: str, step: int, metrics: StoredMetrics) -> None:
+    """Adds or replaces metrics that became known after the step."""
+    first = db.value("SELECT metrics FROM steps WHERE run_id = ? AND step = ?", run_id, step) or {}
+    db.run("DELETE FROM steps WHERE run_id = ? AND step = ?", run_id, step)
+    commit_step(db, run_id, step, first | metrics, {})
+
+
+def get_steps(db: Database, run_id: str, first: int = 0) -> list[StoredMetrics]:
+    rows = db.all("SELECT * FROM steps WHERE run_id = ? AND step >= ? ORDER BY step", run_id, first)
+    return [{"step": row["step"], **row["metrics"]} for row in rows]
+
+
+def get_data_position(db: Database, run_id: str, step: int) -> DataPosition:
+    def places(source: str, condition: str) -> list[tuple[int, int]]:
+        rows = db.all(f"SELECT queued_for, position FROM {source} WHERE run_id = ?1 AND {condition}", run_id, step)
+        return [(row["queued_for"], row["position"]) for row in rows]
+
+    taken = "NOT pooled AND NOT discarded"
+    behind = places(_POOLED, "pooled AND queued_for <= ?2")
+    behind += places("groups INDEXED BY groups_by_step", f"step > ?2 AND queued_for <= ?2 AND {taken}")
+    return DataPosition(
+        sorted(behind),
+        sorted(places("groups INDEXED BY groups_by_place", f"queued_for > ?2 AND step <= ?2 AND {taken}")),
+    )
+
+
+def set_data_position(db: Database, run_id: str, position: DataPosition) -> None:
+    """Restores a checkpoint's position in a store that lacks its steps. Empty groups stand in for the missing ones."""
+    discard_unfinished_steps(db, run_id)
+    db.run("UPDATE groups SET pooled = 0 WHERE run_id = ? AND pooled", run_id)
+
+    for places, is_owed in ((position.ahead, False), (position.behind, True)):
+        for queued_for, place in places:
+            new_group(db, run_id, 0, "train", queued_for=queued_for, position=place, pooled=is_owed, discarded=is_owed)

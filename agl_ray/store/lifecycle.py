@@ -1,10 +1,11 @@
-"""The legal state changes of rollouts and attempts, and the only functions that make them."""
+"""The legal state changes of rollouts, attempts and workers, and the only functions that make them."""
 
 import secrets
 import time
 from collections.abc import Mapping
+from typing import Any
 
-from agl_ray.store import endings, workers
+from agl_ray.store import endings
 from agl_ray.store.database import Database
 from agl_ray.types import Attempt, AttemptStatus, RolloutConfig, RolloutStatus
 from agl_ray.types.errors import UnknownIdError
@@ -16,17 +17,12 @@ FINISHED = frozenset({"succeeded", "failed", "cancelled"})
 ATTEMPT_ENDINGS = frozenset({"succeeded", "failed", "timeout", "unresponsive"})
 
 LEGAL_CHANGES: dict[tuple[str, str], frozenset[str]] = {
-    ("rollout", "queuing"): WAITING | OPEN | FINISHED,
-    ("rollout", "requeuing"): WAITING | OPEN | FINISHED,
-    ("rollout", "preparing"): WAITING | OPEN | FINISHED,
-    ("rollout", "running"): WAITING | OPEN | FINISHED,
+    **{("rollout", status): WAITING | OPEN | FINISHED for status in WAITING | OPEN},
     # A finished rollout can be run again on request, but one ending never turns into another.
-    ("rollout", "succeeded"): WAITING | {"preparing"},
-    ("rollout", "failed"): WAITING | {"preparing"},
-    ("rollout", "cancelled"): WAITING | {"preparing"},
+    **{("rollout", status): WAITING | {"preparing"} for status in FINISHED},
     ("attempt", "preparing"): ATTEMPT_ENDINGS | {"running"},
     ("attempt", "running"): ATTEMPT_ENDINGS,
-    # Silence is only a suspicion: the attempt may speak again before another takes its place.
+    # An unresponsive attempt may recover before another takes its place.
     ("attempt", "unresponsive"): frozenset({"running", "succeeded", "failed"}),
     ("attempt", "succeeded"): frozenset(),
     ("attempt", "failed"): frozenset(),
@@ -35,7 +31,7 @@ LEGAL_CHANGES: dict[tuple[str, str], frozenset[str]] = {
 
 
 def progress(counts: Mapping[str, int]) -> tuple[int, int]:
-    """From the count of each status: how many rollouts have finished, and how many there are."""
+    """The finished and the total number of rollouts, from the count of each status."""
     return sum(counts.get(status, 0) for status in FINISHED), sum(counts.values())
 
 
@@ -55,13 +51,13 @@ def rollout_config(db: Database, rollout_id: str) -> RolloutConfig:
     return RolloutConfig(**db.value("SELECT config FROM rollouts WHERE rollout_id = ?", rollout_id))
 
 
-def latest_attempt(db: Database, rollout_id: str) -> Attempt | None:
+def get_latest_attempt(db: Database, rollout_id: str) -> Attempt | None:
     row = db.one("SELECT * FROM attempts WHERE rollout_id = ? ORDER BY sequence_id DESC LIMIT 1", rollout_id)
     return Attempt(**row) if row else None
 
 
 def find_attempt(db: Database, rollout_id: str, attempt_id: str) -> Attempt:
-    if attempt_id == "latest" and (attempt := latest_attempt(db, rollout_id)):
+    if attempt_id == "latest" and (attempt := get_latest_attempt(db, rollout_id)):
         return attempt
     if row := db.one("SELECT * FROM attempts WHERE rollout_id = ? AND attempt_id = ?", rollout_id, attempt_id):
         return Attempt(**row)
@@ -98,7 +94,7 @@ def move_attempt(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
     end_time = time.time() if status in ATTEMPT_ENDINGS else None
     ending = endings.ending_of_failure(db, attempt, status) if end_time and status != "succeeded" else None
     change_attempt(db, attempt, status=status, end_time=end_time, ending=ending)
-    workers.follow_attempt(db, attempt, status)
+    update_worker_status(db, attempt, status)
     if end_time:
         db.run("DELETE FROM tries WHERE rollout_id = ? AND attempt_id = ?", attempt.rollout_id, attempt.attempt_id)
     if not current:
@@ -114,7 +110,7 @@ def move_attempt(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
 
 
 def is_of_a_run(db: Database, rollout_id: str) -> bool:
-    """Whether a run trains on it or scores it. Any other rollout follows only its own RolloutConfig."""
+    """Whether a run trains on the rollout or scores it. Any other rollout follows only its own RolloutConfig."""
     sql = "SELECT group_id, run_id FROM rollouts LEFT JOIN episodes USING (rollout_id) WHERE rollout_id = ?"
     return any(db.all(sql, rollout_id)[0].values())
 
@@ -125,7 +121,7 @@ def change_attempt(db: Database, attempt: Attempt, **changes: object) -> None:
 
 def begin_attempt(db: Database, rollout_id: str, worker_id: str | None) -> None:
     move_rollout(db, rollout_id, "preparing")
-    previous = latest_attempt(db, rollout_id)
+    previous = get_latest_attempt(db, rollout_id)
     attempt = Attempt(
         rollout_id=rollout_id,
         attempt_id=f"at-{secrets.token_hex(4)}",
@@ -135,15 +131,38 @@ def begin_attempt(db: Database, rollout_id: str, worker_id: str | None) -> None:
         metadata={},
     )
     db.insert("attempts", attempt.model_dump())
-    workers.follow_attempt(db, attempt, "preparing")
+    update_worker_status(db, attempt, "preparing")
 
 
 def renew_lease(db: Database, attempt: Attempt) -> None:
     change_attempt(db, attempt, lease_until=time.time() + LEASE_S)
 
 
-def hear_from(db: Database, attempt: Attempt) -> None:
+def record_heartbeat(db: Database, attempt: Attempt) -> None:
     """A span or a call shows that the attempt is running."""
     change_attempt(db, attempt, last_heartbeat_time=time.time())
     if attempt.status in ("preparing", "unresponsive") and is_current(db, attempt):
         move_attempt(db, attempt, "running")
+
+
+def change_worker(db: Database, worker_id: str, **changes: Any) -> None:
+    db.insert("workers", {"worker_id": worker_id}, skip_duplicate=True)
+    db.update("workers", changes, worker_id=worker_id)
+
+
+def update_worker_status(db: Database, attempt: Attempt, status: AttemptStatus) -> None:
+    """Updates the worker of an attempt that now has `status`. A worker is busy while it holds any attempt."""
+    if attempt.worker_id is None:
+        return
+    held = db.one(
+        "SELECT rollout_id AS current_rollout_id, attempt_id AS current_attempt_id FROM attempts "
+        "WHERE worker_id = ? AND end_time IS NULL ORDER BY rowid DESC LIMIT 1",
+        attempt.worker_id,
+    )
+    nothing = {"current_rollout_id": None, "current_attempt_id": None}
+    if held:
+        change_worker(db, attempt.worker_id, status="busy", last_busy_time=time.time(), **held)
+    elif status in ("succeeded", "failed"):
+        change_worker(db, attempt.worker_id, status="idle", last_idle_time=time.time(), **nothing)
+    else:
+        change_worker(db, attempt.worker_id, status="unknown", **nothing)

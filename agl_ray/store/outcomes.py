@@ -29,7 +29,7 @@ def _as_trained(record: CallRecord) -> Call:
 
 
 def keep_reward(db: Database, rollout_id: str, attempt_id: str) -> None:
-    """Copies a successful attempt's total to its rollout. A lone reward is the total, and needs no placing."""
+    """Copies a successful attempt's total to its rollout. A single reward is the total, whichever call it is for."""
     sql = "SELECT reward FROM spans WHERE rollout_id = ? AND attempt_id = ? AND reward NOT NULL LIMIT 2"
     if given := db.all(sql, rollout_id, attempt_id):
         reward = given[0]["reward"] if len(given) == 1 else read_outcome(db, rollout_id, "succeeded").reward
@@ -37,15 +37,10 @@ def keep_reward(db: Database, rollout_id: str, attempt_id: str) -> None:
 
 
 def read_attempts(db: Database, rollout_id: str) -> list[AttemptSummary]:
-    sql = (
-        "SELECT attempt_id, status, ending, worker_id, metadata FROM attempts WHERE rollout_id = ? ORDER BY sequence_id"
-    )
-    return [
-        AttemptSummary(
-            row["attempt_id"], row["status"], row["ending"], row["worker_id"], (row["metadata"] or {}).get("error")
-        )
-        for row in db.all(sql, rollout_id)
-    ]
+    columns = "attempt_id, status, ending, worker_id, metadata"
+    rows = db.all(f"SELECT {columns} FROM attempts WHERE rollout_id = ? ORDER BY sequence_id", rollout_id)
+    errors = [(row.pop("metadata") or {}).get("error") for row in rows]
+    return [AttemptSummary(**row, error=error) for row, error in zip(rows, errors, strict=True)]
 
 
 def read_outcome(db: Database, rollout_id: str, status: RolloutStatus) -> Outcome:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from agl_ray.store import calls, lifecycle, outcomes, spans
-from agl_ray.store.database import Database, Row
+from agl_ray.store.database import Database, Row, where
 from agl_ray.traces.views import RolloutRow, RolloutView, as_list_item
 from agl_ray.types import RolloutMode, RolloutStatus
 from agl_ray.types.tasks import STEP_KEYS
@@ -38,7 +38,7 @@ def list_runs(db: Database) -> list[str]:
 
 
 def get_activity(db: Database) -> dict[str, Any]:
-    """Of the whole store: its rollouts by status, and the workers that it heard from last."""
+    """The count of all rollouts by status, and the most recently active workers."""
     counts = db.all("SELECT status, count(*) AS count FROM rollouts GROUP BY status")
     workers = db.all(
         "SELECT worker_id, status, max(coalesce(last_heartbeat_time, 0), coalesce(last_dequeue_time, 0), "
@@ -60,7 +60,7 @@ def find_rollouts(
     text: str | None = None,
     before: int | None = None,
 ) -> dict[str, Any]:
-    """A page, newest first. The next begins `before` its `older`. `count` is of this page and those after it."""
+    """A page of rollouts, newest first. Pass its `older` as `before` for the next. `count` includes later pages."""
     conditions = {
         "run_id = ?": run_id,
         "group_id = ?": group_id,
@@ -71,17 +71,14 @@ def find_rollouts(
         f"{_REWARD} <= ?": max_reward,
         "rollouts.rowid < ?": before,
     }
-    active = {condition: value for condition, value in conditions.items() if value is not None}
-    where, values = " AND ".join(active) or "true", list(active.values())
+    match, values = where(conditions.items())
     if text:  # texts are stored as JSON
-        where += " AND " + _HAS_TEXT.replace(":plain", f"?{len(values) + 1}").replace(":text", f"?{len(values) + 2}")
+        match += " AND " + _HAS_TEXT.replace(":plain", f"?{len(values) + 1}").replace(":text", f"?{len(values) + 2}")
         values += [text, "%{}%".format(re.sub(r"[%_!]", r"!\g<0>", json.dumps(text)[1:-1]))]
     # Unless few can match, it walks back from the newest, so that it can stop early.
     source = _SOURCE if group_id or step is not None else "rollouts NOT INDEXED LEFT JOIN groups USING (group_id)"
-    sql = (
-        f"SELECT rollouts.rowid AS place FROM {source} WHERE {where} ORDER BY rollouts.rowid DESC LIMIT {MOST_COUNTED}"
-    )
-    places = [row["place"] for row in db.all(sql, *values)]
+    sql = f"SELECT rollouts.rowid AS place FROM {source} WHERE {match} ORDER BY rollouts.rowid DESC"
+    places = [row["place"] for row in db.all(f"{sql} LIMIT {MOST_COUNTED}", *values)]
     reply = f"(SELECT text FROM calls {_OF_LATEST} AND received ORDER BY sequence_id DESC LIMIT 1)"
     sql = f"SELECT {_COLUMNS}, coalesce({reply}, 'null') AS text FROM {_SOURCE} WHERE rollouts.rowid = ?"
     rows = [db.all(sql, place)[0] for place in places[:PAGE]]

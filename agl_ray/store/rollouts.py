@@ -1,4 +1,4 @@
-"""Rollouts: the queue, and reading them back."""
+"""Rollouts: the queue, reading them back, and the versioned resources (endpoints and prompts) that they run with."""
 
 import json
 import secrets
@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, Unpack
 
-from agl_ray.store import lifecycle, resources, workers
-from agl_ray.store.database import UNSET, Database, Row, given
-from agl_ray.store.paging import FilterLogic, Page, contains, one_of, query_table
+from agl_ray.store import lifecycle
+from agl_ray.store.database import UNSET, Database, FilterLogic, Page, Row, contains, given, one_of, where
 from agl_ray.types import (
     AttemptedRollout,
     EnqueueRolloutRequest,
+    NamedResources,
     PaginatedResult,
+    ResourcesUpdate,
     Rollout,
     RolloutConfig,
     RolloutMode,
@@ -38,7 +39,7 @@ def enqueue_rollout(
         input=input,
         start_time=time.time(),
         mode=mode,
-        resources_id=resources_id or resources.latest_resources_id(db),
+        resources_id=resources_id or latest_resources_id(db),
         config=config or RolloutConfig(),
         metadata=metadata or {},
     )
@@ -48,7 +49,7 @@ def enqueue_rollout(
 
 
 def _new_id(db: Database) -> str:
-    """It begins with the time, so that new rows are neighbours in every index, however large the store is."""
+    """A rollout id begins with the time, so that new rows are neighbours in every index, however large the store is."""
     while True:
         rollout_id = f"ro-{int(time.time()):08x}{secrets.token_hex(2)}"
         if not db.one("SELECT 1 FROM rollouts WHERE rollout_id = ?", rollout_id):
@@ -69,28 +70,28 @@ def dequeue_many_rollouts(
 ) -> list[AttemptedRollout]:
     """`leased` attempts end as unresponsive unless `renew_leases` is called for them."""
     if worker_id is not None:
-        workers.change_worker(db, worker_id, last_dequeue_time=time.time())
+        lifecycle.change_worker(db, worker_id, last_dequeue_time=time.time())
     waiting = db.all("SELECT rollout_id FROM queue ORDER BY place LIMIT ?", max(limit, 0))
     if waiting and worker_id is not None:
-        waiting = _keep_suspects_apart(db, waiting, worker_id, leased)
+        waiting = _isolate_last_attempts(db, waiting, worker_id, leased)
     started = [start_attempt(db, row["rollout_id"], worker_id) for row in waiting]
     for rollout in started if leased else ():
         lifecycle.renew_lease(db, rollout.attempt)
     return started
 
 
-def _keep_suspects_apart(db: Database, waiting: list[Row], worker_id: str, leased: bool) -> list[Row]:
-    """A task that kills its worker takes its neighbours down too. So after a death, a last attempt runs alone."""
-    suspects = (
+def _isolate_last_attempts(db: Database, waiting: list[Row], worker_id: str, leased: bool) -> list[Row]:
+    """A task that kills its worker ends its other attempts too. So after a worker crash, a last attempt runs alone."""
+    sql = (
         "SELECT rollout_id, sequence_id, config FROM rollouts JOIN attempts USING (rollout_id) WHERE rollout_id IN "
         "(SELECT value FROM json_each(?)) AND (group_id NOT NULL OR ?) AND attempts.status = 'unresponsive'"
     )
     held = db.all("SELECT rollout_id FROM attempts WHERE worker_id = ? AND end_time IS NULL", worker_id)
-    deaths = db.all(suspects, json.dumps([row["rollout_id"] for row in held + waiting]), leased)
-    found = {row["rollout_id"] for row in deaths if row["sequence_id"] + 1 == row["config"]["max_attempts"]}
-    if any(row["rollout_id"] in found for row in held):
+    crashed = db.all(sql, json.dumps([row["rollout_id"] for row in held + waiting]), leased)
+    isolated = {row["rollout_id"] for row in crashed if row["sequence_id"] + 1 == row["config"]["max_attempts"]}
+    if any(row["rollout_id"] in isolated for row in held):
         return []
-    return list(takewhile(lambda row: row["rollout_id"] not in found, waiting)) or ([] if held else waiting[:1])
+    return list(takewhile(lambda row: row["rollout_id"] not in isolated, waiting)) or ([] if held else waiting[:1])
 
 
 def start_rollout(
@@ -163,12 +164,11 @@ def query_rollouts(
         one_of("rollout_id", rollout_ids if rollout_id_in is None else rollout_id_in),
         contains("rollout_id", rollout_id_contains),
     ]
-    fields = Rollout.model_fields
-    return query_table(db, "rollouts", fields, lambda row: _with_attempt(db, row), filters, filter_logic, page)
+    return db.page("rollouts", Rollout, where(filters, filter_logic), page, lambda row: _with_attempt(db, row))
 
 
 def _with_attempt(db: Database, row: Row) -> Rollout:
-    attempt = lifecycle.latest_attempt(db, row["rollout_id"])
+    attempt = lifecycle.get_latest_attempt(db, row["rollout_id"])
     return AttemptedRollout(**row, attempt=attempt) if attempt else Rollout(**row)
 
 
@@ -177,3 +177,43 @@ def _check_input(task: Any) -> None:
         encode_task(task)
     except ValueError as error:
         raise ValueError(f"input: {error}.") from None
+
+
+def add_resources(db: Database, resources: NamedResources) -> ResourcesUpdate:
+    return update_resources(db, f"rs-{secrets.token_hex(6)}", resources)
+
+
+def update_resources(db: Database, resources_id: str, resources: NamedResources) -> ResourcesUpdate:
+    """Stores the resources under the caller's id, as the latest."""
+    old, now = get_resources_by_id(db, resources_id), time.time()
+    update = ResourcesUpdate(
+        resources_id=resources_id,
+        create_time=old.create_time if old else now,
+        update_time=now,
+        version=old.version + 1 if old else 1,
+        resources=resources,
+    )
+    if not db.insert("resources", update.model_dump(), skip_duplicate=True):
+        db.update("resources", update.model_dump(), resources_id=resources_id)
+    return update
+
+
+def get_resources_by_id(db: Database, resources_id: str) -> ResourcesUpdate | None:
+    row = db.one("SELECT * FROM resources WHERE resources_id = ?", resources_id)
+    return ResourcesUpdate(**row) if row else None
+
+
+def get_latest_resources(db: Database) -> ResourcesUpdate | None:
+    resources_id = latest_resources_id(db)
+    return None if resources_id is None else get_resources_by_id(db, resources_id)
+
+
+def latest_resources_id(db: Database) -> str | None:
+    return db.value("SELECT resources_id FROM resources ORDER BY update_time DESC, rowid DESC LIMIT 1")
+
+
+def query_resources(
+    db: Database, *, resources_id: str | None = None, resources_id_contains: str | None = None, **page: Unpack[Page]
+) -> PaginatedResult[ResourcesUpdate]:
+    filters = [("resources_id = ?", resources_id), contains("resources_id", resources_id_contains)]
+    return db.page("resources", ResourcesUpdate, where(filters), page)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from agl_ray.store import calls, lifecycle
-from agl_ray.store.database import Database
-from agl_ray.store.paging import FilterLogic, Page, check_logic, read_page
+from agl_ray.store.database import Database, FilterLogic, Page, check_logic, read_page
 from agl_ray.traces import chat_spans
 from agl_ray.traces.rewards import get_reward_value
 from agl_ray.types import PaginatedResult, Span
@@ -22,14 +21,11 @@ def add_span(db: Database, span: Span) -> Span | None:
     span = span.model_copy(update={"attempt_id": attempt.attempt_id})
     keys = span.model_dump(include={"rollout_id", "attempt_id", "span_id", "sequence_id"})
     row = keys | {"reward": get_reward_value(span), "span": span.model_dump()}
-    db.run(
-        "UPDATE rollouts SET last_sequence_id = max(last_sequence_id, ?) WHERE rollout_id = ?",
-        span.sequence_id,
-        span.rollout_id,
-    )
+    sql = "UPDATE rollouts SET last_sequence_id = max(last_sequence_id, ?) WHERE rollout_id = ?"
+    db.run(sql, span.sequence_id, span.rollout_id)
     if not db.insert("spans", row, skip_duplicate=True):
         return None
-    lifecycle.hear_from(db, attempt)
+    lifecycle.record_heartbeat(db, attempt)
     return span
 
 
@@ -108,7 +104,5 @@ def _read_spans(db: Database, rollout_id: str, attempt_id: str | None) -> list[S
 
 def stored_spans(db: Database, rollout_id: str, attempt_id: str) -> list[Span]:
     """An attempt's spans, without its calls."""
-    rows = db.all(
-        "SELECT span FROM spans WHERE rollout_id = ? AND attempt_id = ? ORDER BY rowid", rollout_id, attempt_id
-    )
-    return [Span(**row["span"]) for row in rows]
+    sql = "SELECT span FROM spans WHERE rollout_id = ? AND attempt_id = ? ORDER BY rowid"
+    return [Span(**row["span"]) for row in db.all(sql, rollout_id, attempt_id)]

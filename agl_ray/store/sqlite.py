@@ -34,7 +34,7 @@ class SqliteLightningStore(LightningStore):
             self._db.close()
 
     def for_browsing(self) -> LightningStore:
-        return self if self._path == ":memory:" else _Browser(self._path)
+        return self if self._path == ":memory:" else _ThreadedReader(self._path)
 
     def __reduce__(self) -> Any:
         raise TypeError("This store lives in one process. Serve it with LightningStoreServer, and send a client.")
@@ -54,7 +54,7 @@ class SqliteLightningStore(LightningStore):
                 return result
 
     def _watch(self) -> None:
-        """The watchdog runs ahead of a request, so whoever looks sees its verdicts, and it needs no thread."""
+        """Runs the watchdog before a request, so that every read sees expired attempts and no thread is needed."""
         if (began := time.monotonic()) < self._next_watch:
             return
         with self._db.transaction():
@@ -64,7 +64,7 @@ class SqliteLightningStore(LightningStore):
 
 
 class SqliteReader(SqliteLightningStore):
-    """Looks into a file that another process may be writing, and never holds that process up."""
+    """Reads a file that another process may be writing, without blocking that process."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
@@ -75,8 +75,8 @@ class SqliteReader(SqliteLightningStore):
             return OPERATIONS[name](self._db, *args, **kwargs)
 
 
-class _Browser(LightningStore):
-    """Each request gets a thread and a connection of its own, so that a long search holds up no rollout."""
+class _ThreadedReader(LightningStore):
+    """Each request gets a thread and a connection of its own, so that a long search blocks no rollout."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = path

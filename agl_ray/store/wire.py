@@ -11,8 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
 from agl_ray.store.base import OPERATIONS
-from agl_ray.store.database import given
-from agl_ray.store.paging import Page
+from agl_ray.store.database import Page, given
 
 PREFIX = "/v1/agl"
 MAX_BODY_BYTES = 64 * 2**20
@@ -54,7 +53,7 @@ def loads(data: bytes) -> Any:
 
 
 def write_request(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], request_id: str | None) -> bytes:
-    """One item of a batch. The limits are checked here too, so that it cannot spoil the others."""
+    """One item of a batch. The limits are checked here too, so that it cannot fail the whole batch."""
     _signature(name).bind(None, *args, **kwargs)
     named = dict(zip(list(_signature(name).parameters)[1:], args, strict=False)) | dict(kwargs)
     try:

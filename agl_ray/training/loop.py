@@ -46,7 +46,8 @@ async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunC
         await step.commit(trained=advantages_in(updates, has_critic=algorithm.critic_loss() is not None))
         context.review.report_findings()
         # Only after the commit, so that no checkpoint is ahead of the store.
-        if saving or (validating and run.best_step(run.steps, [*run.checkpoints.by_step(), number]) == number):
+        candidates = [*run.checkpoints.by_step(), number]
+        if saving or (validating and run.read_history().best_step(run.steps, candidates) == number):
             await _keep_checkpoint(context, number)
         await asyncio.to_thread(run.checkpoints.drop_staging)
 

@@ -234,7 +234,7 @@ async def test_negative_rewards_after_an_edit_rewrite_no_earlier_score(fit, tmp_
 
     await fit(earning(1), val=["a", "b"])
     steps = await fit(earning(-1), "train.steps=2", val=["a", "b"])
-    scores = RunFolder.existing(tmp_path / "run").scores_of(steps, "val")
+    scores = RunFolder.existing(tmp_path / "run").read_history().scores_of(steps, "val")
     assert [each.figure for each in scores.values()] == ["0.500", "0.500", "at most -1.000"]
 
 

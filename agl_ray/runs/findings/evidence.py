@@ -1,4 +1,4 @@
-"""What findings are drawn from, and what it says of the reward's course."""
+"""The evidence that findings are drawn from, and the trend of the reward in it."""
 
 import math
 import statistics
@@ -23,10 +23,10 @@ _SOLVED_SHARE = 0.8  # of the way from the first step's reward to the best that 
 class Finding:
     """One reason why a run is not learning, or is slow."""
 
-    code: str
+    code: str = field(default="", kw_only=True)  # the name of the rule that found it
     evidence: str
-    cure: str
-    rollout_id: str | None
+    cure: str  # the suggested fix, under its name in the JSON
+    rollout_id: str | None = None  # one to look at
     error: str | None = None  # of that rollout
 
     @property
@@ -48,17 +48,12 @@ class Evidence:
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
-        """Newest first."""
+        """The outcomes of all groups, newest first."""
         return [outcome for group in reversed(self.groups) for outcome in group.outcomes]
 
     @cached_property
     def scored(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.reward is not None and outcome.calls]
-
-    @property
-    def newest(self) -> str | None:
-        """A rollout to look at, where no one is more to blame than another."""
-        return next((outcome.rollout_id for outcome in self.scored or self.outcomes), None)
 
     def series(self, key: str) -> list[float]:
         return [step[key] for step in self.steps if key in step]
@@ -72,7 +67,7 @@ class Evidence:
 
     @cached_property
     def constant_share(self) -> float:
-        """Of the groups whose rewards teach nothing. A critic or imitation compares across tasks too."""
+        """The share of groups whose rewards are all equal. A critic or imitation compares across tasks too."""
         groups = with_failure_rewards(self.groups, self.config.rollout.failure_reward)
         rewards = [[each.reward or 0.0 for each in scored(group)] for group in groups]
         if not self.traits.compares_within_groups:
@@ -81,7 +76,7 @@ class Evidence:
         return statistics.fmean(compared) if compared else 0.0
 
     def change(self, earlier: slice, later: slice) -> tuple[float, float]:
-        """Of the mean training reward between two spans of steps, and its standard error."""
+        """The change of the mean training reward between two spans of steps, and its standard error."""
         steps = [step for step in self.steps if "train/reward" in step]
         spans = steps[earlier], steps[later]
         before, after = (statistics.fmean(step["train/reward"] for step in span) for span in spans)
@@ -94,14 +89,14 @@ class Evidence:
 
     @cached_property
     def has_risen(self) -> bool:
-        """From the first steps to the last, by more than chance."""
+        """Whether the reward rose from the first steps to the last by more than chance."""
         half = len(self.series("train/reward")) // 2
         changes = (self.change(slice(width), slice(-width, None)) for width in {1, math.ceil(half / 2), half} if half)
         return any(gain > 2 * error + _ROUNDING for gain, error in changes)
 
     @cached_property
     def is_solved(self) -> bool:
-        """A reward that never differed is not taken for success: nothing says that it could be lower."""
+        """Whether the reward is near its best. A constant reward is not, since nothing says that it could be lower."""
         if not (means := self.series("train/reward")):
             return False
         best = max([*means, *self.series("train/reward_max")])
@@ -113,8 +108,7 @@ class Evidence:
         return max(means[-2:]) >= start + _SOLVED_SHARE * (best - start)
 
     @property
-    def is_exact(self) -> bool:
-        """Whether the model computes in fp32."""
+    def is_fp32(self) -> bool:
         return self.config.model.precision == "fp32" or self.series("learner/bits")[-1:] == [32]
 
     @property

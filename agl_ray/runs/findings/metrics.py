@@ -1,13 +1,17 @@
-"""Findings in what the updates do to the model."""
+"""Findings in the steps' metrics: what the updates do to the model, and where a step's time goes."""
 
 import statistics
+from collections.abc import Callable
 
 from agl_ray.runs.findings.evidence import RECENT_STEPS, Evidence, Finding
+from agl_ray.types.training import Metrics
 
 _LARGE_GAP, _LARGE_FP32_GAP = 0.2, 0.02  # several times what rounding gives
 _FEW_WEIGHTS = 0.05
 _NO_ENTROPY = 0.05  # nats a token
 _FLAT_STEPS = 20
+_MIN_WAIT_S = 2.0  # in a step
+_MANY_DROPS = 0.1  # for each group that is trained on
 
 
 def nonfinite_gradients(evidence: Evidence) -> Finding | None:
@@ -15,24 +19,20 @@ def nonfinite_gradients(evidence: Evidence) -> Finding | None:
     if not steps:
         return None
     return Finding(
-        "nonfinite_gradients",
         f"The gradient was not finite in step {', '.join(map(str, steps))}, so the update was skipped.",
         f"Lower train.lr (now {evidence.config.train.lr:g}), and check any algorithm.loss of your own.",
-        evidence.newest,
     )
 
 
 def logprob_gap(evidence: Evidence) -> Finding | None:
-    gaps, exact = evidence.recent("policy/logprob_gap"), evidence.is_exact
+    gaps, exact = evidence.recent("policy/logprob_gap"), evidence.is_fp32
     limit = _LARGE_FP32_GAP if exact else _LARGE_GAP
     if not gaps or (gap := statistics.median_high(gaps)) <= limit:
         return None
     return Finding(
-        "logprob_gap",
         f"Sampler and learner differ by {gap:.2f} in logprob, where rounding explains less than {limit}. "
         "The gradient is then of another model than the one that sampled.",
         f"Try {'' if exact else 'model.precision=fp32, '}another sampler.engine, or learner.packing=flat.",
-        evidence.newest,
     )
 
 
@@ -43,11 +43,9 @@ def vanishing_updates(evidence: Evidence) -> Finding | None:
     if steps < 2 and max(shares):  # it could not have risen yet
         return None
     return Finding(
-        "vanishing_updates",
         f"An update changes only {statistics.fmean(shares):.1%} of the weights, and the reward has not risen. The "
         "other changes are too small even for fp32.",
         f"Raise train.lr (now {evidence.config.train.lr:g}).",
-        evidence.newest,
     )
 
 
@@ -61,11 +59,9 @@ def entropy_collapse(evidence: Evidence) -> Finding | None:
     if not collapsed or (evidence.has_risen and evidence.constant_share < 0.9):
         return None
     return Finding(
-        "entropy_collapse",
         f"The entropy is {now:.3f} nats a token, from a peak of {peak:.3f}, so the model hardly tries anything new.",
         f"Raise sampler.temperature (now {config.sampler.temperature:g}) or algorithm.entropy_coef "
         f"(now {config.algorithm.entropy_coef:g}), or start again with a lower train.lr (now {config.train.lr:g}).",
-        evidence.newest,
     )
 
 
@@ -83,10 +79,8 @@ def falling_reward(evidence: Evidence) -> Finding | None:
     if -change <= 4 * error or max(rewards[-3:]) - floor >= 0.6 * (high - floor):
         return None
     return Finding(
-        "falling_reward",
         f"The training reward has fallen from {high:.3f} at step {steps[peak]['step']} to {now:.3f}.",
         f"Start again with a lower train.lr (now {evidence.config.train.lr:g}), or with an algorithm.kl_coef.",
-        evidence.newest,
     )
 
 
@@ -96,10 +90,77 @@ def flat_reward(evidence: Evidence) -> Finding | None:
         return None
     first, last = (statistics.fmean(part) for part in (rewards[:RECENT_STEPS], rewards[-RECENT_STEPS:]))
     return Finding(
-        "flat_reward",
         f"In {len(rewards)} steps the training reward has gone from {first:.3f} to {last:.3f}, which is no rise "
         "beyond chance.",
         f"Check that better replies earn more. Then raise train.lr (now {train.lr:g}) or train.batch_size "
         f"(now {train.batch_size}).",
-        evidence.newest,
     )
+
+
+def stale_drops(evidence: Evidence) -> Finding | None:
+    drops, train = evidence.recent("groups/stale"), evidence.config.train
+    if not drops or sum(drops) < _MANY_DROPS * len(drops) * train.batch_size:
+        return None
+    return Finding(
+        f"The last {len(drops)} steps trained on {len(drops) * train.batch_size} groups, and dropped {sum(drops):g} "
+        "whose weights had grown too old. Their sampling was wasted.",
+        f"Raise train.max_staleness (now {train.max_staleness}), or shorten the slowest episodes.",
+    )
+
+
+def sampler_starved(evidence: Evidence) -> Finding | None:
+    wait, whole = _medians(evidence, lambda step: (step.get("time/agents_s", 0), step["time/step_s"]))
+    if wait < max(_MIN_WAIT_S, 0.7 * whole):
+        return None
+    return Finding(
+        f"The sampler had no request for {wait:.1f} s of a step's {whole:.1f} s, while the agents did other things.",
+        _more_in_flight(evidence) or f"Make the agent's tools quicker, or add rollout.workers. {_overlap(evidence)}",
+    )
+
+
+def learner_starved(evidence: Evidence) -> Finding | None:
+    def wait_and_step(step: Metrics) -> tuple[float, float]:
+        """As if every rollout had been computed: a step with little to learn from is short of rewards, not speed."""
+        if not (flat := step.get("tokens/flat")):
+            return 0, 0
+        learning = step["time/learn_s"] * (1 + step.get("tokens/skipped", 0) / flat)
+        return step["time/sample_s"], step["time/sample_s"] + learning + step.get("time/publish_s", 0)
+
+    wait, whole = _medians(evidence, wait_and_step)
+    if wait < max(_MIN_WAIT_S, 0.85 * whole):
+        return None
+    agents, sampler = _medians(evidence, lambda step: (step.get("time/agents_s", 0), step.get("time/sampler_s", 0)))
+    replicas, max_tokens = evidence.config.sampler.replicas, evidence.config.sampler.max_tokens or "unset"
+    if agents > sampler:
+        slow = "The agents take most of that time."
+    else:
+        slow = f"Add sampler.replicas (now {replicas}), or lower sampler.max_tokens (now {max_tokens})."
+    return Finding(
+        f"The learner waited {wait:.1f} s for each batch, and had work for only {whole - wait:.1f} s.",
+        _more_in_flight(evidence) or f"{slow} {_overlap(evidence)}",
+    )
+
+
+def _medians(evidence: Evidence, measure: Callable[[Metrics], tuple[float, float]]) -> tuple[float, float]:
+    steps = [step for step in evidence.steps if {"time/sample_s", "time/learn_s", "time/step_s"} <= step.keys()]
+    if not steps or not evidence.has_lasted():
+        return 0, 0
+    first, second = zip(*map(measure, steps[-RECENT_STEPS:]), strict=True)
+    return statistics.median_low(first), statistics.median_low(second)  # the first step is slower
+
+
+def _more_in_flight(evidence: Evidence) -> str | None:
+    config = evidence.config
+    if evidence.series("episodes/abandoned"):
+        return "Have the swarm's clients run more episodes at once, up to swarm.max_episodes."
+    room = config.rollout.workers * config.rollout.concurrency
+    batch = config.train.batch_size * config.algorithm.group_size
+    if not room:
+        return "Start more outside runners, or give them a higher --concurrency."
+    if room < batch:
+        return f"Only {room} of a step's {batch} rollouts run at once. Raise rollout.concurrency or rollout.workers."
+    return None
+
+
+def _overlap(evidence: Evidence) -> str:
+    return f"A higher train.max_staleness (now {evidence.config.train.max_staleness}) samples ahead of the learner."
