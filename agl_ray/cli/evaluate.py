@@ -1,6 +1,7 @@
 """`agl eval` and `agl dev`, which run an agent without training it."""
 
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -72,6 +73,8 @@ def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> 
         api_base = {"api_base": evaluation.api_base} if evaluation.api_base else {}
         spec = replace(spec, hosted_policy={"model_name": name, "litellm_params": {"model": name, **api_base}})
     label = evaluation.hosted or config.model.name
+    # The failure floor ignores steps from before an edit that changed what scores mean.
+    steps = run.read_history().comparable_with(math.inf, run.logged_steps()) if run else []
 
     with tempfile.TemporaryDirectory() as scratch, RunConsole(1, sys.stderr) as console:
         if run and evaluation.step != 0 and not evaluation.hosted:
@@ -83,7 +86,7 @@ def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> 
         groups = sample_only(spec, console, evaluation.samples, "val")
         if findings := diagnose(Evidence(config, [], groups, ended=True, training=False)):
             console.say(describe_findings([replace(each, rollout_id=None) for each in findings]))
-    floor = scores.Floor.of(config.rollout.failure_reward, "val", run.logged_steps() if run else [], groups)
+    floor = scores.Floor.of(config.rollout.failure_reward, "val", steps, groups)
     return {"model": label} | _report(groups, floor, evaluation)
 
 

@@ -1,5 +1,6 @@
 """A run folder knows its project, records each change, and keeps its best checkpoint."""
 
+import asyncio
 import json
 import shutil
 import sys
@@ -10,8 +11,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import agl_ray as agl
+from agl_ray.cli.evaluate import Evaluation, evaluate
 from agl_ray.cli.export import export_run
-from agl_ray.litagent.imports import AgentName
+from agl_ray.litagent.imports import AgentName, resolve_agent
 from agl_ray.litagent.source import _used_in_script, source_of
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
@@ -236,6 +238,16 @@ async def test_negative_rewards_after_an_edit_rewrite_no_earlier_score(fit, tmp_
     steps = await fit(earning(-1), "train.steps=2", val=["a", "b"])
     scores = RunFolder.existing(tmp_path / "run").read_history().scores_of(steps, "val")
     assert [each.figure for each in scores.values()] == ["0.500", "0.500", "at most -1.000"]
+
+
+async def test_eval_takes_its_failure_floor_only_from_steps_since_an_edit(fit, project, tmp_path):
+    before = await fit(resolve_agent(project(-5)), val=["a"])
+    await fit(resolve_agent(project(0)), "train.steps=2", val=["a"])
+    assert before[-1]["val/reward_min"] < 0
+    (tasks := tmp_path / "tasks.json").write_text('["a"]')
+    agent = ["agent=tests.support.agents:letters"]
+    report = await asyncio.to_thread(evaluate, tmp_path / "run", agent, Evaluation(tasks=str(tasks)))
+    assert report["failure_reward"] == 0
 
 
 def test_a_variant_takes_effect_over_a_runs_own_config():
