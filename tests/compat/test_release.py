@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tarfile
 import zipfile
+from contextlib import closing
 from importlib.metadata import version
 
 import pytest
@@ -15,12 +17,16 @@ from typer.testing import CliRunner
 import agl_ray
 from agl_ray.cli import app
 from agl_ray.runs.view import FolderView
+from agl_ray.store import SqliteLightningStore
 from tests.support import agents
 from tests.support.fitting import fitter
 from tests.support.keepsake import DATA, TASKS
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import ROOT, agl, read_lines, succeeds
 from tests.support.surface import PINNED, surface
+
+# These have a default only in a store of 0.1.0. Every insert gives them a value.
+UNUSED_DEFAULTS = {"groups.run_id", "weights.run_id", "weights.published_at"}
 
 
 def test_the_public_api_is_the_pinned_one():
@@ -60,6 +66,39 @@ async def test_the_run_of_each_release_opens_whole_and_trains_on(archive, tmp_pa
         agents.TwoTurns, "train.steps=3", "train.lr=1e-2", **TASKS
     )
     assert later[:3] == steps and later[3]["train/updated"] and later[3]["policy/logprob_gap"] < 1e-4
+
+
+def layout_of(file):
+    """Opens a store, which migrates it. Returns its format, each table's columns and indexes, and each index's SQL."""
+    SqliteLightningStore(file).close()
+    with closing(sqlite3.connect(file)) as db:
+        layout = {"format": db.execute("PRAGMA user_version").fetchall()}
+        for kind, name, sql in db.execute("SELECT type, name, sql FROM sqlite_master").fetchall():
+            if kind == "table":  # without the positions of its columns, since a migration can only append
+                columns = {
+                    (column, declared, required, None if f"{name}.{column}" in UNUSED_DEFAULTS else default, key)
+                    for _, column, declared, required, default, key in db.execute(f"PRAGMA table_info({name})")
+                }
+                layout[name] = columns, {row[1:] for row in db.execute(f"PRAGMA index_list({name})")}
+            else:
+                layout[name] = sql, [row[2] for row in db.execute(f"PRAGMA index_info({name})")]
+    return layout
+
+
+@pytest.mark.parametrize("archive", sorted(DATA.glob("run-*.tar.xz")), ids=lambda file: file.name)
+def test_the_store_of_each_release_migrates_to_the_layout_of_a_new_one(archive, tmp_path):
+    with tarfile.open(archive) as opened:
+        (tmp_path / "old.db").write_bytes(opened.extractfile("run/store.db").read())
+    assert layout_of(tmp_path / "old.db") == layout_of(tmp_path / "new.db")
+
+
+@pytest.mark.parametrize("number", range(1, 6))
+def test_a_store_from_before_the_first_release_is_refused(number, tmp_path):
+    SqliteLightningStore(file := tmp_path / "store.db").close()
+    with closing(sqlite3.connect(file)) as db:
+        db.execute(f"PRAGMA user_version = {number}")
+    with pytest.raises(agl_ray.InputError, match=f"store format {number}, which no release has used. Name a new file"):
+        SqliteLightningStore(file)
 
 
 def test_help_and_version_import_nothing_heavy():
