@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from agl_ray.config.secrets import concealed
 from agl_ray.runs.checkpoints import MANIFEST, damage_of, name_of
 from agl_ray.runs.folder import RunFolder
 from agl_ray.types import InputError, RunError
 
 _KEY = "run.checkpoint_url"
+_DAMAGED = "The copy of step {} is damaged, and is not used."
 _RUN_FILES = "run"  # within each copy
 
 
@@ -25,7 +27,6 @@ class RemoteCheckpoints:
         import fsspec
 
         self._url, self._run = url, run
-        self.damaged: list[int] = []  # the steps whose copies `restore` passed over
         with self._failing(InputError, "cannot be used"):
             self._files, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
             if "file" in self._files.protocol:
@@ -34,23 +35,24 @@ class RemoteCheckpoints:
         if Path(self._root) == run.path / "checkpoints":
             raise InputError(f"{_KEY}: {url} is where the checkpoints are anyway. Name another place, or leave it out.")
 
-    def restore(self) -> int | None:
-        """Fetches a checkpoint that is newer than the folder's, and returns its step."""
+    def restore(self) -> list[str]:
+        """Fetches a checkpoint that is newer than the folder's. Returns what the user should be told."""
         run = self._run
+        notes: list[str] = []
         with self._failing(InputError, "cannot be used"):
             self._files.pipe_file(probe := f"{self._root}/.probe-{secrets.token_hex(4)}", b"")
             self._files.rm(probe)
             if not (steps := self._steps()):
-                return None
+                return notes
             if run.checkpoints.newest() or run.logged_steps():
                 self._check_owner()
             while steps and steps[-1] > run.checkpoints.newest_step():
                 if not damage_of(staging := self._fetch(steps[-1])):
                     break
                 self._files.rm(f"{self._folder(steps[-1])}/{MANIFEST}")  # so that a whole copy takes its place
-                self.damaged.append(steps.pop())
+                notes.append(_DAMAGED.format(steps.pop()))
             else:
-                return None
+                return notes
         run.adopt(staging / _RUN_FILES)
         run.checkpoints.adopt(steps[-1])
         best_steps = run.read_history().best_checkpoints(run.logged_steps(), steps)
@@ -58,10 +60,10 @@ class RemoteCheckpoints:
             with self._failing(InputError, "cannot be used"):
                 shutil.rmtree((staging := self._fetch(best)) / _RUN_FILES)
             if damage_of(staging):
-                self.damaged.append(best)
+                notes.append(_DAMAGED.format(best))
             else:
                 run.checkpoints.adopt(best)
-        return steps[-1]
+        return [f"Fetched the checkpoint of step {steps[-1]} from {concealed(self._url)}.", *notes]
 
     def _fetch(self, step: int) -> Path:
         source, staging = self._folder(step), self._run.checkpoints.staging()

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 from agl_ray.config import Config
-from agl_ray.config.secrets import concealed
 from agl_ray.runs.checkpoints import damage_of
 from agl_ray.runs.folder import RunFolder, read_json, write_whole
 from agl_ray.runs.history import AGENT_CODE, Change, History
@@ -125,7 +124,7 @@ def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[st
             run.check_store()
         run.checkpoints.set_damaged_aside()
         remote = RemoteCheckpoints(config.run.checkpoint_url, run) if config.run.checkpoint_url else None
-        notes = _restore(remote, config.run.checkpoint_url) if remote else []
+        notes = remote.restore() if remote else []
         with _reporting_full_disk(run), run.open_store(config.store.url) as store:
             resume = plan_resume(run, config, fresh, run_coroutine(_stored_steps(run, store)))
             run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
@@ -144,12 +143,6 @@ def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[st
                 raise RunError(f"{error} The same command resumes the run.") from None
             raise
         run.write_summary("done")
-
-
-def _restore(remote: RemoteCheckpoints, url: str | None) -> list[str]:
-    fetched = remote.restore()
-    notes = [f"Fetched the checkpoint of step {fetched} from {concealed(url)}."] if fetched else []
-    return notes + [f"The copy of step {step} is damaged, and is not used." for step in remote.damaged]
 
 
 def _record_early_end(run: RunFolder, config: Config, error: BaseException) -> None:

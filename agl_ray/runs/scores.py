@@ -103,9 +103,11 @@ def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floo
     """`trained` are the same groups, with the rewards that their failures are trained on."""
     outcomes = outcomes_of(groups)
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
+    means = [statistics.fmean(measured) for group in groups if (measured := rewards_of(group.outcomes, floor))]
+    standard_error = {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if len(means) > 1 else {}
     return {
         **_rewards("train", outcomes, floor),
-        **_standard_error(groups, floor),
+        **standard_error,
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
         "groups/constant_reward": sum(bool(of_group) and not differ(of_group) for of_group in rewards),
@@ -144,12 +146,6 @@ def _rewards(mode: str, outcomes: Sequence[Outcome], floor: Floor) -> Metrics:
         metrics[f"{mode}/failed_at_min"] = min(step_total(each) for each in measured if each.reward is None)
         metrics[f"{mode}/reward_is_upper_bound"] = int(not floor.is_known)
     return metrics
-
-
-def _standard_error(groups: Sequence[Group], floor: Floor) -> Metrics:
-    """The standard error of `train/reward`, over tasks."""
-    means = [statistics.fmean(rewards) for group in groups if (rewards := rewards_of(group.outcomes, floor))]
-    return {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if means[1:] else {}
 
 
 def _reward_components(mode: str, outcomes: Sequence[Outcome]) -> Metrics:

@@ -261,8 +261,7 @@ def commit_step(
 
 def amend_step(db: Database, run_id: str, step: int, metrics: StoredMetrics) -> None:
     """Adds or replaces metrics that became known after the step."""
-    first = db.value("SELECT metrics FROM steps WHERE run_id = ? AND step = ?", run_id, step) or {}
-    db.run("DELETE FROM steps WHERE run_id = ? AND step = ?", run_id, step)
+    first = db.value("DELETE FROM steps WHERE run_id = ? AND step = ? RETURNING metrics", run_id, step) or {}
     commit_step(db, run_id, step, first | metrics, {})
 
 
