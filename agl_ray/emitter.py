@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from agl_ray.tracer.active import active_trace
-from agl_ray.traces.links import make_link_attributes
 from agl_ray.traces.rewards import (
     ANNOTATION,
     OBSERVATION,
@@ -27,12 +26,13 @@ from agl_ray.traces.rewards import (
     get_reward_value,
     get_rewards_from_span,
     is_reward_span,
+    make_link_attributes,
     reward_attributes,
 )
 from agl_ray.traces.tree import OPERATION, OPERATION_INPUT, OPERATION_NAME, OPERATION_OUTPUT
 from agl_ray.types import Attributes, Span, SpanCoreFields
-from agl_ray.types.attributes import as_attributes
 from agl_ray.types.errors import RewardError
+from agl_ray.types.spans import as_attributes
 
 __all__ = [
     "emit_annotation",

@@ -12,8 +12,7 @@ from typing import Any
 
 from agl_ray.litagent.agent import copy_agent
 from agl_ray.runner import LitAgentRunner
-from agl_ray.runner.handles import ThreadWorker
-from agl_ray.runner.pool import RunnerBundle, WorkerHandle, WorkerPool, WorkerSpec, no_runner
+from agl_ray.runner.pool import RunnerBundle, ThreadWorker, WorkerHandle, WorkerPool, WorkerSpec, no_runner
 from agl_ray.store import LightningStore, LightningStoreClient, LightningStoreServer
 from agl_ray.store.client_server import DEFAULT_PORT, serving
 from agl_ray.training.backends.local import worker_processes

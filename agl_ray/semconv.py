@@ -3,7 +3,7 @@
 from enum import Enum
 
 from agl_ray import emitter
-from agl_ray.traces import links, rewards, tree
+from agl_ray.traces import rewards, tree
 from agl_ray.types import spans
 
 AGL_ANNOTATION = rewards.ANNOTATION
@@ -15,7 +15,7 @@ AGL_REWARD = rewards.REWARD
 AGL_VIRTUAL = spans.VIRTUAL
 
 RewardPydanticModel = rewards.RewardPart
-LinkPydanticModel = links.LinkMatch
+LinkPydanticModel = rewards.LinkMatch
 
 
 class LightningResourceAttributes(Enum):
@@ -31,8 +31,8 @@ class LightningSpanAttributes(Enum):
     """Keys, and prefixes of keys, that the emitters write into a span's attributes."""
 
     REWARD = rewards.REWARD
-    LINK = links.LINK
-    TAG = links.TAG
+    LINK = rewards.LINK
+    TAG = rewards.TAG
     MESSAGE_BODY = emitter.MESSAGE_BODY
     OBJECT_TYPE = emitter.OBJECT_TYPE
     OBJECT_LITERAL = emitter.OBJECT_LITERAL

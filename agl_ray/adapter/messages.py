@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from agl_ray.adapter.base import TraceAdapter, as_spans, unique_calls
 from agl_ray.traces.chat_spans import read_messages
 from agl_ray.types import Span
-from agl_ray.types.attributes import filter_and_unflatten_attributes, filter_attributes
+from agl_ray.types.spans import filter_and_unflatten_attributes, filter_attributes
 
 
 class OpenAIMessages(TypedDict):

@@ -13,7 +13,7 @@ from agl_ray.adapter.base import TraceToTripletBase, as_spans, has_token_ids, un
 from agl_ray.traces.chat_spans import CLIENT_CALL, FROM_PROXY, PROXY_CALL
 from agl_ray.traces.tree import SpanTree, rewards_in_sequence, rewards_in_time
 from agl_ray.types import Span, Triplet
-from agl_ray.types.attributes import filter_and_unflatten_attributes
+from agl_ray.types.spans import filter_and_unflatten_attributes
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from agl_ray.runs import scores
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.findings import Evidence, diagnose
 from agl_ray.store import InMemoryLightningStore, LightningStore
-from agl_ray.traces.failures import with_failure_rewards
+from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.traces.views import as_episode
 from agl_ray.training.algorithm import check_user_functions
 from agl_ray.training.launch import sample_only
@@ -26,7 +26,7 @@ from agl_ray.training.sources.tasks import add_demonstrations, check_demonstrati
 from agl_ray.types import RunError
 from agl_ray.types.training import Group, outcomes_of
 from agl_ray.utils.concurrency import run_coroutine
-from agl_ray.utils.text import last_line
+from agl_ray.utils.logs import last_line
 
 
 def try_out(file: Path, overrides: Sequence[str], count: int) -> None:

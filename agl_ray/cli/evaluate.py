@@ -25,7 +25,7 @@ from agl_ray.runs.scores import interval, pass_at
 from agl_ray.training.launch import sample_only
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Group, Outcome, outcomes_of, reaches
-from agl_ray.utils.text import last_line, printable
+from agl_ray.utils.logs import last_line, printable
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from agl_ray.runs.view import FolderView
 from agl_ray.traces.views import as_episode
 from agl_ray.types import InputError
 from agl_ray.types.errors import UnknownIdError
-from agl_ray.utils.text import printable
+from agl_ray.utils.logs import printable
 
 
 def explain_run(path: Path, rollout_id: str | None, as_json: bool) -> None:

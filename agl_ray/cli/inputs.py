@@ -11,7 +11,7 @@ from agl_ray.config import Config
 from agl_ray.config.load import read_tree
 from agl_ray.config.tasks import check_for_agent, load_tasks
 from agl_ray.litagent.command import CommandAgent
-from agl_ray.litagent.imports import AgentName, resolve_agent
+from agl_ray.litagent.source import AgentName, resolve_agent
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.pool import WorkerSpec
 from agl_ray.store import InMemoryLightningStore

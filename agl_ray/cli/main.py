@@ -31,7 +31,7 @@ RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder."
 @contextmanager
 def _exit_codes() -> Iterator[None]:
     from agl_ray.types import InputError, RunError
-    from agl_ray.utils.text import printable
+    from agl_ray.utils.logs import printable
 
     try:
         yield

@@ -4,10 +4,9 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from agl_ray.litagent.imports import AgentName, resolve_agent
+from agl_ray.litagent.source import AgentName, resolve_agent
 from agl_ray.runner import LitAgentRunner
-from agl_ray.runner.handles import ForkedWorker
-from agl_ray.runner.pool import WorkerPool, WorkerSpec
+from agl_ray.runner.pool import ForkedWorker, WorkerPool, WorkerSpec
 from agl_ray.store import LightningStoreClient
 from agl_ray.tracer import AgentOpsTracer
 from agl_ray.utils.logs import setup_logging

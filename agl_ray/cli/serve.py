@@ -10,11 +10,10 @@ from pathlib import Path
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.cli.inputs import agent_of, worker_of
 from agl_ray.config.tasks import load_tasks
-from agl_ray.litagent.imports import resolve_in_driver
+from agl_ray.litagent.source import resolve_in_driver
 from agl_ray.runner.pool import WorkerSpec
 from agl_ray.swarm.server.routes import SwarmRoutes
-from agl_ray.swarm.server.scheduler import RunRequest, RunScheduler
-from agl_ray.swarm.server.settings import Settings
+from agl_ray.swarm.server.scheduler import RunRequest, RunScheduler, Settings
 from agl_ray.training.launch import launch
 from agl_ray.training.spec import RunControls, RunSpec
 from agl_ray.utils.http import HttpServer

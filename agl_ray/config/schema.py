@@ -18,9 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from agl_ray.types.episodes import Until
 from agl_ray.types.errors import InputError
-from agl_ray.types.statuses import Role
+from agl_ray.types.statuses import Role, Until
 
 UNTIL_STOPPED = 1_000_000  # steps
 UNASKED_MAX_TOKENS = 4096  # of a reply, if neither the agent nor the config sets a limit

@@ -9,7 +9,7 @@ from typing import Any
 from agl_ray.config.task_files.arrow import read_hub
 from agl_ray.config.task_files.kinds import read_file, read_folder, reader_of
 from agl_ray.types import Dataset, InputError
-from agl_ray.types.tasks import encode_task
+from agl_ray.types.rollouts import encode_task
 
 _CHECKED_AT_ONCE = 32
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?")

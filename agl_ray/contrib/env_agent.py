@@ -1,16 +1,18 @@
-"""`EnvAgent`, and the reading and writing of EMPO2's tips."""
+"""`EnvAgent` and its settings, and the reading and writing of EMPO2's tips."""
 
 import functools
 import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from agl_ray.config.load import read_tree
 from agl_ray.contrib import environments
-from agl_ray.contrib.env_config import read_env_config
 from agl_ray.contrib.environments import EnvResponse, Pool
-from agl_ray.contrib.prompts import ASK_FOR_TIP, History, HistoryEntry, as_reply, nearest_action, read_action
+from agl_ray.contrib.prompts import ASK_FOR_TIP, Captioner, History, HistoryEntry, as_reply, nearest_action, read_action
 from agl_ray.contrib.scienceworld import ScienceWorld
 from agl_ray.emitter import emit_reward, emit_tips, operation
 from agl_ray.litagent import LitAgent
@@ -25,6 +27,38 @@ if TYPE_CHECKING:
 _DEFAULT_STEPS = 30
 _EXTRINSIC = "extrinsic_reward"
 _ADDED_BY_THE_RUN = ("train_mode", "global_steps", "data_id")
+
+
+class EnvConfig(BaseModel):
+    """An `EnvAgent`'s `agent_config`. docs/agents.md explains each key."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    env_name: str | None = None
+    captioner: Captioner = Captioner()
+    max_steps: Annotated[int, Field(ge=1)] | None = None
+    step_timeout_s: Annotated[float, Field(gt=0)] = 120
+    format_penalty: Annotated[float, Field(ge=0)] = 0
+    reward_scale: float = Field(1, gt=0, validation_alias=AliasChoices("reward_scale", "reawrd_scale"))
+    use_success_rate: bool = False
+    use_action_correction: bool = False
+    record_original_action: bool = True
+    seed: int = 0
+    # Accepted since Agent Lightning's files have them. Here observations and rollouts are always stored.
+    log_env_obs: bool = True
+    save_rollout: bool = True
+    binary_reward: Literal[False] = False
+    alfworld_kwargs: dict[str, Any] | None = None
+
+
+def read_env_config(source: Any) -> EnvConfig:
+    try:
+        return EnvConfig.model_validate(read_tree({} if source is None else source))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        keys = (Captioner if len(problem["loc"]) > 1 else EnvConfig).model_fields
+        reason = f"unknown key. The keys here are: {', '.join(keys)}" if "extra" in problem["type"] else problem["msg"]
+        raise InputError(f"agent_config.{'.'.join(map(str, problem['loc']))}: {reason}.") from None
 
 
 class EnvAgent(LitAgent[Any]):

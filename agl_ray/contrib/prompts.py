@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from agl_ray.contrib.env_config import Captioner
+from pydantic import BaseModel, ConfigDict, Field
+
 from agl_ray.types.calls import Message
 
 _INSTRUCTIONS = {
@@ -19,6 +21,16 @@ _ACTION = re.compile(r"<action>(.*?)</action>", re.DOTALL)
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
 _CHINESE = re.compile(r"[\u4e00-\u9fff]")  # small Qwen models drift into it
 _UNTAGGED_CHARACTERS = 30
+
+
+class Captioner(BaseModel):
+    """How an episode is turned into a prompt, and what form of reply is asked for."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    type: Literal["naive", "cot"] = "naive"
+    prompt_type: Literal["chat", "single"] = "chat"
+    max_history: Annotated[int, Field(ge=-1)] = -1
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Agents: the `LitAgent` class, the `@rollout` decorator, and agents that are commands."""
 
-from agl_ray.litagent.agent import LitAgent
+from agl_ray.litagent.agent import FunctionalLitAgent, LitAgent, llm_rollout, prompt_rollout, rollout
 from agl_ray.litagent.command import CommandAgent, run_command
-from agl_ray.litagent.functional import FunctionalLitAgent, llm_rollout, prompt_rollout, rollout
 
 __all__ = ["CommandAgent", "FunctionalLitAgent", "LitAgent", "llm_rollout", "prompt_rollout", "rollout", "run_command"]

@@ -22,7 +22,7 @@ from agl_ray.llm_proxy.endpoint import Endpoint, ExtraRoute
 from agl_ray.llm_proxy.errors import error_body, error_response, is_anthropics
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
 from agl_ray.llm_proxy.formats.fields import Json, data_event, named_event
-from agl_ray.tracer.origin import ORIGIN_HEADER, read_origin
+from agl_ray.tracer.active import ORIGIN_HEADER, read_origin
 from agl_ray.traces.chat_spans import SPAN_HEADER, span_identity
 from agl_ray.types.calls import CallTry
 from agl_ray.utils import access

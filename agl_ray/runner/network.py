@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from agl_ray.tracer.origin import HTTP_LIBRARIES
+from agl_ray.tracer.active import HTTP_LIBRARIES
 from agl_ray.types import NamedResources, ProxyLLM
 
 _RESTART_S = 30  # far longer than the proxy takes to restart

@@ -14,10 +14,9 @@ from typing import Any, TypeVar
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.agent import copy_agent, entry_point
 from agl_ray.runner.base import Runner, worker_name
-from agl_ray.runner.jobs import Job, Jobs
+from agl_ray.runner.jobs import Job, Jobs, Report, report_on, report_on_error
 from agl_ray.runner.leases import Leases
 from agl_ray.runner.network import bypass_web_proxies, had_trouble, wait_for_proxies
-from agl_ray.runner.report import Report, report_on, report_on_error
 from agl_ray.store import LightningStore
 from agl_ray.tracer import Tracer
 from agl_ray.tracer.active import active_trace

@@ -14,7 +14,7 @@ from agl_ray.runs.findings import Finding
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.scores import score_of
 from agl_ray.types.training import Metrics
-from agl_ray.utils.text import printable
+from agl_ray.utils.logs import printable
 
 _MAX_WARNINGS = 50
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agl_ray.traces.failures import step_total
+from agl_ray.traces.outcomes import step_total
 from agl_ray.types.training import Group, Metrics, Outcome, differ, outcomes_of, scored
 
 _MODES = ("train", "val", "test")

@@ -8,9 +8,9 @@ from agl_ray.store import attempts, calls, groups, lifecycle, outcomes, rollouts
 from agl_ray.store.database import Database
 from agl_ray.traces.rewards import reward_span
 from agl_ray.types import Attempt, RolloutConfig, RolloutMode
-from agl_ray.types.episodes import EndedEpisode, EpisodePool, OpenEpisode, TaskEpisodes
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.types.statuses import Fault
+from agl_ray.types.training import EndedEpisode, EpisodePool, OpenEpisode, TaskEpisodes
 
 _POOL = "episodes JOIN rollouts USING (rollout_id) WHERE run_id = ? AND pooled"
 _WHY_OVER = {

@@ -13,8 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from agl_ray.store import wire
 from agl_ray.store.base import LightningStore
 from agl_ray.types import Attributes, Event, Link, OtelResource, Span, SpanContext, TraceStatus
-from agl_ray.types.attributes import sanitize_attributes
-from agl_ray.types.spans import ATTEMPT_ID, ROLLOUT_ID, SEQUENCE_ID
+from agl_ray.types.spans import ATTEMPT_ID, ROLLOUT_ID, SEQUENCE_ID, sanitize_attributes
 from agl_ray.utils.access import Refusal
 
 PROTOBUF = "application/x-protobuf"

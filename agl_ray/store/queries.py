@@ -8,7 +8,7 @@ from agl_ray.store import calls, lifecycle, outcomes, spans
 from agl_ray.store.database import Database, Row
 from agl_ray.traces.views import RolloutRow, RolloutView, as_list_item
 from agl_ray.types import RolloutMode, RolloutStatus
-from agl_ray.types.tasks import STEP_KEYS
+from agl_ray.types.rollouts import STEP_KEYS
 
 PAGE = 50
 MOST_COUNTED = 10_000

@@ -19,8 +19,7 @@ from agl_ray.types import (
     RolloutMode,
     RolloutStatus,
 )
-from agl_ray.types.rollouts import AnyRollout
-from agl_ray.types.tasks import encode_task
+from agl_ray.types.rollouts import AnyRollout, encode_task
 
 
 def enqueue_rollout(

@@ -1,11 +1,12 @@
-"""`SwarmClient`: the client of `agl serve`, for programs that run their own episodes."""
+"""The client of `agl serve`, for programs that run their own episodes, and a thread pool to run them in."""
 
 import json
 import logging
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,17 +16,10 @@ import httpx
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
+from agl_ray.runner.jobs import fault_of
 from agl_ray.runner.network import bypass_web_proxies
-from agl_ray.runner.report import fault_of
 from agl_ray.swarm.job import AgentJetJob
-from agl_ray.swarm.records import (
-    COUNTED,
-    DEFAULT_PORT,
-    LONGEST_WAIT_S,
-    OpenaiBaseUrlAndApiKey,
-    SwarmStopped,
-    WorkflowOutput,
-)
+from agl_ray.swarm.records import DEFAULT_PORT, LONGEST_WAIT_S, OpenaiBaseUrlAndApiKey, SwarmStopped, WorkflowOutput
 from agl_ray.types import InputError
 from agl_ray.types.errors import RewardError
 from agl_ray.utils import access
@@ -37,6 +31,8 @@ _CONNECT_WAIT_S = 5.0  # how long to wait for a server that has never answered
 _RESTART_WAIT_S = 600.0  # and for one that has, since it may be restarting
 _POLL_S = 0.5
 _KEY = re.compile(r"agl-[\w-]{32}")
+COUNTED = "The swarm has counted this episode as a failure."  # a note that is added to the agent's error
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 15.0  # the pause before a retry doubles from one to the other
 
 
 @dataclass
@@ -234,3 +230,71 @@ def _check_url(url: str) -> str:
         if (parts := httpx.URL(url)).scheme in ("http", "https") and parts.host:
             return url.rstrip("/").removesuffix("/v1")
     raise InputError(f"{url!r} is not the URL of a swarm server. Give one such as http://127.0.0.1:{DEFAULT_PORT}.")
+
+
+class PeriodicDrainThreadPoolExecutor:
+    """A thread pool for episodes, which can wait for each batch of jobs before it starts the next.
+
+    With `auto_retry`, a job that raises is run again until it works, the swarm stops, or the program ends. It is not
+    run again if the server has counted its episode as the model's failure.
+    """
+
+    def __init__(
+        self,
+        workers: int = 100,
+        max_parallel: int | None = None,
+        auto_retry: bool = True,
+        block_first_run: bool = False,
+    ) -> None:
+        self._workers, self._auto_retry, self._block_next = workers, auto_retry, block_first_run
+        self._threads = ThreadPoolExecutor(max_parallel or workers, "episode")
+        self._pending: list[Future[Any]] = []
+        self._given_up = threading.Event()
+
+    def __enter__(self) -> "PeriodicDrainThreadPoolExecutor":
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        self.shutdown(wait=kind is None)
+
+    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
+        future = self._threads.submit(self._run, fn, args, kwargs)
+        if self._block_next:
+            self._block_next = False
+            wait([future])
+        return future
+
+    def submit_with_periodic_drain(
+        self, fn: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> tuple[Future[Any], list[Any]]:
+        """After each `workers` jobs, first waits for them. Returns the new job, and what those returned."""
+        results = []
+        if len(self._pending) >= self._workers:
+            drained, self._pending = self._pending, []
+            for future in drained:
+                if isinstance(error := future.exception(), SwarmStopped):
+                    raise error
+                if error is None:
+                    results.append(future.result())
+        self._pending.append(self.submit(fn, *args, **kwargs))
+        return self._pending[-1], results
+
+    def shutdown(self, wait: bool = True) -> None:
+        """Without `wait`, jobs that have not begun are cancelled, and none is retried."""
+        if not wait:
+            self._given_up.set()
+        self._threads.shutdown(wait, cancel_futures=not wait)
+
+    def _run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        pause = _FIRST_PAUSE_S
+        while True:
+            try:
+                return fn(*args, **kwargs)
+            except SwarmStopped:
+                raise
+            except Exception as error:
+                again = self._auto_retry and COUNTED not in getattr(error, "__notes__", ())
+                logger.exception("A job failed, and will be run again." if again else "A job failed.")
+                if not again or self._given_up.wait(pause) or not threading.main_thread().is_alive():
+                    raise
+                pause = min(2 * pause, _LONGEST_PAUSE_S)

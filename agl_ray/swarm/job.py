@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agl_ray.config.load import read_tree
 from agl_ray.types import InputError
-from agl_ray.types.attributes import flatten_attributes
+from agl_ray.types.spans import flatten_attributes
 
 logger = logging.getLogger(__name__)
 _Count = Annotated[int, Field(ge=1)]

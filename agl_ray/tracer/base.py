@@ -4,8 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from agl_ray.tracer.active import SpanSink, Trace, current_trace
-from agl_ray.tracer.origin import instrument_http
+from agl_ray.tracer.active import SpanSink, Trace, current_trace, instrument_http
 from agl_ray.types import Span
 
 

@@ -12,8 +12,7 @@ from opentelemetry import trace as otel
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from agl_ray.tracer.active import Trace, current_trace
-from agl_ray.tracer.origin import inside
+from agl_ray.tracer.active import Trace, current_trace, inside
 from agl_ray.types import Attributes
 
 logger = logging.getLogger(__name__)

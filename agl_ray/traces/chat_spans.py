@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from agl_ray.types import Attributes, Span, SpanCoreFields
-from agl_ray.types.attributes import as_attributes, filter_and_unflatten_attributes
 from agl_ray.types.calls import CallRecord
+from agl_ray.types.spans import as_attributes, filter_and_unflatten_attributes
 
 CLIENT_CALL = "openai.chat.completion"
 PROXY_CALL = "litellm_request"  # the name of a call that only the proxy saw

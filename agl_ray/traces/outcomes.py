@@ -1,7 +1,8 @@
-"""How a rollout ended, and which of its calls are trained on."""
+"""How a rollout ended, which of its calls are trained on, and the reward that it is trained on if it failed."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agl_ray.traces.chat_spans import is_call
@@ -11,7 +12,7 @@ from agl_ray.traces.tree import SpanTree, rewards_in_sequence
 from agl_ray.types import RolloutStatus, Span
 from agl_ray.types.calls import Origin
 from agl_ray.types.statuses import Ending
-from agl_ray.types.training import Outcome
+from agl_ray.types.training import INTRINSIC, Group, Outcome, Turn
 
 _SILENT_ENDINGS = {
     "timeout": "The attempt ran past rollout.timeout_s.",
@@ -135,3 +136,54 @@ def _why_no_reward(status: str, attempts: Sequence[AttemptSummary]) -> str:
     if status == "failed" and attempts:
         return str(attempts[-1].error or _SILENT_ENDINGS.get(attempts[-1].status, "The attempt failed."))
     return f"The rollout is {status}."
+
+
+def with_failure_rewards(
+    groups: Sequence[Group], failure_reward: float | None, intrinsic_coef: float = 1.0, lowest_before: float = 0.0
+) -> list[Group]:
+    """Gives each failed episode a reward, so that every algorithm can treat it like any other.
+
+    Unless `failure_reward` is set, the reward is 0, or twice the group's lowest return if that is negative. A tie is
+    not enough: where every step costs something, an early crash must lose to a long episode that finishes. A group in
+    which nothing finished uses the run's lowest return. `lowest_before` is the lowest of the earlier steps.
+    """
+
+    def lowest(outcomes: Sequence[Outcome]) -> float:
+        ended = (each for each in outcomes if each.ending in ("finished", "failed"))
+        return min([0.0, *(_lowest_return(each, intrinsic_coef) for each in ended)])
+
+    lowest_of_run = min([lowest_before, *(lowest(group.outcomes) for group in groups)])
+    result = []
+    for group in groups:
+        reward = failure_reward
+        if reward is None:
+            any_finished = any(each.ending == "finished" for each in group.outcomes)
+            reward = 2 * (lowest(group.outcomes) if any_finished else lowest_of_run)
+        outcomes = [_with_reward(each, reward) if each.ending == "failed" else each for each in group.outcomes]
+        result.append(replace(group, outcomes=outcomes))
+    return result
+
+
+def step_total(outcome: Outcome) -> float:
+    """The sum of the rewards of the episode's calls."""
+    return math.fsum(turn.reward or 0.0 for turn in outcome.turns)
+
+
+def _lowest_return(outcome: Outcome, intrinsic_coef: float) -> float:
+    """A lower bound on the episode's return, whichever way an algorithm adds up its rewards."""
+    penalties = math.fsum(min(0.0, turn.parts.get(INTRINSIC, 0.0)) for turn in outcome.turns)
+    totals = outcome.reward or 0.0, step_total(outcome) + outcome.closing_reward, outcome.summed_reward
+    return min(totals) + intrinsic_coef * penalties
+
+
+def _with_reward(outcome: Outcome, reward: float) -> Outcome:
+    """Adjusts the closing reward, so that every way of adding up the episode's rewards gives `reward`."""
+    turns = list(map(_without_bonus, outcome.turns))
+    closing = reward - step_total(outcome)
+    return replace(outcome, reward=reward, summed_reward=reward, closing_reward=closing, turns=turns)
+
+
+def _without_bonus(turn: Turn) -> Turn:
+    if turn.parts.get(INTRINSIC, 0.0) <= 0:
+        return turn
+    return replace(turn, parts=turn.parts | {INTRINSIC: 0.0})

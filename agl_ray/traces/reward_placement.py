@@ -8,8 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
-from agl_ray.traces.links import extract_links_from_attributes, linkable_fields
-from agl_ray.traces.rewards import OBSERVATION, RESPONSE_ID, find_reward_spans, get_reward_value, get_rewards_from_span
+from agl_ray.traces.rewards import (
+    OBSERVATION,
+    RESPONSE_ID,
+    extract_links_from_attributes,
+    find_reward_spans,
+    get_reward_value,
+    get_rewards_from_span,
+    linkable_fields,
+)
 from agl_ray.traces.tree import SpanTree
 from agl_ray.types import Span
 from agl_ray.types.training import Turn

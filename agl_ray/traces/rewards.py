@@ -1,4 +1,4 @@
-"""Rewards as span attributes: writing them and reading them back."""
+"""Rewards as span attributes, and the links that tie a reward to its call: writing them and reading them back."""
 
 import numbers
 import time
@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from agl_ray.types import Attributes, SpanCoreFields
-from agl_ray.types.attributes import as_attributes, filter_and_unflatten_attributes
+from agl_ray.types import Attributes, Span, SpanCoreFields
 from agl_ray.types.errors import RewardError
+from agl_ray.types.spans import as_attributes, filter_and_unflatten_attributes, flatten_attributes
 
 S = TypeVar("S", bound=SpanCoreFields)
 OBSERVATION, RESPONSE_ID = "agl.observation", "gen_ai.response.id"
@@ -17,6 +17,7 @@ MAX_REWARD = 1e100  # far beyond any use, and small enough that sums and squares
 REWARD = "agentlightning.reward"  # the prefix of a reward's attributes, and the name of a judge's operation
 ANNOTATION = "agentlightning.annotation"
 TIPS = "agl.tips"
+LINK, TAG = "agentlightning.link", "agentlightning.tag"
 
 
 class RewardPart(BaseModel):
@@ -69,3 +70,23 @@ def reward_span(reward: float) -> SpanCoreFields:
     return SpanCoreFields(
         name=ANNOTATION, attributes=reward_attributes({"primary": reward}), start_time=now, end_time=now
     )
+
+
+class LinkMatch(BaseModel):
+    """One condition of a link: the linked span has this value under this attribute key."""
+
+    key_match: str
+    value_match: str
+
+
+def make_link_attributes(links: Mapping[str, str]) -> dict[str, Any]:
+    """Ties a span to those that have all these attributes. `trace_id` and `span_id` count as attributes."""
+    return flatten_attributes({LINK: [dict(LinkMatch(key_match=k, value_match=v)) for k, v in links.items()]})
+
+
+def extract_links_from_attributes(attributes: Mapping[str, Any]) -> list[LinkMatch]:
+    return [LinkMatch(**link) for link in filter_and_unflatten_attributes(attributes, LINK)]
+
+
+def linkable_fields(span: Span) -> dict[str, Any]:
+    return span.attributes | {"trace_id": span.trace_id, "span_id": span.span_id}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from agl_ray.config.load import with_overrides
 from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
 from agl_ray.litagent.agent import copy_agent
-from agl_ray.litagent.imports import resolve_in_driver
+from agl_ray.litagent.source import resolve_in_driver
 from agl_ray.model.files import model_folder
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder, lasting_folder, read_json

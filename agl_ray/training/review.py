@@ -10,7 +10,7 @@ from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, diagnose
 from agl_ray.runs.findings.rollouts import gist, most_typical
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
-from agl_ray.traces.failures import step_total, with_failure_rewards
+from agl_ray.traces.outcomes import step_total, with_failure_rewards
 from agl_ray.training.step import Step
 from agl_ray.types import RolloutMode, RunError
 from agl_ray.types.training import AlgorithmTraits, Group, Metrics, Outcome, outcomes_of

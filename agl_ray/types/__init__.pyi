@@ -1,6 +1,4 @@
-from .attributes import Attributes as Attributes
 from .errors import InputError as InputError, RunError as RunError, ToolUnavailableError as ToolUnavailableError
-from .hooks import ExecutionEvent as ExecutionEvent, Hook as Hook
 from .resources import (
     LLM as LLM,
     NamedResources as NamedResources,
@@ -15,6 +13,8 @@ from .rollouts import (
     AttemptedRollout as AttemptedRollout,
     Dataset as Dataset,
     EnqueueRolloutRequest as EnqueueRolloutRequest,
+    ExecutionEvent as ExecutionEvent,
+    Hook as Hook,
     PaginatedResult as PaginatedResult,
     Rollout as Rollout,
     RolloutConfig as RolloutConfig,
@@ -24,6 +24,7 @@ from .rollouts import (
     Worker as Worker,
 )
 from .spans import (
+    Attributes as Attributes,
     Event as Event,
     Link as Link,
     OtelResource as OtelResource,

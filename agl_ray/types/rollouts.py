@@ -1,13 +1,18 @@
-"""Rollouts, their attempts and the workers that run them. Times are epoch seconds."""
+"""Tasks, their rollouts and attempts, the workers that run them, and hooks round them. Times are epoch seconds."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, Field
 
+from agl_ray.types.spans import Span
 from agl_ray.types.statuses import AttemptStatus, RolloutStatus, WorkerStatus
 
+MAX_TASK_BYTES = 16 * 2**20
+MAX_TASK_DEPTH = 64
+STEP_KEYS = ("global_steps", "train_mode")  # an algorithm may add these to a task, which stays the same task
 T_co = TypeVar("T_co", covariant=True)
 
 TaskInput = Any  # a task is any JSON value
@@ -21,6 +26,30 @@ class Dataset(Protocol[T_co]):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> T_co: ...
+
+
+def encode_task(task: Any) -> str:
+    """The task as JSON. Raises ValueError, saying why, if it would not reach the agent as it is."""
+    level = [task]
+    for _ in range(MAX_TASK_DEPTH + 1):
+        dicts = [value for value in level if isinstance(value, dict)]
+        if odd_keys := [key for value in dicts for key in value if not isinstance(key, str)]:
+            raise ValueError(f"its key {odd_keys[0]!r} is not a string")
+        lists = [value for value in level if isinstance(value, list | tuple)]
+        level = [item for items in (*lists, *(value.values() for value in dicts)) for item in items]
+        if not level:
+            break
+        if len(level) > MAX_TASK_BYTES:
+            raise ValueError(f"it is larger than {MAX_TASK_BYTES >> 20} MiB")
+    else:
+        raise ValueError(f"it is nested more than {MAX_TASK_DEPTH} deep")
+    try:
+        text = json.dumps(task, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"it is not JSON ({error}); use strings, finite numbers, lists and dicts") from None
+    if len(text) > MAX_TASK_BYTES:
+        raise ValueError(f"it is larger than {MAX_TASK_BYTES >> 20} MiB; pass a path and let the agent read the file")
+    return text
 
 
 class RolloutConfig(BaseModel):
@@ -110,3 +139,25 @@ class PaginatedResult(Sequence[T_co], Generic[T_co]):  # without Generic, pydant
 
     def __eq__(self, other: object) -> bool:
         return vars(self) == vars(other) if isinstance(other, PaginatedResult) else list(self.items) == other
+
+
+class Hook:
+    """Callbacks round each attempt: override any of them. An exception in one is logged, and the attempt goes on."""
+
+    async def on_rollout_start(self, *, agent: Any, runner: Any, rollout: AttemptedRollout) -> None:
+        """Before the trace opens."""
+
+    async def on_trace_start(self, *, agent: Any, runner: Any, tracer: Any, rollout: AttemptedRollout) -> None:
+        """Inside the trace, before the agent runs."""
+
+    async def on_trace_end(self, *, agent: Any, runner: Any, tracer: Any, rollout: AttemptedRollout) -> None:
+        """Inside the trace, if the agent returned."""
+
+    async def on_rollout_end(self, *, agent: Any, runner: Any, rollout: AttemptedRollout, spans: list[Span]) -> None:
+        """Always, before the attempt is marked as ended. `spans` include the returned reward."""
+
+
+class ExecutionEvent(Protocol):
+    """The signal that stops a runner: an event of `threading`, `multiprocessing` or `asyncio`."""
+
+    def is_set(self) -> bool: ...

@@ -1,4 +1,4 @@
-"""The states of a rollout, an attempt and a worker, and the kinds of endings and calls."""
+"""The states of a rollout, an attempt and a worker, and the kinds of endings, calls and batches."""
 
 from typing import Literal
 
@@ -17,3 +17,5 @@ Ending = Literal[
 Fault = Literal["infrastructure", "reward"]
 # What answers to a model's name: the policy, the policy without being trained on, or the model that the run began with.
 Role = Literal["policy", "untrained", "frozen"]
+# What a swarm's batch waits to have enough of.
+Until = Literal["tasks", "episodes", "non_dummy_tasks"]

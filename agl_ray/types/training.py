@@ -1,4 +1,4 @@
-"""The records of training: how rollouts ended, their groups, and the credit that they get."""
+"""The records of training: how rollouts ended, their groups, a swarm's episodes, and the credit that they get."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -122,6 +122,55 @@ class Credit:
 
     advantage: float | tuple[float, ...]  # for all its calls, or for each. A critic gets their rewards here
     weight: float
+
+
+@dataclass(frozen=True)
+class TaskEpisodes:
+    """The episodes of one task that can be trained on: they finished or failed, after a call."""
+
+    count: int
+    lowest_reward: float
+    highest_reward: float
+
+
+@dataclass(frozen=True)
+class EpisodePool:
+    """The episodes that no step has taken yet."""
+
+    version: int  # of the weights being served
+    learning: bool  # a batch has been taken, and its weights are not out yet
+    open: int
+    tasks: list[TaskEpisodes]
+    unusable: int  # training episodes that ended without a reward or without a call
+    evaluated: int
+    since_last_end_s: float
+
+    @property
+    def waiting(self) -> int:
+        return sum(task.count for task in self.tasks)
+
+    @property
+    def quiet_s(self) -> float:
+        return 0 if self.open else self.since_last_end_s
+
+
+@dataclass(frozen=True)
+class EndedEpisode:
+    """A training episode that is over, and waits for a step."""
+
+    rollout_id: str
+    task_id: str | None  # None if it expired or was aborted
+    usable: bool
+    waited: bool  # a step has already passed it over
+
+
+@dataclass(frozen=True)
+class OpenEpisode:
+    """An episode that a client is running."""
+
+    rollout_id: str
+    attempt_id: str
+    idle_s: float  # it expires after so long without a call
 
 
 def scored(group: Group) -> list[Outcome]:

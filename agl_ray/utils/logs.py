@@ -1,12 +1,15 @@
-"""Sets up logging for the package, and for the user's own loggers."""
+"""Output for a terminal: logging for the package and the user's own loggers, and text that is safe to print."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 _PACKAGE = "agl_ray"
 _FORMAT = "%(asctime)s %(levelname)s %(process)d %(name)s: %(message)s"
+# Control characters but newline and tab, surrogates, and the marks that turn the direction of text round.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 
 
 def setup_logging(
@@ -96,3 +99,12 @@ def _file_handler(path: str, formatter: logging.Formatter | None) -> logging.Fil
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
     handler.setFormatter(formatter or logging.Formatter(_FORMAT))
     return handler
+
+
+def printable(text: str) -> str:
+    """Errors may quote a model or a task. Their control characters must not drive the terminal."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

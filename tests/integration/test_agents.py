@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import agl_ray as agl
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.source import resolve_agent
 
 pytestmark = pytest.mark.anyio
 

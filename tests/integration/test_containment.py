@@ -14,8 +14,7 @@ import pytest
 
 import agl_ray as agl
 from agl_ray.cli.evaluate import Evaluation, evaluate
-from agl_ray.runner import handles
-from agl_ray.runner.pool import WorkerPool, WorkerSpec
+from agl_ray.runner.pool import ForkedWorker, WorkerPool, WorkerSpec
 from agl_ray.training.backends.ray.context import MAX_LOG_BYTES, keep_bounded
 from tests.support import agents
 from tests.support.runs import free_port, is_running, wait_until, write_project
@@ -49,7 +48,7 @@ def has_ended(pids):
 @pytest.mark.anyio
 @pytest.mark.parametrize("mishap", ["exit", "regex"])
 async def test_a_task_that_takes_its_runner_down_fails_no_other(store, tmp_path, monkeypatch, mishap):
-    monkeypatch.setattr(handles, "SILENCE_S", 5)
+    monkeypatch.setattr("agl_ray.runner.pool.SILENCE_S", 5)
     await store.add_resources({"main_llm": agl.LLM(endpoint="http://127.0.0.1:9/v1", model="none")})
     tasks = [f"daemon {tmp_path}/pids", mishap, "a", "b"]
     ids = [(await store.enqueue_rollout(task)).rollout_id for task in tasks]
@@ -57,7 +56,7 @@ async def test_a_task_that_takes_its_runner_down_fails_no_other(store, tmp_path,
     await (server := agl.LightningStoreServer(store, port=free_port())).start()
     try:
         client = agl.LightningStoreClient(server.endpoint)
-        with WorkerPool(lambda _: handles.ForkedWorker(worker_spec, client, None), 1, store).running(0):
+        with WorkerPool(lambda _: ForkedWorker(worker_spec, client, None), 1, store).running(0):
             ended = await store.wait_for_rollouts(rollout_ids=ids, timeout=90)
     finally:
         await server.stop()

@@ -7,9 +7,8 @@ from transformers import AutoTokenizer
 
 import agl_ray as agl
 from agl_ray.contrib import EnvAgent
-from agl_ray.contrib.env_config import Captioner
-from agl_ray.contrib.prompts import History, HistoryEntry, nearest_action, read_action
-from agl_ray.litagent.imports import AgentName
+from agl_ray.contrib.prompts import Captioner, History, HistoryEntry, nearest_action, read_action
+from agl_ray.litagent.source import AgentName
 from agl_ray.types.calls import Reply
 from tests.support.models import END
 from tests.support.runs import ROOT

@@ -13,7 +13,7 @@ from agl_ray.cli.inputs import agent_of
 from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.litagent import LitAgent
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.source import resolve_agent
 from tests.support.configs import load_config
 from tests.support.runs import ROOT, write_project
 

@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.litagent.imports import AgentName
-from agl_ray.litagent.source import _used_in_script, source_of
+from agl_ray.litagent.source import AgentName, _used_in_script, source_of
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from tests.integration.test_loop import cut_off_at

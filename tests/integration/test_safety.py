@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.litagent.arguments import fill_in, refuse_task_as_code
+from agl_ray.litagent.command import fill_in, refuse_task_as_code
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.conversations import as_calls
 from agl_ray.model.chat.escaping import Escaper, after, unescaped

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import uvicorn
 
 from agl_ray.algorithm.weight_training import load_algorithm
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.source import resolve_agent
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app, policy_resource
 from agl_ray.runner import LitAgentRunner
 from agl_ray.tracer import AgentOpsTracer

@@ -18,8 +18,7 @@ from agl_ray.llm_proxy import routes as proxy_routes
 from agl_ray.store import InMemoryLightningStore
 from agl_ray.store.routes import store_app
 from agl_ray.swarm.server.routes import SwarmRoutes
-from agl_ray.swarm.server.scheduler import RunScheduler
-from agl_ray.swarm.server.settings import Settings
+from agl_ray.swarm.server.scheduler import RunScheduler, Settings
 
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/data/public-api.txt"

@@ -10,8 +10,7 @@ from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.history import Project
 from agl_ray.swarm.server.routes import SwarmRoutes
-from agl_ray.swarm.server.scheduler import RunScheduler
-from agl_ray.swarm.server.settings import Settings
+from agl_ray.swarm.server.scheduler import RunScheduler, Settings
 from agl_ray.training.context import RunContext
 from agl_ray.training.launch import train_on_source
 from agl_ray.training.spec import RunSpec

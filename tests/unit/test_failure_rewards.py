@@ -12,7 +12,7 @@ from agl_ray.algorithm.tinker import AGLDatasetBuilder, Config, Tinker
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.runs import scores
 from agl_ray.runs.scores import Floor, best_step, score_of
-from agl_ray.traces.failures import with_failure_rewards
+from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.training.rl.advantages import group_advantages
 from agl_ray.types.training import Group
 from tests.support.configs import load_config

@@ -9,8 +9,7 @@ from agl_ray import swarm
 from agl_ray.cli.serve import _train
 from agl_ray.swarm import AgentJetJob, PeriodicDrainThreadPoolExecutor, SwarmClient, SwarmStopped, Task, client
 from agl_ray.swarm.job import JobValues
-from agl_ray.swarm.server.scheduler import RunScheduler
-from agl_ray.swarm.server.settings import Settings
+from agl_ray.swarm.server.scheduler import RunScheduler, Settings
 from tests.support.runs import free_port
 
 YAML = """

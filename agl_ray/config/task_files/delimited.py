@@ -13,7 +13,7 @@ from typing import Any
 from agl_ray.config.task_files.packed import PackedTasks, lines_of, read_task_text
 from agl_ray.config.task_files.table import MAX_TITLE_ROWS, TOP_ROWS, Row, Table, count_titles, task_of
 from agl_ray.types import InputError
-from agl_ray.types.tasks import MAX_TASK_BYTES
+from agl_ray.types.rollouts import MAX_TASK_BYTES
 
 logger = logging.getLogger(__name__)
 

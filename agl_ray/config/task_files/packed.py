@@ -11,7 +11,7 @@ from typing import Any
 
 from agl_ray.config.text import read_as_utf8
 from agl_ray.types import InputError
-from agl_ray.types.tasks import MAX_TASK_BYTES
+from agl_ray.types.rollouts import MAX_TASK_BYTES
 
 MAX_FILE_BYTES = 2**30
 TOO_LARGE_FIX = "Convert it to parquet, which is not read into memory."

@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import pairwise
 
 from agl_ray.config import Config
-from agl_ray.traces.failures import with_failure_rewards
+from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.types.training import AlgorithmTraits, Group, Metrics, Outcome, differ, scored
-from agl_ray.utils.text import last_line
+from agl_ray.utils.logs import last_line
 
 RECENT_ROLLOUTS = 256
 RECENT_STEPS = 5

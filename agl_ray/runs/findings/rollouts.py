@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from agl_ray.runs.findings.evidence import Evidence, Finding
 from agl_ray.types.training import Outcome, differ
-from agl_ray.utils.text import last_line
+from agl_ray.utils.logs import last_line
 
 _SOME = 0.1  # of the rollouts, or of the calls
 _NEARLY_ALL = 0.95

@@ -15,7 +15,7 @@ from agl_ray.llm_proxy.errors import error_response
 from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, RETRY_HEADER
 from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.training.sources.swarm import ServedRun
-from agl_ray.types.episodes import OpenEpisode
+from agl_ray.types.training import OpenEpisode
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
 from agl_ray.utils.http import read_body, wait_for_disconnect

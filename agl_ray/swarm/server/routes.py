@@ -25,8 +25,8 @@ from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.traces.rewards import MAX_REWARD
 from agl_ray.training.sources.swarm import ServedRun
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.rollouts import MAX_TASK_BYTES, encode_task
 from agl_ray.types.statuses import Fault
-from agl_ray.types.tasks import MAX_TASK_BYTES, encode_task
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
 from agl_ray.utils.http import read_body

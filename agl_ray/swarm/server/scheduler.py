@@ -1,16 +1,139 @@
-"""Starts and stops training runs as clients ask. A run has the main thread; requests come from the server's."""
+"""Turns clients' jobs into training runs: makes the config of each, and starts and stops them.
 
+A run has the main thread. Requests arrive on the server's thread.
+"""
+
+import hashlib
+import itertools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from agl_ray.algorithm.weight_training import WeightTraining, algorithm_of_tree
 from agl_ray.config import Config
-from agl_ray.swarm.job import JobValues
-from agl_ray.swarm.server.settings import Settings, differences
+from agl_ray.config.load import read_tree, search_folders, with_overrides, with_values
+from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.llm_proxy.policy_endpoint import read_model
+from agl_ray.runs.folder import lasting_folder
+from agl_ray.swarm.job import AgentJetJob, JobValues
 from agl_ray.training.sources.swarm import ServedRun, SwarmState
 from agl_ray.types import InputError, RunError
+
+_KEYS = {
+    "model": "model.name",
+    "algorithm": "algorithm.name",
+    "num_repeat": "algorithm.group_size",
+    "batch_size": "train.batch_size",
+    "max_env_worker": "swarm.max_episodes",
+    "lr": "train.lr",
+    "max_model_len": "sampler.max_context",
+    "max_response_length_in_one_turn": "sampler.max_tokens",
+    "mini_batch_num": "train.mini_batches",
+    "lora_rank": "model.lora_rank",
+    "lora_alpha": "model.lora_alpha",
+    "gpu_memory_utilization": "sampler.gpu_memory",
+    "swarm_mode_sample_collection_method": "swarm.batch_until",
+}
+_JOB_DEFAULTS = {"train.batch_size": 32, "model.lora_alpha": 16.0}  # as an AgentJetJob's attributes read
+
+
+class Settings:
+    """What the server's operator wrote. It makes the config of each run."""
+
+    def __init__(self, file: Path | None, overrides: Sequence[str]) -> None:
+        """Checks all but the model, which a job may bring."""
+        self.folders = search_folders(file or {})
+        self._tree = {
+            key: value
+            for key, value in read_tree(file or {}, overrides, WeightTraining.schema()).items()
+            if value is not None
+        }
+        self.names_model = _get(self._tree, "model.name") is not None
+        self.written = self._checked(_with_defaults(self._tree, {"model.name": "any"}))
+
+    def config(self, job: JobValues | None) -> Config:
+        """Quick: nothing is fitted to the machine or the model yet."""
+        tree = _with_defaults(self._tree, {"train.steps": UNTIL_STOPPED})
+        if job:
+            tree = with_values(_with_defaults(tree, _JOB_DEFAULTS), _translate(job))
+        if _get(tree, "model.name") is None:
+            raise InputError("model: missing. Name it in the job, or start `agl serve` with model.name=...")
+        return self._checked(tree)
+
+    def fitted(self, job: JobValues | None, fresh: bool, gpus: int) -> Config:
+        """With the GPUs, the lengths and the folder that nobody chose."""
+        config = self.config(job)
+        unset: dict[str, Any] = {"run.dir": self._folder(config, job, fresh)}
+        chosen: dict[str, Any] = {}
+        if (url := config.run.checkpoint_url) and _get(self._tree, "run.dir") is None:  # each run has its own copies
+            chosen["run.checkpoint_url"] = f"{url.rstrip('/')}/{Path(unset['run.dir']).name}"
+        if job:
+            if (job.n_gpu or 0) > max(gpus, 1):
+                raise InputError(f"n_gpu: the job asks for {job.n_gpu}, and the server has {gpus}. Leave it out.")
+            counts = _counts(config, job.n_gpu or max(gpus, 1))
+            if job.n_gpu:
+                chosen |= counts
+            elif all(_get(self._tree, key) is None for key in counts):
+                unset |= counts
+            if job.max_model_len is None and job.max_prompt_length:
+                limit = read_model(config.model.name, None).max_context
+                replies = job.max_response_length or AgentJetJob().max_response_length
+                chosen["sampler.max_context"] = min(limit, job.max_prompt_length + replies)
+        chosen |= {key: value for key, value in unset.items() if _get(self._tree, key) is None}
+        return with_overrides(config, chosen)
+
+    def _checked(self, tree: dict[str, Any]) -> Config:
+        return algorithm_of_tree(tree, self.folders).config
+
+    def _folder(self, config: Config, job: JobValues | None, fresh: bool) -> str:
+        """The same job again resumes its newest run. Its names are a client's text, so they go into a digest."""
+        names = (job.project_name, job.experiment_name) if job else None
+        fixed = (
+            names,
+            config.model.model_dump(),
+            config.algorithm.name,
+            config.algorithm.group_size,
+            config.train.batch_size,
+        )
+        stem = f"runs/swarm-{hashlib.sha256(repr(fixed).encode()).hexdigest()[:8]}"
+        free = next(number for number in itertools.count(1) if not lasting_folder(f"{stem}-{number}").exists())
+        return f"{stem}-{free if fresh else max(free - 1, 1)}"
+
+
+def differences(job: JobValues, config: Config) -> list[str]:
+    """What a job asks for that the run does otherwise."""
+    tree = config.model_dump()
+    return [f"{key} is {_get(tree, key)}" for key, value in _translate(job).items() if value != _get(tree, key)]
+
+
+def _counts(config: Config, gpus: int) -> dict[str, int]:
+    """Every GPU has a rank and a replica, unless the replicas need their own: then they get up to half."""
+    sampler = config.sampler
+    if sampler.tensor_parallel == 1 and sampler.weight_transfer != "nccl" and sampler.share_gpus is not False:
+        return {"learner.ranks": gpus, "sampler.replicas": gpus}
+    replicas = max(1, gpus // 2 // sampler.tensor_parallel)
+    return {"learner.ranks": max(1, gpus - replicas * sampler.tensor_parallel), "sampler.replicas": replicas}
+
+
+def _translate(job: JobValues) -> dict[str, Any]:
+    given = job.model_dump(exclude_none=True)
+    if method := job.swarm_mode_sample_collection_method:
+        given["swarm_mode_sample_collection_method"] = method.removeprefix("rollout_until_finish_enough_")
+    if job.max_response_length:
+        given.setdefault("max_response_length_in_one_turn", job.max_response_length)
+    return {key: given[name] for name, key in _KEYS.items() if name in given}
+
+
+def _with_defaults(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return with_values(tree, {key: value for key, value in defaults.items() if _get(tree, key) is None})
+
+
+def _get(tree: dict[str, Any], key: str) -> Any:
+    section, name = key.split(".")
+    return tree[section].get(name) if isinstance(tree.get(section), dict) else None
 
 
 @dataclass

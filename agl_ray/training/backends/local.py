@@ -11,8 +11,7 @@ from dataclasses import replace
 from agl_ray.config import Config
 from agl_ray.llm_proxy.hosted import HostedSettings, ModelConfig
 from agl_ray.llm_proxy.policy_endpoint import policy_app, policy_resource
-from agl_ray.runner.handles import ForkedWorker, SpawnedWorker
-from agl_ray.runner.pool import RunnerBundle, WorkerPool
+from agl_ray.runner.pool import ForkedWorker, RunnerBundle, SpawnedWorker, WorkerPool
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore, LightningStoreClient

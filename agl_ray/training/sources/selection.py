@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agl_ray.types import Dataset
-from agl_ray.types.episodes import EndedEpisode, EpisodePool, Until
-from agl_ray.types.training import GroupBuffer, WaitingGroup, differ
+from agl_ray.types.statuses import Until
+from agl_ray.types.training import EndedEpisode, EpisodePool, GroupBuffer, WaitingGroup, differ
 
 # A pool this many times a batch is trained on as it is, so that no mix of tasks can keep a step waiting for ever.
 _OVERFLOW = {"tasks": 2, "episodes": 2, "non_dummy_tasks": 8}

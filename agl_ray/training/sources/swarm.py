@@ -12,8 +12,7 @@ from agl_ray.training.sources import BatchSource
 from agl_ray.training.sources.selection import BatchRule
 from agl_ray.training.step import Step
 from agl_ray.types import RolloutMode
-from agl_ray.types.episodes import EpisodePool
-from agl_ray.types.training import Group, Metrics, outcomes_of
+from agl_ray.types.training import EpisodePool, Group, Metrics, outcomes_of
 
 _POLL_S = 0.2
 _EVALUATION_OVER_S = 2.0

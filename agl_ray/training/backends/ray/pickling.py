@@ -17,7 +17,7 @@ from typing import Any
 from ray import cloudpickle
 
 from agl_ray.litagent import LitAgent
-from agl_ray.litagent.imports import SCRIPT_MODULE, AgentName, ScriptReachedFit
+from agl_ray.litagent.source import SCRIPT_MODULE, AgentName, ScriptReachedFit
 from agl_ray.runner.pool import RunnerBundle, WorkerSpec
 from agl_ray.types import Hook, InputError
 

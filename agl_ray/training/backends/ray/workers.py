@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.source import resolve_agent
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.network import bypass_web_proxies, share_default_certificates
 from agl_ray.runner.pool import DIED, DONE, REPLACE, WorkerPool
