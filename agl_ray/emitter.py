@@ -21,11 +21,11 @@ from agl_ray.traces.rewards import (
     RESPONSE_ID,
     REWARD,
     TIPS,
-    find_final_reward,
-    find_reward_spans,
-    get_reward_value,
-    get_rewards_from_span,
-    is_reward_span,
+    find_final_reward as find_final_reward,
+    find_reward_spans as find_reward_spans,
+    get_reward_value as get_reward_value,
+    get_rewards_from_span as get_rewards_from_span,
+    is_reward_span as is_reward_span,
     make_link_attributes,
     reward_attributes,
 )
@@ -33,24 +33,6 @@ from agl_ray.traces.tree import OPERATION, OPERATION_INPUT, OPERATION_NAME, OPER
 from agl_ray.types import Attributes, Span, SpanCoreFields
 from agl_ray.types.errors import RewardError
 from agl_ray.types.spans import as_attributes
-
-__all__ = [
-    "emit_annotation",
-    "emit_exception",
-    "emit_message",
-    "emit_object",
-    "emit_reward",
-    "emit_tips",
-    "find_final_reward",
-    "find_reward_spans",
-    "get_message_value",
-    "get_object_value",
-    "get_reward_value",
-    "get_rewards_from_span",
-    "is_reward_span",
-    "operation",
-    "reward",
-]
 
 MESSAGE, OBJECT, EXCEPTION = "agentlightning.message", "agentlightning.object", "agentlightning.exception"
 MESSAGE_BODY = f"{MESSAGE}.body"

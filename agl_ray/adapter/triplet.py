@@ -58,8 +58,8 @@ class TracerTraceToTriplet(TraceToTripletBase):
         if self.reward_match is RewardMatchPolicy.FIRST_SIBLING:
             rewards = [self._sibling_reward(call, calls, spans, tree) for call in calls]
         else:
-            others = tree.of_other_agents(list(filter(self._is_call, spans)), self.agent_match)
-            rewards = rewards_in_time(calls, spans, others)
+            unmatched = [s for s in spans if self._is_call(s) and not tree.matching_agent(s, self.agent_match)]
+            rewards = rewards_in_time(calls, spans, others=[call for call in unmatched if not tree.is_judge(call)])
         return [
             _triplet(call, reward, tree.matching_agent(call, self.agent_match))
             for call, reward in zip(calls, rewards, strict=True)

@@ -30,16 +30,18 @@ _SAFE_VARIABLES = re.compile(
     r"PYTHONPATH|LD_LIBRARY_PATH|JAVA_HOME"
 )
 _NO_FIELDS = " If it reads the task from AGL_TASK_FILE, name the fields in command.fields."
-INTERPRETER = re.compile(r"(ba|da|z|k|a|c|tc|fi)?sh|(python|perl|ruby|node|bun|php)[\d.]*|pwsh")
-SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|m?js|ts|rb|pl)")
+_READ_THE_FILE = "read it from the file that AGL_TASK_FILE names"
 _PLACEHOLDER = re.compile(r"\{(task(?:\.[\w-]+)*|base_url|model)\}")
-_TAKES_CODE = re.compile(rf"{INTERPRETER.pattern}|deno|[gm]?awk|sed|jq")
+_MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's limit
+
+# For telling whether an argument is data or code.
+_INTERPRETER = re.compile(r"(ba|da|z|k|a|c|tc|fi)?sh|(python|perl|ruby|node|bun|php)[\d.]*|pwsh")
+_SCRIPT = re.compile(r"[\w./][\w./-]*\.(py|sh|m?js|ts|rb|pl)")
+_TAKES_CODE = re.compile(rf"{_INTERPRETER.pattern}|deno|[gm]?awk|sed|jq")
 _ALL_IS_CODE = ("ssh", "watch", "parallel", "sqlite3")
 _CODE_OPTION = re.compile(r"(-[a-zA-Z]{0,3}(c[a-zA-Z]{0,2}|[eES])|--?(?i:eval|exec|execute|command|split-string))\b")
 _TAKES_VALUE = re.compile(r"[-+][a-zA-Z]*[oO]|-[WXIr]|--(require|import|rcfile|init-file)")
 _INSIDE_A_CALL = re.compile(r"[\w$]\([^)]*\{task")
-_MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's limit
-_READ_THE_FILE = "read it from the file that AGL_TASK_FILE names"
 
 
 class CommandAgent(LitAgent[Any]):
@@ -61,7 +63,7 @@ class CommandAgent(LitAgent[Any]):
         if self.files and not self.files.is_dir():
             raise InputError(f"command.files: {files} is not a folder. Name the one to copy for each rollout.")
         program, script, *_ = [*self.command, ""]
-        runs_script = INTERPRETER.fullmatch(Path(program).name) and SCRIPT.fullmatch(script)
+        runs_script = _INTERPRETER.fullmatch(Path(program).name) and _SCRIPT.fullmatch(script)
         is_locatable = self.files or Path(script).is_absolute()
         if runs_script and not (is_locatable and Path(self.files or "", script).is_file()):
             raise InputError(
@@ -223,19 +225,19 @@ def _is_text(argument: str, before: Sequence[str]) -> bool:
 def _is_script(command: Sequence[str], index: int) -> bool:
     """Whether this argument is a script that is run, and not the value of an option."""
     argument, previous = command[index], command[index - 1] if index else ""
-    if INTERPRETER.fullmatch(Path(previous).name) and "/" in argument and not argument.startswith("-"):
+    if _INTERPRETER.fullmatch(Path(previous).name) and "/" in argument and not argument.startswith("-"):
         return True
     if any(_TAKES_CODE.fullmatch(Path(each).name) for each in command[:index]):
         is_value = bool(_TAKES_VALUE.fullmatch(previous) or _CODE_OPTION.match(previous))
     else:
         is_value = previous.startswith("-")
-    return bool(SCRIPT.fullmatch(Path(argument).name)) and not is_value
+    return bool(_SCRIPT.fullmatch(Path(argument).name)) and not is_value
 
 
 def _starts_interpreter(command: Sequence[str], index: int) -> bool:
     """Whether it runs an interpreter. `solve.py --lang python` and the $0 of `sh -c CODE sh` only name one."""
     name, before = Path(command[index]).name, command[:index]
-    if not INTERPRETER.fullmatch(name) or not before:
+    if not _INTERPRETER.fullmatch(name) or not before:
         return bool(_TAKES_CODE.fullmatch(name))
     is_value = re.match(r"--\w", before[-1]) and any(_is_script(before, each) for each in range(index))
     is_dollar_zero = index >= 2 and re.fullmatch(r"-[a-z]*c", before[-2])

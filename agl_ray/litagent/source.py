@@ -93,9 +93,8 @@ def source_of(agent: Any) -> Source:
     if isinstance(agent, AgentName):
         module, _, name = agent.name.rpartition(":")
         folders = [*agent.folders, *folders]
-        files += filter(
-            _is_user_file, [Path(module)] if module.endswith(".py") else _module_files(module, folders)[-1:]
-        )
+        named = [Path(module)] if module.endswith(".py") else _module_files(module, folders)[-1:]
+        files += filter(_is_user_file, named)
     if resolved := resolve_in_driver(agent):
         body = inspect.unwrap(resolved)  # type: ignore[arg-type]
         own = next(_definitions_in(body, 1), type(body))

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import logging
 import multiprocessing
 import os
@@ -29,12 +30,13 @@ logger = logging.getLogger(__name__)
 DONE = "done"
 DIED = "died"
 REPLACE = "replace"  # like DIED, but its handle has already told the user
+
+SILENCE_S = 60.0  # as long as a lease: a process that holds the GIL for longer has lost its attempts anyway
 _POLL_S = 0.1
+_HEARTBEAT_S = 0.5
+_MAX_REPORT_BYTES = 16000  # less than a pipe holds, so that writing it never blocks
 
 RunnerBundle = Callable[[LightningStore, int, ExecutionEvent], Coroutine[Any, Any, None]]  # (store, worker id, stop)
-SILENCE_S = 60.0  # as long as a lease: a process that holds the GIL for longer has lost its attempts anyway
-_BEAT_S = 0.5
-_MAX_REPORT_BYTES = 16000  # less than a pipe holds, so that writing it never blocks
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class WorkerSpec:
         agent = resolve_agent(self.agent)
         with self.runner.run_context(agent=agent, store=store, hooks=self.hooks, worker_id=worker_id):
             await self.runner.iter(event=stop)
+
+
+async def no_runner(store: LightningStore, worker_id: int, event: ExecutionEvent) -> None:
+    """The bundle of a program without an agent."""
 
 
 class WorkerHandle(Protocol):
@@ -155,12 +161,8 @@ class WorkerPool:
             await self._store.release_worker(name)
 
 
-async def no_runner(store: LightningStore, worker_id: int, event: ExecutionEvent) -> None:
-    """The bundle of a program without an agent."""
-
-
 class _Flag:
-    """Shared between processes. It is no Event, whose lock a killed process could take with it."""
+    """A flag that processes share. An Event would not do: a killed process could leave its lock held."""
 
     def __init__(self) -> None:
         self.shared = multiprocessing.RawValue("b", 0)
@@ -170,39 +172,30 @@ class _Flag:
 
 
 class ForkedWorker:
-    """A forked process, so nothing of the agent is pickled or imported again. Without an id, it draws one."""
+    """A forked process, so the agent is neither pickled nor imported again. Its id is random if none is given."""
 
     _context: Any = multiprocessing.get_context("fork")
 
     def __init__(self, work: RunnerBundle, store: LightningStore, worker_id: int | None) -> None:
-        self._stop, self._beat = _Flag(), _Flag()
+        self._stop, self._heartbeat = _Flag(), _Flag()
         self._reports, writer = self._context.Pipe(duplex=False)
         self._ending: str | None = None
-        self._silent_s, self._looked_at = 0.0, time.monotonic()
+        self._silent_s, self._checked_at = 0.0, time.monotonic()
         self.worker_id = secrets.randbelow(10**9) if worker_id is None else worker_id
-        arguments = work, store, self.worker_id, self._stop, self._beat, writer, os.getpid()
+        arguments = functools.partial(work, store, self.worker_id, self._stop), self._heartbeat, writer, os.getpid()
         self._process = self._context.Process(target=self._main, args=arguments, name="agl-runner")
         self._process.start()
         writer.close()
 
     @classmethod
-    def _main(
-        cls,
-        work: RunnerBundle,
-        store: LightningStore,
-        worker_id: int,
-        stop: _Flag,
-        beat: _Flag,
-        reports: Any,
-        parent: int,
-    ) -> None:
+    def _main(cls, work: Callable[[], Coroutine[Any, Any, None]], heartbeat: _Flag, reports: Any, parent: int) -> None:
         signal.signal(signal.SIGINT, lambda *_: None)  # the parent decides when it stops
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)  # it was the parent's event loop's
-        threading.Thread(target=_beat_until_orphaned, args=(beat, parent), daemon=True).start()
+        signal.set_wakeup_fd(-1)  # the inherited one belongs to the parent's event loop
+        threading.Thread(target=_send_heartbeats, args=(heartbeat, parent), daemon=True).start()
         try:
             reap_after_this_process()
-            asyncio.run(work(store, worker_id, stop))
+            asyncio.run(work())
             report = DONE
         except Exception:
             report = traceback.format_exc()
@@ -217,9 +210,9 @@ class ForkedWorker:
 
     def _has_hung(self) -> bool:
         now = time.monotonic()
-        watched_s = min(now - self._looked_at, 1.0)  # after Ctrl-Z, both have stood still
-        self._silent_s = 0 if self._beat.is_set() else self._silent_s + watched_s
-        self._beat.shared.value, self._looked_at = 0, now
+        watched_s = min(now - self._checked_at, 1.0)  # a longer gap means that both were suspended, as by Ctrl-Z
+        self._silent_s = 0 if self._heartbeat.is_set() else self._silent_s + watched_s
+        self._heartbeat.shared.value, self._checked_at = 0, now
         return self._silent_s > SILENCE_S
 
     def ask_to_stop(self) -> None:
@@ -248,11 +241,11 @@ class SpawnedWorker(ForkedWorker):
         super()._main(*arguments)
 
 
-def _beat_until_orphaned(beat: _Flag, parent: int) -> None:
+def _send_heartbeats(heartbeat: _Flag, parent: int) -> None:
     while os.getppid() == parent:
-        beat.shared.value = 1
-        time.sleep(_BEAT_S)
-    kill_tree(os.getpid())
+        heartbeat.shared.value = 1
+        time.sleep(_HEARTBEAT_S)
+    kill_tree(os.getpid())  # the parent has died
 
 
 class ThreadWorker:

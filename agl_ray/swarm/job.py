@@ -14,6 +14,11 @@ from agl_ray.types.spans import flatten_attributes
 
 logger = logging.getLogger(__name__)
 _Count = Annotated[int, Field(ge=1)]
+_CollectionMethod = Literal[
+    "rollout_until_finish_enough_tasks",
+    "rollout_until_finish_enough_episodes",
+    "rollout_until_finish_enough_non_dummy_tasks",
+]
 
 
 class JobValues(BaseModel):
@@ -38,14 +43,7 @@ class JobValues(BaseModel):
     gpu_memory_utilization: float | None = None
     project_name: Annotated[str, Field(max_length=200)] | None = None
     experiment_name: Annotated[str, Field(max_length=200)] | None = None
-    swarm_mode_sample_collection_method: (
-        Literal[
-            "rollout_until_finish_enough_tasks",
-            "rollout_until_finish_enough_episodes",
-            "rollout_until_finish_enough_non_dummy_tasks",
-        ]
-        | None
-    ) = None
+    swarm_mode_sample_collection_method: _CollectionMethod | None = None
 
 
 # Each argument, with its key under `ajet` in a YAML file, and the attribute's value while it is unset.

@@ -99,7 +99,8 @@ class RouterTaskReader:
 
 def _read(path: Path) -> list[Task]:
     refuse_lfs_pointer(path.expanduser())
-    rows, tasks = read_json_lines(path.expanduser()), []
+    rows = read_json_lines(path.expanduser())
+    tasks = []
     for number in range(1, len(rows) + 1):
         row = rows[number - 1]
         try:

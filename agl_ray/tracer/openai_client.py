@@ -130,11 +130,8 @@ class _Call:
 
 def _accumulate(response: dict[str, Any], chunk: dict[str, Any]) -> None:
     """Adds a streamed chunk to what the unstreamed response would be."""
-    response |= {
-        name: chunk[name]
-        for name in ("id", "model", "usage", "prompt_token_ids", chat_spans.RECORDED)
-        if chunk.get(name)
-    }
+    whole_fields = ("id", "model", "usage", "prompt_token_ids", chat_spans.RECORDED)
+    response |= {name: chunk[name] for name in whole_fields if chunk.get(name)}
     for part in chunk.get("choices") or ():
         choice = _item(response.setdefault("choices", []), part)
         message, delta = choice.setdefault("message", {"role": "assistant"}), part.get("delta") or {}

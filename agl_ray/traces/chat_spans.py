@@ -41,9 +41,8 @@ def request_attributes(body: Mapping[str, Any]) -> Attributes:
         if isinstance(tool.get("function"), dict)
     ]
     prompt = [_flat_message(message) for message in body.get("messages") or ()]
-    return as_attributes(
-        {"gen_ai.prompt": prompt, "gen_ai.request": _pick(body, *_SETTINGS) | {"functions": functions}}
-    )
+    request = _pick(body, *_SETTINGS) | {"functions": functions}
+    return as_attributes({"gen_ai.prompt": prompt, "gen_ai.request": request})
 
 
 def response_attributes(response: Mapping[str, Any]) -> Attributes:
@@ -124,13 +123,11 @@ def as_span(rollout_id: str, attempt_id: str, record: CallRecord) -> Span:
     tools = [tool.as_openai() for tool in record.tools]
     request = {"messages": record.messages, "tools": tools, "temperature": call.temperature}
     response = {"choices": [{"message": record.answer, "finish_reason": call.finish_reason}]}
-    span.attributes |= request_attributes(request) | response_attributes(response)
-    span.attributes |= as_attributes(
-        {
-            "prompt_token_ids": call.prompt_ids.tolist(),
-            "response_token_ids": call.output_ids.tolist(),
-            "logprobs.content": json.dumps([{"logprob": logprob} for logprob in call.logprobs.tolist()]),
-            "agl.weights.version": call.version,
-        }
-    )
+    sampled = {
+        "prompt_token_ids": call.prompt_ids.tolist(),
+        "response_token_ids": call.output_ids.tolist(),
+        "logprobs.content": json.dumps([{"logprob": logprob} for logprob in call.logprobs.tolist()]),
+        "agl.weights.version": call.version,
+    }
+    span.attributes |= request_attributes(request) | response_attributes(response) | as_attributes(sampled)
     return span

@@ -89,12 +89,13 @@ def outcome_of(
     last_messages = {call.span.sequence_id: call.last_message for call in trained}
     placed = place_rewards(trained_spans, other_spans, trace.spans, tree, last_messages)
     reward = placed.total if status == "succeeded" else None
+    ending, error = _ending(status, reward, attempts)
     return Outcome(
         rollout_id=rollout_id,
         status=status,
-        ending=_ending(status, reward, attempts),
+        ending=ending,
         reward=reward,
-        error=None if reward is not None else _why_no_reward(status, attempts),
+        error=error,
         attempts=len(attempts),
         replies=replies,
         rewards_emitted=len(find_reward_spans(trace.spans)),
@@ -122,20 +123,16 @@ def _attachments(spans: Sequence[Span]) -> dict[str, str]:
     return {key: str(value) for span in annotations for key, value in span.attributes.items() if key.startswith("agl.")}
 
 
-def _ending(status: str, reward: float | None, attempts: Sequence[AttemptSummary]) -> Ending:
+def _ending(status: str, reward: float | None, attempts: Sequence[AttemptSummary]) -> tuple[Ending, str | None]:
+    """How the rollout ended and, unless it finished, why it has no reward."""
+    if reward is not None:
+        return "finished", None
     if status == "succeeded":
-        return "no_reward" if reward is None else "finished"
+        return "no_reward", "The agent gave no reward. Return a number, or call agl.emit_reward."
     if status == "failed" and attempts:
-        return attempts[-1].ending or "lost"
-    return "lost"
-
-
-def _why_no_reward(status: str, attempts: Sequence[AttemptSummary]) -> str:
-    if status == "succeeded":
-        return "The agent gave no reward. Return a number, or call agl.emit_reward."
-    if status == "failed" and attempts:
-        return str(attempts[-1].error or _SILENT_ENDINGS.get(attempts[-1].status, "The attempt failed."))
-    return f"The rollout is {status}."
+        last = attempts[-1]
+        return last.ending or "lost", str(last.error or _SILENT_ENDINGS.get(last.status, "The attempt failed."))
+    return "lost", f"The rollout is {status}."
 
 
 def with_failure_rewards(

@@ -15,6 +15,7 @@ ANY_AGENT = "*"
 _NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
 OPERATION = "agentlightning.operation"
 OPERATION_NAME, OPERATION_INPUT, OPERATION_OUTPUT = f"{OPERATION}.name", f"{OPERATION}.input", f"{OPERATION}.output"
+_Clock = Callable[[Span], float]  # reads a span's time, or its sequence id
 
 
 class SpanTree:
@@ -53,9 +54,6 @@ class SpanTree:
             return name or ANY_AGENT
         return name if name and re.search(pattern, name) else None
 
-    def of_other_agents(self, calls: Sequence[Span], pattern: str | None) -> list[Span]:
-        return [call for call in calls if not self.matching_agent(call, pattern) and not self.is_judge(call)]
-
     def is_judge(self, call: Span) -> bool:
         return any(
             is_reward_span(above) or above.attributes.get(OPERATION_NAME) == REWARD for above in self.ancestors(call)
@@ -78,11 +76,7 @@ def rewards_in_sequence(
 
 
 def _attach(
-    calls: Sequence[Span],
-    spans: Sequence[Span],
-    others: Sequence[Span],
-    end: Callable[[Span], float],
-    start: Callable[[Span], float],
+    calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span], end: _Clock, start: _Clock
 ) -> list[float | None]:
     rewards: dict[int, float] = {}
     own, all_calls = sorted(calls, key=end), sorted([*calls, *others], key=end)

@@ -34,12 +34,12 @@ _COLUMNS = ("rollout_id", "group_id", "mode", "status", "step", "task", "reward"
 
 
 class BackgroundRun:
-    """What `Trainer.start` returns. Interrupting a method that waits stops only the waiting, unless it says more."""
+    """What `Trainer.start` returns. An interrupt stops only a method's waiting, unless its docstring says more."""
 
     def __init__(self, algorithm: WeightTraining, spec: RunSpec) -> None:
-        self._call, self._end_driver = _driver(algorithm, spec)
-        self._read = 0
-        # On a thread, since the collector may run while this one is inside Ray's client.
+        self._call, self._end_driver = _open_driver(algorithm, spec)
+        self._read = 0  # characters of the run's output
+        # On a new thread, since the garbage collector may run while this thread is inside Ray's client.
         weakref.finalize(self, threading.Thread(target=self._end_driver, daemon=True).start).atexit = False
         try:
             self.folder: str = self._call("folder")
@@ -51,7 +51,7 @@ class BackgroundRun:
     @property
     def state(self) -> str:
         """`running`, `done`, `failed` or `interrupted`."""
-        return self._call("news", self._read, 0)[1]
+        return self._call("poll", self._read, 0)[1]
 
     def metrics(self) -> "DataFrame":
         """The steps so far, indexed by `step`."""
@@ -75,7 +75,7 @@ class BackgroundRun:
     def wait(self, timeout: float | None = None) -> str:
         """Shows the run's output until it ends or the time is up. Returns its state, or raises what it raised."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        return self._follow(lambda up: time.monotonic() >= deadline)
+        return self._follow(lambda is_up: time.monotonic() >= deadline)
 
     def stop(self, save: bool = True) -> None:
         """Returns when every component has ended. With `save`, the step being learned is finished and saved first."""
@@ -86,9 +86,10 @@ class BackgroundRun:
         """Returns when every component is up; an interrupt before that stops it. `steps` is a new `train.steps`."""
         self._call("start", steps)
         with self._stopped_by_interrupt():
-            self._follow(lambda up: up)
+            self._follow(lambda is_up: is_up)
 
-    def _run_out(self) -> None:
+    def _wait_and_close(self) -> None:
+        """What `Trainer.fit` does over ray://."""
         try:
             with self._stopped_by_interrupt():
                 self.wait()
@@ -106,22 +107,19 @@ class BackgroundRun:
     def __repr__(self) -> str:
         return f"<BackgroundRun {self.folder}: {self.state}>"
 
-    def _follow(self, enough: Callable[[bool], bool]) -> str:
+    def _follow(self, is_enough: Callable[[bool], bool]) -> str:
         while True:
-            text, state, up, error = self._call("news", self._read, _POLL_S)
+            text, state, is_up, error = self._call("poll", self._read, _POLL_S)
             self._read += len(text)
             print(text, end="", flush=True)
             if state == "failed":
                 raise error
-            if state != "running" or enough(up):
+            if state != "running" or is_enough(is_up):
                 return state
 
 
-def fit_on_head(algorithm: WeightTraining, spec: RunSpec) -> None:
-    BackgroundRun(algorithm, spec)._run_out()
-
-
-def _driver(algorithm: WeightTraining, spec: RunSpec) -> tuple[Callable[..., Any], Callable[[], None]]:
+def _open_driver(algorithm: WeightTraining, spec: RunSpec) -> tuple[Callable[..., Any], Callable[[], None]]:
+    """Returns a function that calls the driver's methods by name, and one that ends the driver."""
     if not is_client():
         driver = Driver(algorithm, spec)
         return lambda method, *arguments: getattr(driver, method)(*arguments), lambda: None
@@ -131,7 +129,7 @@ def _driver(algorithm: WeightTraining, spec: RunSpec) -> tuple[Callable[..., Any
 
 
 class Driver:
-    """What a `BackgroundRun` calls, by method name, so that it works the same through Ray."""
+    """Runs training on a thread, in the user's process or on the head node of a `ray://` cluster."""
 
     def __init__(self, algorithm: WeightTraining, spec: RunSpec) -> None:
         self._algorithm, self._spec = algorithm, spec
@@ -154,12 +152,12 @@ class Driver:
     def stop(self, save: bool) -> None:
         (self._controls.finish if save else self._controls.stop).set()
 
-    def news(self, read: int, wait_s: float) -> tuple[str, str, bool, BaseException | None]:
+    def poll(self, read: int, wait_s: float) -> tuple[str, str, bool, BaseException | None]:
         """The output after the first `read` characters, the state, whether every component is up, and the error."""
         assert self._thread
         self._thread.join(wait_s)
         state = "running" if self._thread.is_alive() else self._state
-        if state == "running" and self._controls.began.is_set():  # only now, so that it comes before Ray's own
+        if state == "running" and self._controls.began.is_set():  # after Ray's exit handler, so as to run before it
             atexit.unregister(self._end)
             atexit.register(self._end)
         return self._output.getvalue()[read:], state, self._controls.began.is_set(), self._error
@@ -186,18 +184,15 @@ class Driver:
     def chat(self, messages: list[Message]) -> str:
         if not (self._thread and self._thread.is_alive() and (url := self._run.url_of("proxy"))):
             raise InputError("Only a run that is going has a sampler. Resume it, or get the model with `agl export`.")
-        body, headers = (
-            {"model": self._algorithm.config.model.name, "messages": messages},
-            access.bearer(access.token()),
-        )
+        body = {"model": self._algorithm.config.model.name, "messages": messages}
+        url, headers = f"{url}/v1/chat/completions", access.bearer(access.token())
         try:  # no time limit: the sampler may be waiting for the learner
-            response = httpx.post(
-                f"{url}/v1/chat/completions", json=body, headers=headers, timeout=None, trust_env=False
-            )
+            response = httpx.post(url, json=body, headers=headers, timeout=None, trust_env=False)
         except httpx.TransportError as error:
             raise RunError(f"The proxy did not answer ({error}). The run may have just ended.") from None
         if response.is_error:
-            raise (InputError if response.is_client_error else RunError)(response.json()["error"]["message"])
+            kind = InputError if response.is_client_error else RunError
+            raise kind(response.json()["error"]["message"])
         return response.json()["choices"][0]["message"]["content"] or ""
 
     def _train(self) -> None:

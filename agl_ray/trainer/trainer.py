@@ -22,7 +22,7 @@ from agl_ray.runner import LitAgentRunner, Runner
 from agl_ray.runner.pool import WorkerSpec, no_runner
 from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
-from agl_ray.trainer.background import BackgroundRun, fit_on_head
+from agl_ray.trainer.background import BackgroundRun
 from agl_ray.training.backends.ray.client import is_client
 from agl_ray.training.launch import launch
 from agl_ray.training.spec import RunSpec
@@ -30,6 +30,14 @@ from agl_ray.types import Dataset, ExecutionEvent, Hook, InputError, NamedResour
 from agl_ray.utils.concurrency import untraced
 
 _STRATEGIES: dict[str, type] = {"cs": ClientServerExecutionStrategy, "shm": SharedMemoryExecutionStrategy}
+_DEFAULTS: dict[type, type] = {
+    Tracer: AgentOpsTracer,
+    Adapter: TracerTraceToTriplet,
+    LightningStore: InMemoryLightningStore,
+    Runner: LitAgentRunner,
+    LLMProxy: LLMProxy,
+    ExecutionStrategy: ClientServerExecutionStrategy,
+}
 T = TypeVar("T")
 
 
@@ -69,31 +77,18 @@ class Trainer:
         self.max_rollouts = self.max_tasks = max_tasks if max_rollouts is None else max_rollouts
         self.initial_resources, self.port, self.daemon = initial_resources, port, daemon
         self.hooks = (hooks,) if isinstance(hooks, Hook) else tuple(hooks or ())
-        self.algorithm = None if algorithm is None else build("algorithm", algorithm, Algorithm)
+        self.algorithm = None if algorithm is None else _build("algorithm", algorithm, Algorithm)
         if dev and not isinstance(self.algorithm, FastAlgorithm | None):
             raise InputError(
                 f"dev: a dry run takes only a FastAlgorithm, and {type(self.algorithm).__name__} would really train. "
                 "Leave out the algorithm to try the agent, or dev to train."
             )
-        self.tracer = build("tracer", tracer, Tracer, AgentOpsTracer)
-        self.adapter = self.triplet_exporter = build(
-            "adapter", adapter or triplet_exporter, Adapter, TracerTraceToTriplet
-        )
-        self.store = build("store", store, LightningStore, InMemoryLightningStore)
-        self.runner = build(
-            "runner", runner, Runner, LitAgentRunner, tracer=self.tracer, max_rollouts=self.max_rollouts
-        )
-        self.llm_proxy = (
-            None if llm_proxy is None else build("llm_proxy", llm_proxy, LLMProxy, LLMProxy, store=self.store)
-        )
-        self.strategy = build(
-            "strategy",
-            strategy,
-            ExecutionStrategy,
-            ClientServerExecutionStrategy,
-            _STRATEGIES,
-            n_runners=n_runners,
-        )
+        self.tracer = _build("tracer", tracer, Tracer)
+        self.adapter = self.triplet_exporter = _build("adapter", adapter or triplet_exporter, Adapter)
+        self.store = _build("store", store, LightningStore)
+        self.runner = _build("runner", runner, Runner, tracer=self.tracer, max_rollouts=self.max_rollouts)
+        self.llm_proxy = None if llm_proxy is None else _build("llm_proxy", llm_proxy, LLMProxy, store=self.store)
+        self.strategy = _build("strategy", strategy, ExecutionStrategy, n_runners=n_runners)
         if port is not None and isinstance(self.strategy, ClientServerExecutionStrategy):
             self.strategy.chosen_port = port
         self.n_runners = self.n_workers = self.strategy.n_runners
@@ -110,12 +105,9 @@ class Trainer:
             self.dev(agent, train_dataset, val_dataset=val_dataset)
             return
         if self.algorithm is None and self.strategy.role != "runner":
-            given = {
-                "train_dataset": train_dataset,
-                "val_dataset": val_dataset,
-                "initial_resources": self.initial_resources,
-            }
-            if unused := [name for name, value in given.items() if value is not None]:
+            names = "train_dataset", "val_dataset", "initial_resources"
+            values = train_dataset, val_dataset, self.initial_resources
+            if unused := [name for name, value in zip(names, values, strict=True) if value is not None]:
                 raise InputError(
                     f"{unused[0]}: only an algorithm would use it, and this Trainer has none. Give it one, call dev "
                     "for a dry run, or leave the argument out to serve a store's rollouts."
@@ -141,7 +133,7 @@ class Trainer:
         self._run(algorithm, agent, train_dataset, val_dataset)
 
     def _check_components(self, n_runners: int | None, tracer_given: bool) -> None:
-        """A strategy or a runner that came with its own values does not take the Trainer's."""
+        """Refuses values of the Trainer that differ from those which its strategy or runner was built with."""
         if n_runners not in (None, self.n_runners):
             raise InputError(f"n_runners: it is {n_runners}, but the strategy has {self.n_runners}. Set it only there.")
         if not isinstance(self.runner, LitAgentRunner):
@@ -171,9 +163,8 @@ class Trainer:
         elif isinstance(algorithm, WeightTraining):
             self._train_weights(algorithm, self._run_spec(algorithm, worker, train, val))
         else:
-            self.strategy.execute(
-                functools.partial(self._begin, algorithm, train, val), worker or no_runner, self.store
-            )
+            begin = functools.partial(self._begin, algorithm, train, val)
+            self.strategy.execute(begin, worker or no_runner, self.store)
 
     def _begin(
         self, algorithm: Algorithm, train: Any, val: Any, store: LightningStore, event: ExecutionEvent
@@ -198,15 +189,13 @@ class Trainer:
             algorithm.set_initial_resources(self.initial_resources)
         if self.llm_proxy is not None:
             self.llm_proxy.set_store(store)
-            trains_on_ids = isinstance(self.adapter, LlmProxyTraceToTriplet) and not isinstance(
-                algorithm, FastAlgorithm
-            )
-            self.llm_proxy.wants_token_ids = trains_on_ids
+            trains = not isinstance(algorithm, FastAlgorithm)
+            self.llm_proxy.wants_token_ids = trains and isinstance(self.adapter, LlmProxyTraceToTriplet)
             algorithm.set_llm_proxy(self.llm_proxy)
 
     def _train_weights(self, algorithm: WeightTraining, spec: RunSpec) -> None:
         if is_client():
-            fit_on_head(algorithm, spec)
+            BackgroundRun(algorithm, spec)._wait_and_close()
             return
         run = launch(algorithm, spec)
         if not self._store_given:
@@ -228,37 +217,36 @@ class Trainer:
         overrides = overrides_of(self.adapter, getattr(worker.agent, "trained_agents", None) if worker else None)
         if self._runners_given:
             overrides["rollout.workers"] = self.n_runners
-        alone = strategy.role == "algorithm"
+        algorithm_only = strategy.role == "algorithm"
         return RunSpec(
             algorithm.config,
             train,
             val,
-            worker=None if alone else worker,
+            worker=None if algorithm_only else worker,
             overrides=overrides,
             store=self.store if self._store_given else None,
             store_host=strategy.server_host,
-            store_port=strategy.server_port if alone else strategy.chosen_port,
+            store_port=strategy.server_port if algorithm_only else strategy.chosen_port,
             llm_proxy=self.llm_proxy,
             resources=self.initial_resources or {},
         )
 
 
-def build(
-    name: str, spec: Any, kind: type[T], default: Any = None, aliases: Mapping[str, type] | None = None, **offers: Any
-) -> T:
-    """From an instance, a class, a factory, a dotted path, or `{"type": path, **arguments}`.
+def _build(name: str, spec: Any, kind: type[T], **offers: Any) -> T:
+    """Builds a component from an instance, a class, a factory, a dotted path, or `{"type": path, **arguments}`.
 
-    A class gets those of `offers` that it has arguments for. `default` stands in for a missing spec or type.
+    A class gets those of `offers` that it has arguments for.
     """
     if isinstance(spec, kind):
         return spec
+    aliases = _STRATEGIES if kind is ExecutionStrategy else {}
     arguments: dict[str, Any] = {}
     if isinstance(spec, Mapping):
         arguments = dict(spec)
         spec = arguments.pop("type", None) or (arguments.pop("name", None) if aliases else None)
     if isinstance(spec, str):
-        spec = (aliases or {}).get(spec) or _import(name, spec)
-    maker = default if spec is None else spec
+        spec = aliases.get(spec) or _import(name, spec)
+    maker = _DEFAULTS.get(kind) if spec is None else spec
     if isinstance(maker, type) and issubclass(maker, kind):
         accepted = inspect.signature(maker).parameters
         arguments = {key: value for key, value in offers.items() if key in accepted and value is not None} | arguments
@@ -273,7 +261,7 @@ def build(
 
 def _import(name: str, path: str) -> Any:
     module, _, attribute = path.rpartition(".")
-    if module.partition(".")[0] == "agentlightning":  # in a config file that the move did not reach
+    if module.partition(".")[0] == "agentlightning":  # a config file that still has the old package name
         module = module.replace("agentlightning", "agl_ray", 1)
     try:
         return getattr(importlib.import_module(module), attribute)

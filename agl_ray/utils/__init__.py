@@ -1,1 +1,1 @@
-"""Import paths that Agent Lightning programs use."""
+"""Helpers that several layers share: HTTP servers, access control, processes, threads, imports and logging."""

@@ -34,7 +34,7 @@ def token() -> str | None:
 
 
 def adopt(token: str | None) -> None:
-    """For an actor: a cluster that was joined does not have the driver's environment."""
+    """Sets the token in an actor, which does not inherit the driver's environment on an existing cluster."""
     os.environ[VARIABLE] = token or ""
 
 
@@ -43,7 +43,7 @@ def bearer(key: str | None) -> dict[str, str]:
 
 
 def link(url: str, token: str | None) -> str:
-    """To a dashboard. The page takes the token out of its address."""
+    """A link to a dashboard. The page removes the token from its address."""
     return f"{url}/?token={token}" if token else url
 
 
@@ -59,7 +59,7 @@ def keyed_url(url: str, rollout_id: str, attempt_id: str) -> str:
 
 
 def shown_keys(headers: Mapping[str, str]) -> list[str]:
-    """From OpenAI's header and Anthropic's."""
+    """The keys that a request sends, in OpenAI's header or in Anthropic's."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
     return list(filter(None, [key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key")]))
 
@@ -90,11 +90,11 @@ def refuse_web_pages(headers: Mapping[str, str], token: str | None, origins: Seq
     if (origin := headers.get("origin")) is not None and not {origin, "*"} & set(origins):
         raise Refusal(403, "Origin: this server does not answer that web page.")
     # A page whose own name has been pointed at this machine sends no Origin with a GET.
-    if token is None and not _is_no_web_name(headers.get("host", "localhost")):
+    if token is None and not _is_local_or_ip(headers.get("host", "localhost")):
         raise Refusal(403, f"Host: without a token, this server answers only to localhost or an address. {MAKE_ONE}")
 
 
-def _is_no_web_name(host: str) -> bool:
+def _is_local_or_ip(host: str) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or ""
         return name in _LOCAL_NAMES or bool(ipaddress.ip_address(name))
@@ -117,7 +117,7 @@ def leave_run_token(url: str, token_file: Path) -> None:
 
 
 def find_run_token(url: str) -> str | None:
-    """That of this user's run whose store is at `url`."""
+    """The token of this user's run whose store is at `url`."""
     parts = urlsplit(url)
     with suppress(OSError):
         if parts.hostname in (LOOPBACK, "localhost") and _is_private():
@@ -131,7 +131,7 @@ def _folder() -> Path:
 
 
 def _is_private() -> bool:
-    """Another user could have made the folder first."""
+    """Whether only this user can use the folder. Another user could have made it first."""
     with suppress(OSError):
         found = _folder().lstat()
         return found.st_uid == os.getuid() and found.st_mode == stat.S_IFDIR | 0o700

@@ -44,14 +44,14 @@ async def _cancel_others() -> None:
 
 
 @functools.cache
-def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+def _background_loop(pid: int) -> asyncio.AbstractEventLoop:  # by pid, since a fork does not inherit the thread
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="agl-background", daemon=True).start()
     return loop
 
 
 def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop_of(os.getpid()))
+    return asyncio.run_coroutine_threadsafe(coroutine, _background_loop(os.getpid()))
 
 
 def settle(future: asyncio.Future[Any] | Future[Any], result: Any) -> None:
@@ -65,7 +65,7 @@ def settle(future: asyncio.Future[Any] | Future[Any], result: Any) -> None:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """For a server or an algorithm that shares a process with agents."""
+    """Keeps a server or an algorithm out of the traces of the agents that share its process."""
     token = TRACE.set(None)
     try:
         yield

@@ -17,10 +17,10 @@ from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
 from agl_ray.utils.concurrency import untraced
 
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 if TYPE_CHECKING:
     from starlette.requests import Request
 
+_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _READ_PAST_LIMIT = 8  # a client that is cut off while it writes sees a reset, not the refusal
 
 
@@ -32,18 +32,18 @@ def _close_listeners() -> None:
 os.register_at_fork(after_in_child=_close_listeners)  # or a forked runner would keep the port taken
 
 
-def listen(host: str, port: int, whose: str) -> socket.socket:
-    """Port 0 takes any free one. Beyond loopback it needs a token."""
+def listen(host: str, port: int, name: str) -> socket.socket:
+    """Opens a listening socket. Port 0 takes any free port. An address other than loopback needs a token."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host or None, 0, family, flags=socket.AI_PASSIVE)[0][4][0]
         if not (access.token() or ipaddress.ip_address(address).is_loopback):
-            raise InputError(f"On {host}, other machines could use the {whose}, so it needs a token. {access.MAKE_ONE}")
+            raise InputError(f"On {host}, other machines could use the {name}, so it needs a token. {access.MAKE_ONE}")
         listener = socket.create_server((host, port), family=family, backlog=4096)
     except (OSError, OverflowError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise InputError(f"Port {port} is in use, so the {whose} cannot have it. Choose another port.") from None
-        raise InputError(f"The {whose} cannot listen on {host}, port {port}: {error}.") from None
+            raise InputError(f"Port {port} is in use, so the {name} cannot have it. Choose another port.") from None
+        raise InputError(f"The {name} cannot listen on {host}, port {port}: {error}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _listeners.add(listener)
     return listener
@@ -56,12 +56,12 @@ def url_of(host: str, port: int) -> str:
 
 
 class HttpServer:
-    """Accepts connections as soon as it is made."""
+    """Serves an ASGI app from a thread. It accepts connections as soon as it is made."""
 
-    def __init__(self, app: Any, host: str, port: int, whose: str) -> None:
+    def __init__(self, app: Any, host: str, port: int, name: str) -> None:
         import uvicorn
 
-        self._listener = listen(host, port, whose)
+        self._listener = listen(host, port, name)
         self.port = self._listener.getsockname()[1]
         self.url = url_of(host, self.port)
         with suppress(ValueError, OSError):  # each call in flight is an open file, and the usual limit is 1,024
@@ -74,9 +74,9 @@ class HttpServer:
             timeout_keep_alive=600,  # longer than any client's, so that none is closed just as it is reused
             timeout_graceful_shutdown=2,
         )
-        config.load()  # its imports, here and now: a fork must not catch them half done
+        config.load()  # does its imports on this thread, so that a fork cannot catch them half done
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._run, name=f"agl-{whose}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"agl-{name}", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -85,7 +85,7 @@ class HttpServer:
         self._listener.close()
 
     def run_until_stopped(self, greeting: str) -> None:
-        """For a command: it returns after Ctrl-C or SIGTERM."""
+        """Prints `greeting`, and serves until Ctrl-C or SIGTERM."""
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             print(greeting, flush=True)
@@ -116,7 +116,7 @@ async def read_body(request: "Request", max_bytes: int) -> bytes:
 
 
 async def wait_for_disconnect(request: "Request") -> None:
-    """Call it once the body has been read."""
+    """Returns when the client hangs up. Read the body first."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
 

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of the way of large imports."""
+"""Imports what a config names, and keeps Python's garbage collector out of the way of large imports."""
 
 import difflib
 import gc
@@ -15,7 +15,7 @@ from agl_ray.types import InputError
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """torch and transformers make 400,000 lasting objects, which it would search again and again."""
+    """Importing torch and transformers makes 400,000 lasting objects, which the collector would scan repeatedly."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -49,8 +49,8 @@ def import_named(key: str, name: str, folders: Sequence[Path] = ()) -> Any:
         raise InputError(f"{key}: importing {module_name} failed. Mend this:\n{_own_traceback(error)}") from None
     if not hasattr(module, attribute):
         guesses = difflib.get_close_matches(attribute, dir(module), n=1)
-        cure = f"Did you mean {guesses[0]}?" if guesses else "Check the name after the colon."
-        raise InputError(f"{key}: {module_name} ({getattr(module, '__file__', None)}) has no {attribute}. {cure}")
+        hint = f"Did you mean {guesses[0]}?" if guesses else "Check the name after the colon."
+        raise InputError(f"{key}: {module_name} ({getattr(module, '__file__', None)}) has no {attribute}. {hint}")
     return getattr(module, attribute)
 
 

@@ -102,7 +102,7 @@ def _file_handler(path: str, formatter: logging.Formatter | None) -> logging.Fil
 
 
 def printable(text: str) -> str:
-    """Errors may quote a model or a task. Their control characters must not drive the terminal."""
+    """Escapes control characters, since an error may quote a model or a task, which must not drive the terminal."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -1,4 +1,4 @@
-"""Ends trees of processes. It is also a program, so that it can do so after the process that wanted it is killed.
+"""Ends trees of processes. It is also a program, so that it can clean up after its caller has been killed.
 
 `subreaper COMMAND...` runs a command, and ends all that it started once it exits or our standard input closes.
 `reaper PID MARK` waits for a worker to go, and ends all that the worker's agents started. For Linux.
@@ -19,15 +19,15 @@ from typing import BinaryIO
 import psutil
 
 SUBREAPER = (sys.executable, "-P", __file__, "subreaper")
-NOT_STARTED = 127  # as a shell has it
+NOT_STARTED = 127  # a shell's exit code for a command that it cannot find
 MAX_OUTPUT_BYTES = 2**20
 _PR_SET_CHILD_SUBREAPER = 36
-_LAST_OUTPUT_S = 10  # a process that is none of ours may have been handed the pipe
+_LAST_OUTPUT_S = 10  # how long to wait for the end of the output: an unrelated process may hold the pipe open
 _POLL_S = 0.1
 
 
 def with_descendants(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Each comes after its own descendants."""
+    """The processes and all their descendants, with each process after its own descendants."""
     found = []
     for process in processes:
         with suppress(psutil.Error):
@@ -93,16 +93,16 @@ def _subreaper(command: list[str]) -> int:
         print(f"{command[0]} cannot be started: {error.strerror}.", file=sys.stderr)
         return NOT_STARTED
 
-    def end_when_unwanted() -> None:
+    def kill_when_stdin_closes() -> None:
         os.read(0, 1)
         process.kill()
 
     streams = (process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)
-    readers = [threading.Thread(target=_pass_on_the_end, args=pair, daemon=True) for pair in streams]
+    readers = [threading.Thread(target=_copy_tail, args=pair, daemon=True) for pair in streams]
     for reader in readers:
         reader.start()
     signal.signal(signal.SIGTERM, lambda *_: process.kill())
-    threading.Thread(target=end_when_unwanted, daemon=True).start()
+    threading.Thread(target=kill_when_stdin_closes, daemon=True).start()
     code = process.wait()
     while children := psutil.Process().children(recursive=True):
         kill_all(children)
@@ -112,12 +112,13 @@ def _subreaper(command: list[str]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _pass_on_the_end(source: BinaryIO, target: BinaryIO) -> None:
+def _copy_tail(source: BinaryIO, target: BinaryIO) -> None:
     """Only the end is kept, so a command that prints for ever fills neither disk nor memory."""
     kept, left_out = bytearray(), 0
     while chunk := os.read(source.fileno(), 2**16):
         kept += chunk
-        left_out += (surplus := max(0, len(kept) - MAX_OUTPUT_BYTES))
+        surplus = max(0, len(kept) - MAX_OUTPUT_BYTES)
+        left_out += surplus
         del kept[:surplus]
     if left_out:
         target.write(b"[%d bytes left out]\n" % left_out)

@@ -65,7 +65,7 @@ class Relay:
             while not (work.done() or hung_up.done()):
                 done, _ = await asyncio.wait([work, hung_up], timeout=episode.idle_s / 4, return_when="FIRST_COMPLETED")
                 if not done:  # an episode that waits for a reply is not idle
-                    with suppress(ChatError):  # the proxy tells the agent, if the store stays away
+                    with suppress(ChatError):  # if the store stays down, the proxy tells the agent
                         await self._touch(run, digests)
             if work.done():
                 work.result()
@@ -109,7 +109,7 @@ class Relay:
             await send({"type": "http.response.body"})
 
     async def _note_no_reply(self, run: ServedRun, episode: OpenEpisode) -> None:
-        """So that the episode is not blamed if it now fails."""
+        """Records that a call got no reply, so that the episode is not blamed if it now fails."""
         ids = episode.rollout_id, episode.attempt_id
         notice = {"proxy_error": "A call got no reply. The proxy was restarting, or had too many calls."}
         await run.store.add_notices(*ids, await run.store.get_next_span_sequence_id(*ids), notice)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import inspect
 import json
 import logging
 import secrets
@@ -88,41 +89,25 @@ class _NotNow(Refusal):
 
 
 class SwarmRoutes:
-    """The handlers of the routes, under the names that AgentJet gives them."""
+    """Each public async method is the route of that name, as in AgentJet. Its `body` says what the route takes."""
 
     def __init__(self, scheduler: RunScheduler) -> None:
         self.last_request = time.monotonic()
         self._scheduler, self._token = scheduler, access.token()
-        self._claims = asyncio.Lock()  # only the first in line asks the store
+        self._claims = asyncio.Lock()  # so that only one waiting client at a time polls the store
 
     def app(self) -> Starlette:
-        routes: dict[Callable[[Any, Request], Awaitable[Json]], type[_Empty]] = {
-            self.sync_train_config: _Sync,
-            self.start_engine: _Start,
-            self.stop_engine: _Empty,
-            self.get_engine_status: _Empty,
-            self.get_rollout_stat: _Empty,
-            self.claim_episode: _Claim,
-            self.end_episode: _End,
-            self.fail_episode: _Fail,
-            self.abort_episode: _Abort,
-            self.can_continue_episode: _OfEpisode,
-        }
+        methods = inspect.getmembers(self, inspect.iscoroutinefunction)
+        routes = [self._route(method) for name, method in methods if not name.startswith("_")]
         relay = Relay(self._scheduler)
         health = Route("/health", lambda _: JSONResponse({"status": "ok"}))
-        lost = {"detail": "There is no such route. A model's base URL ends in /v1.", "code": None}
-        unknown = Route("/{path:path}", lambda _: JSONResponse(lost, 404), methods=["GET", "POST"])
-        return Starlette(
-            routes=[
-                Route("/v1/{path:path}", relay),
-                health,
-                *(self._route(*route) for route in routes.items()),
-                unknown,
-            ],
-            lifespan=relay.lifespan,
-        )
+        not_found = {"detail": "There is no such route. A model's base URL ends in /v1.", "code": None}
+        unknown = Route("/{path:path}", lambda _: JSONResponse(not_found, 404), methods=["GET", "POST"])
+        return Starlette(routes=[Route("/v1/{path:path}", relay), health, *routes, unknown], lifespan=relay.lifespan)
 
-    def _route(self, handler: Callable[[Any, Request], Awaitable[Json]], kind: type[_Empty]) -> Route:
+    def _route(self, handler: Callable[[Any, Request], Awaitable[Json]]) -> Route:
+        kind: type[_Empty] = handler.__annotations__["body"]
+
         async def endpoint(request: Request) -> Response:
             try:
                 access.check(request.headers, self._token)
@@ -141,10 +126,10 @@ class SwarmRoutes:
             error = Refusal(404 if isinstance(error, UnknownIdError) else 400, detail)
         elif not isinstance(error, Refusal):
             # The store is restarting, or the run ended under the request.
-            passing = isinstance(error, ConnectionError) or not self._scheduler.served_run
-            if not passing:
+            is_temporary = isinstance(error, ConnectionError) or not self._scheduler.served_run
+            if not is_temporary:
                 logger.error("The swarm server could not answer a request.", exc_info=error)
-            error = Refusal(503 if passing else 500, f"The server failed: {error!r}")
+            error = Refusal(503 if is_temporary else 500, f"The server failed: {error!r}")
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
         return JSONResponse({"detail": str(error), "code": getattr(error, "code", None)}, error.status, headers)
 
@@ -183,11 +168,8 @@ class SwarmRoutes:
                 state = "WEIGHT_SYNCING"
             elif state == "BOOTING":
                 state = "ROLLING_POST" if run.rule.why_ready(pool) else "ROLLING"
-        return {
-            "engine_status": f"ENGINE.{state}",
-            "ending": None if run_request else self._scheduler.ending,
-            **details,
-        }
+        ending = None if run_request else self._scheduler.ending
+        return {"engine_status": f"ENGINE.{state}", "ending": ending, **details}
 
     async def get_rollout_stat(self, body: _Empty, request: Request) -> Json:
         if not (run := self._scheduler.served_run):
@@ -204,9 +186,8 @@ class SwarmRoutes:
 
     async def claim_episode(self, body: _Claim, request: Request) -> Json:
         scheduler = self._scheduler
-        if (body.job or scheduler.synced or scheduler.settings.names_model) and not (
-            scheduler.run_request or scheduler.ending
-        ):
+        can_start = body.job or scheduler.synced or scheduler.settings.names_model
+        if can_start and not (scheduler.run_request or scheduler.ending):
             scheduler.start(body.job)
         key = f"agl-{secrets.token_urlsafe(24)}"
         deadline = time.monotonic() + LONGEST_WAIT_S
@@ -217,12 +198,8 @@ class SwarmRoutes:
                 claim = body.client_uuid, body.request_id, key_digest(key), mode, body.discard_episode_timeout
                 closing = scheduler.run_request is None or scheduler.run_request.state.closing.is_set()
                 if not closing and (name := await run.claim(*claim)):
-                    return {
-                        "episode_uuid": name,
-                        "base_url": f"{request.base_url}v1",
-                        "api_key": key,
-                        "job": scheduler.job,
-                    }
+                    url = f"{request.base_url}v1"
+                    return {"episode_uuid": name, "base_url": url, "api_key": key, "job": scheduler.job}
                 if time.monotonic() > deadline:
                     break
                 await asyncio.sleep(_POLL_S)
@@ -235,8 +212,7 @@ class SwarmRoutes:
             for name, value in ({"success": output.is_success} | output.log_metrics).items()
             if isinstance(value, int | float) and abs(value) <= MAX_REWARD
         }
-        kept = output.model_dump(exclude={"reward"})
-        calls = await self._end(body, output.reward, kept, metrics)
+        calls = await self._end(body, output.reward, output.model_dump(exclude={"reward"}), metrics)
         notices = {
             "An episode made no call with its key, so it is neither trained on nor scored.": not calls,
             "An episode ended without a reward, so it counts as failed.": output.reward is None,
@@ -245,28 +221,21 @@ class SwarmRoutes:
         return {"calls": calls, "notices": [notice for notice, holds in notices.items() if holds]}
 
     async def fail_episode(self, body: _Fail, request: Request) -> Json:
-        calls = await self._end(body, None, {}, {}, body.error, body.fault)
+        calls = await self._end(body, reward=None, details={}, metrics={})
         view = await self._served_run().store.get_rollout_view(body.episode_uuid)
         return {"calls": calls, "counted": view.ending != "lost"}
 
-    async def _end(
-        self,
-        body: _End | _Fail,
-        reward: float | None,
-        kept: Json,
-        metrics: dict[str, float],
-        error: str | None = None,
-        fault: Fault | None = None,
-    ) -> int:
-        """Returns the number of its calls."""
+    async def _end(self, body: _End | _Fail, reward: float | None, details: Json, metrics: dict[str, float]) -> int:
+        """Ends the episode in the store. Returns how many model calls it made."""
         store, ids = self._served_run().store, (body.episode_uuid, body.client_uuid)
-        for name, value in (("task", body.task), ("workflow_output", kept)):
+        for name, value in (("task", body.task), ("workflow_output", details)):
             try:
                 encode_task(value)
             except ValueError as problem:
                 raise ValueError(f"{name}: {problem}.") from None
         task = body.task, _task_id(body.task)
-        calls = await store.end_episode(*ids, body.request_id, *task, reward, kept, metrics, error, fault)
+        error, fault = (body.error, body.fault) if isinstance(body, _Fail) else (None, None)
+        calls = await store.end_episode(*ids, body.request_id, *task, reward, details, metrics, error, fault)
         if calls is None:
             raise Refusal(410, f"The episode {body.episode_uuid} {await store.why_episode_is_over(*ids)}.")
         return calls

@@ -22,7 +22,7 @@ from agl_ray.swarm.job import AgentJetJob, JobValues
 from agl_ray.training.sources.swarm import ServedRun, SwarmState
 from agl_ray.types import InputError, RunError
 
-_KEYS = {
+_CONFIG_KEYS = {  # by the name of the job's value
     "model": "model.name",
     "algorithm": "algorithm.name",
     "num_repeat": "algorithm.group_size",
@@ -37,25 +37,22 @@ _KEYS = {
     "gpu_memory_utilization": "sampler.gpu_memory",
     "swarm_mode_sample_collection_method": "swarm.batch_until",
 }
-_JOB_DEFAULTS = {"train.batch_size": 32, "model.lora_alpha": 16.0}  # as an AgentJetJob's attributes read
+_JOB_DEFAULTS = {"train.batch_size": 32, "model.lora_alpha": 16.0}  # the same as an AgentJetJob's
 
 
 class Settings:
-    """What the server's operator wrote. It makes the config of each run."""
+    """The config that the server was started with. A client's job overrides it, to make the config of a run."""
 
     def __init__(self, file: Path | None, overrides: Sequence[str]) -> None:
-        """Checks all but the model, which a job may bring."""
+        """Checks everything but the model, which a job may name."""
         self.folders = search_folders(file or {})
-        self._tree = {
-            key: value
-            for key, value in read_tree(file or {}, overrides, WeightTraining.schema()).items()
-            if value is not None
-        }
+        written = read_tree(file or {}, overrides, WeightTraining.schema())
+        self._tree = {key: value for key, value in written.items() if value is not None}
         self.names_model = _get(self._tree, "model.name") is not None
         self.written = self._checked(_with_defaults(self._tree, {"model.name": "any"}))
 
     def config(self, job: JobValues | None) -> Config:
-        """Quick: nothing is fitted to the machine or the model yet."""
+        """The job's config, before it is fitted to the machine and the model, which takes longer."""
         tree = _with_defaults(self._tree, {"train.steps": UNTIL_STOPPED})
         if job:
             tree = with_values(_with_defaults(tree, _JOB_DEFAULTS), _translate(job))
@@ -64,7 +61,7 @@ class Settings:
         return self._checked(tree)
 
     def fitted(self, job: JobValues | None, fresh: bool, gpus: int) -> Config:
-        """With the GPUs, the lengths and the folder that nobody chose."""
+        """The job's config, with GPU counts, a context length and a run folder filled in where they are unset."""
         config = self.config(job)
         unset: dict[str, Any] = {"run.dir": self._folder(config, job, fresh)}
         chosen: dict[str, Any] = {}
@@ -73,7 +70,7 @@ class Settings:
         if job:
             if (job.n_gpu or 0) > max(gpus, 1):
                 raise InputError(f"n_gpu: the job asks for {job.n_gpu}, and the server has {gpus}. Leave it out.")
-            counts = _counts(config, job.n_gpu or max(gpus, 1))
+            counts = _gpu_counts(config, job.n_gpu or max(gpus, 1))
             if job.n_gpu:
                 chosen |= counts
             elif all(_get(self._tree, key) is None for key in counts):
@@ -89,27 +86,22 @@ class Settings:
         return algorithm_of_tree(tree, self.folders).config
 
     def _folder(self, config: Config, job: JobValues | None, fresh: bool) -> str:
-        """The same job again resumes its newest run. Its names are a client's text, so they go into a digest."""
+        """A repeated job resumes its newest run. Its names come from a client, so the path has only their digest."""
         names = (job.project_name, job.experiment_name) if job else None
-        fixed = (
-            names,
-            config.model.model_dump(),
-            config.algorithm.name,
-            config.algorithm.group_size,
-            config.train.batch_size,
-        )
-        stem = f"runs/swarm-{hashlib.sha256(repr(fixed).encode()).hexdigest()[:8]}"
+        algorithm = config.algorithm
+        identity = names, config.model.model_dump(), algorithm.name, algorithm.group_size, config.train.batch_size
+        stem = f"runs/swarm-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
         free = next(number for number in itertools.count(1) if not lasting_folder(f"{stem}-{number}").exists())
         return f"{stem}-{free if fresh else max(free - 1, 1)}"
 
 
-def differences(job: JobValues, config: Config) -> list[str]:
-    """What a job asks for that the run does otherwise."""
+def _differences(job: JobValues, config: Config) -> list[str]:
+    """The settings in which the run differs from what the job asks for."""
     tree = config.model_dump()
     return [f"{key} is {_get(tree, key)}" for key, value in _translate(job).items() if value != _get(tree, key)]
 
 
-def _counts(config: Config, gpus: int) -> dict[str, int]:
+def _gpu_counts(config: Config, gpus: int) -> dict[str, int]:
     """Every GPU has a rank and a replica, unless the replicas need their own: then they get up to half."""
     sampler = config.sampler
     if sampler.tensor_parallel == 1 and sampler.weight_transfer != "nccl" and sampler.share_gpus is not False:
@@ -124,7 +116,7 @@ def _translate(job: JobValues) -> dict[str, Any]:
         given["swarm_mode_sample_collection_method"] = method.removeprefix("rollout_until_finish_enough_")
     if job.max_response_length:
         given.setdefault("max_response_length_in_one_turn", job.max_response_length)
-    return {key: given[name] for name, key in _KEYS.items() if name in given}
+    return {key: given[name] for name, key in _CONFIG_KEYS.items() if name in given}
 
 
 def _with_defaults(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +134,7 @@ class RunRequest:
 
     job: JobValues | None
     config: Config
-    fresh: bool  # not to resume an earlier run of the same job
+    fresh: bool  # start anew, even if there is an earlier run of the same job
     request_id: str | None
     state: SwarmState = field(default_factory=SwarmState)
 
@@ -165,7 +157,7 @@ class RunScheduler:
 
     @property
     def job(self) -> dict[str, Any] | None:
-        """The one in force. Clients keep it, so that any of them can start the same run on a restarted server."""
+        """The running job. Clients keep it, so that any of them can start the same run on a restarted server."""
         run_request = self.run_request
         return run_request.job.model_dump(exclude_none=True) if run_request and run_request.job else None
 
@@ -176,16 +168,14 @@ class RunScheduler:
         return ["A run has started already, so the job applies only to the next one."] if self.run_request else []
 
     def start(self, job: JobValues | None, force_restart: bool = False, request_id: str | None = None) -> list[str]:
-        """Returns what the client should be told."""
+        """Asks for a run, unless one is going. Returns what the client should be told."""
         job = job or self.synced
         with self._lock:
             running = self.run_request
             resent = running and request_id and running.request_id == request_id
             if running and (resent or not (force_restart or running.state.closing.is_set())):
-                otherwise = differences(job, running.config) if job else []
-                return (
-                    [f"A run has started already, so the job is ignored: {', '.join(otherwise)}."] if otherwise else []
-                )
+                different = ", ".join(_differences(job, running.config)) if job else ""
+                return [f"A run has started already, so the job is ignored: {different}."] if different else []
             run_request = RunRequest(job, self.settings.config(job), force_restart, request_id)
             self.stop()
             self.run_request, self.ending = run_request, None
@@ -197,12 +187,14 @@ class RunScheduler:
             run_request.state.closing.set()
 
     def run(self, train: Callable[[RunRequest], bool]) -> None:
-        """Until a run does its last step, for which `train` returns True. Only the operator's own run may raise."""
+        """Serves runs until `train` returns True, as it does after a last step. Only a run without a job may raise."""
         while True:
-            run_request, finished, ending = self._waiting.get(), False, "The run was stopped."
+            run_request = self._waiting.get()
+            ending = "The run was stopped."
             try:
-                if finished := not run_request.state.closing.is_set() and train(run_request):
+                if not run_request.state.closing.is_set() and train(run_request):
                     ending = "The run has done all its steps."
+                    return
             except Exception as error:
                 ending = f"The run failed: {error if isinstance(error, InputError | RunError) else repr(error)}"
                 if run_request.job is None:
@@ -211,6 +203,4 @@ class RunScheduler:
                 with self._lock:
                     if self.run_request is run_request:
                         self.run_request, self.ending = None, ending
-            if finished:
-                return
             print(f"{ending} Waiting for a job.", flush=True)
