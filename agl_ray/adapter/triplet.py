@@ -11,7 +11,7 @@ from typing import Any
 
 from agl_ray.adapter.base import TraceToTripletBase, as_spans, has_token_ids, unique_calls
 from agl_ray.traces.chat_spans import CLIENT_CALL, FROM_PROXY, PROXY_CALL
-from agl_ray.traces.tree import SpanTree, rewards_in_sequence, rewards_in_time
+from agl_ray.traces.tree import SpanTree, match_rewards
 from agl_ray.types import Span, Triplet
 from agl_ray.types.spans import filter_and_unflatten_attributes
 
@@ -59,7 +59,7 @@ class TracerTraceToTriplet(TraceToTripletBase):
             rewards = [self._sibling_reward(call, calls, spans, tree) for call in calls]
         else:
             unmatched = [s for s in spans if self._is_call(s) and not tree.matching_agent(s, self.agent_match)]
-            rewards = rewards_in_time(calls, spans, others=[call for call in unmatched if not tree.is_judge(call)])
+            rewards = match_rewards(calls, spans, [s for s in unmatched if not tree.is_judge(s)], by_time=True)
         return [
             _triplet(call, reward, tree.matching_agent(call, self.agent_match))
             for call, reward in zip(calls, rewards, strict=True)
@@ -81,7 +81,7 @@ class TracerTraceToTriplet(TraceToTripletBase):
     @staticmethod
     def _sibling_reward(call: Span, calls: list[Span], spans: list[Span], tree: SpanTree) -> float | None:
         own_calls, own_spans = ([s for s in each if tree.parent(s) is tree.parent(call)] for each in (calls, spans))
-        return rewards_in_time(own_calls, own_spans)[own_calls.index(call)]
+        return match_rewards(own_calls, own_spans, by_time=True)[own_calls.index(call)]
 
 
 class LlmProxyTraceToTriplet(TraceToTripletBase):
@@ -100,7 +100,7 @@ class LlmProxyTraceToTriplet(TraceToTripletBase):
                 reward=reward,
                 metadata={"response_id": call.attributes.get("gen_ai.response.id")},
             )
-            for call, reward in zip(calls, rewards_in_sequence(calls, spans), strict=True)
+            for call, reward in zip(calls, match_rewards(calls, spans), strict=True)
         ]
 
 

@@ -1,7 +1,7 @@
 """Agents for text environments, under the names that the launchers of Agent Lightning's recipes use."""
 
 from agl_ray.contrib.env_agent import EnvAgent
-from agl_ray.contrib.scienceworld import ScienceWorld
+from agl_ray.contrib.environments import ScienceWorld
 
 __all__ = ["EMPO2Agent", "EnvAgent", "EnvAgentLightningTrainer", "EnvAgentModeDaemon", "ScienceWorld", "reset_memory"]
 

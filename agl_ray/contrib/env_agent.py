@@ -11,9 +11,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from agl_ray.config.load import read_tree
 from agl_ray.contrib import environments
-from agl_ray.contrib.environments import EnvResponse, Pool
+from agl_ray.contrib.environments import EnvResponse, Pool, ScienceWorld
 from agl_ray.contrib.prompts import ASK_FOR_TIP, Captioner, History, HistoryEntry, as_reply, nearest_action, read_action
-from agl_ray.contrib.scienceworld import ScienceWorld
 from agl_ray.emitter import emit_reward, emit_tips, operation
 from agl_ray.litagent import LitAgent
 from agl_ray.traces.rewards import REWARD

@@ -8,7 +8,7 @@ from typing import Any
 from agl_ray.traces.chat_spans import is_call
 from agl_ray.traces.reward_placement import place_rewards
 from agl_ray.traces.rewards import ANNOTATION, find_reward_spans, is_reward_span
-from agl_ray.traces.tree import SpanTree, rewards_in_sequence
+from agl_ray.traces.tree import SpanTree, match_rewards
 from agl_ray.types import RolloutStatus, Span
 from agl_ray.types.calls import Origin
 from agl_ray.types.statuses import Ending
@@ -99,7 +99,7 @@ def outcome_of(
         attempts=len(attempts),
         replies=replies,
         rewards_emitted=len(find_reward_spans(trace.spans)),
-        summed_reward=sum(filter(None, rewards_in_sequence(trained_spans, trace.spans, other_spans))),
+        summed_reward=sum(filter(None, match_rewards(trained_spans, trace.spans, other_spans))),
         calls=len(trained),
         excluded_calls=len(trace.calls) - len(trained),
         external_calls=sum(map(is_call, trace.spans)),

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +15,6 @@ ANY_AGENT = "*"
 _NAME_KEYS = ("agent.name", "gen_ai.agent.name", "recipient_agent_type", "langchain.chain.type", "executor.id")
 OPERATION = "agentlightning.operation"
 OPERATION_NAME, OPERATION_INPUT, OPERATION_OUTPUT = f"{OPERATION}.name", f"{OPERATION}.input", f"{OPERATION}.output"
-_Clock = Callable[[Span], float]  # reads a span's time, or its sequence id
 
 
 class SpanTree:
@@ -60,24 +59,16 @@ class SpanTree:
         )
 
 
-def rewards_in_time(calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = ()) -> list[float | None]:
+def match_rewards(
+    calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = (), *, by_time: bool = False
+) -> list[float | None]:
     """The reward of each call. A reward goes to the latest of `calls` that ended before it.
 
     It replaces the call's earlier reward, unless another agent's call (one of `others`) came between them.
+    Without `by_time`, sequence ids give the order, which is right even if the clocks of proxy and agent differ.
     """
-    return _attach(calls, spans, others, lambda call: call.end_time or 0, lambda span: span.start_time or 0)
-
-
-def rewards_in_sequence(
-    calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span] = ()
-) -> list[float | None]:
-    """Like `rewards_in_time`, but by sequence id, which is right even if the clocks of proxy and agent differ."""
-    return _attach(calls, spans, others, attrgetter("sequence_id"), attrgetter("sequence_id"))
-
-
-def _attach(
-    calls: Sequence[Span], spans: Sequence[Span], others: Sequence[Span], end: _Clock, start: _Clock
-) -> list[float | None]:
+    start = _start if by_time else attrgetter("sequence_id")
+    end = _end if by_time else attrgetter("sequence_id")
     rewards: dict[int, float] = {}
     own, all_calls = sorted(calls, key=end), sorted([*calls, *others], key=end)
     for span in sorted(spans, key=start):
@@ -89,13 +80,20 @@ def _attach(
     return [rewards.get(id(call)) for call in calls]
 
 
+def _start(span: Span) -> float:
+    return span.start_time or 0
+
+
+def _end(span: Span) -> float:
+    return span.end_time or 0
+
+
 def _duration(span: Span) -> float:
-    return (span.end_time or 0) - (span.start_time or 0)
+    return _end(span) - _start(span)
 
 
 def _encloses(outer: Span, inner: Span) -> bool:
-    within = (outer.start_time or 0) <= (inner.start_time or 0) and (inner.end_time or 0) <= (outer.end_time or 0)
-    return within and _duration(outer) > _duration(inner)
+    return _start(outer) <= _start(inner) and _end(inner) <= _end(outer) and _duration(outer) > _duration(inner)
 
 
 def agent_name(attributes: Mapping[str, Any]) -> str | None:

@@ -105,9 +105,12 @@ class Trainer:
             self.dev(agent, train_dataset, val_dataset=val_dataset)
             return
         if self.algorithm is None and self.strategy.role != "runner":
-            names = "train_dataset", "val_dataset", "initial_resources"
-            values = train_dataset, val_dataset, self.initial_resources
-            if unused := [name for name, value in zip(names, values, strict=True) if value is not None]:
+            given = {
+                "train_dataset": train_dataset,
+                "val_dataset": val_dataset,
+                "initial_resources": self.initial_resources,
+            }
+            if unused := [name for name, value in given.items() if value is not None]:
                 raise InputError(
                     f"{unused[0]}: only an algorithm would use it, and this Trainer has none. Give it one, call dev "
                     "for a dry run, or leave the argument out to serve a store's rollouts."

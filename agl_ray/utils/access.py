@@ -19,11 +19,11 @@ LOOPBACK = "127.0.0.1"
 
 
 class Refusal(Exception):
-    """A request that is answered with `status` and this message."""
+    """A request that is answered with `status` and this message. `code` names the reason, for a program to read."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
 
 
 def token() -> str | None:

@@ -82,12 +82,6 @@ class _Fail(_OfEpisode):
     fault: Fault | None = None
 
 
-class _NotNow(Refusal):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(status, message)
-        self.code = code
-
-
 class SwarmRoutes:
     """Each public async method is the route of that name, as in AgentJet. Its `body` says what the route takes."""
 
@@ -131,17 +125,17 @@ class SwarmRoutes:
                 logger.error("The swarm server could not answer a request.", exc_info=error)
             error = Refusal(503 if is_temporary else 500, f"The server failed: {error!r}")
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-        return JSONResponse({"detail": str(error), "code": getattr(error, "code", None)}, error.status, headers)
+        return JSONResponse({"detail": str(error), "code": error.code}, error.status, headers)
 
     def _served_run(self) -> ServedRun:
         scheduler = self._scheduler
         if run := scheduler.served_run:
             return run
         if scheduler.run_request:
-            raise _NotNow(503, "booting", "The run is starting or stopping.")
+            raise Refusal(503, "The run is starting or stopping.", code="booting")
         if scheduler.ending:
-            raise _NotNow(409, "stopped", scheduler.ending)
-        raise _NotNow(503, "offline", "No run has started. Waiting for a client to start one with its job.")
+            raise Refusal(409, scheduler.ending, code="stopped")
+        raise Refusal(503, "No run has started. Waiting for a client to start one with its job.", code="offline")
 
     async def sync_train_config(self, body: _Sync, request: Request) -> Json:
         return {"notices": self._scheduler.sync(body.job)}
@@ -203,7 +197,7 @@ class SwarmRoutes:
                 if time.monotonic() > deadline:
                     break
                 await asyncio.sleep(_POLL_S)
-        raise _NotNow(429, "busy", "A step is being learned, or swarm.max_episodes are open. Ask again.")
+        raise Refusal(429, "A step is being learned, or swarm.max_episodes are open. Ask again.", code="busy")
 
     async def end_episode(self, body: _End, request: Request) -> Json:
         output = body.workflow_output
