@@ -15,42 +15,24 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from agl_ray.tracer.active import active_trace
-from agl_ray.traces.links import make_link_attributes
 from agl_ray.traces.rewards import (
     ANNOTATION,
     OBSERVATION,
     RESPONSE_ID,
     REWARD,
     TIPS,
-    find_final_reward,
-    find_reward_spans,
-    get_reward_value,
-    get_rewards_from_span,
-    is_reward_span,
+    find_final_reward as find_final_reward,
+    find_reward_spans as find_reward_spans,
+    get_reward_value as get_reward_value,
+    get_rewards_from_span as get_rewards_from_span,
+    is_reward_span as is_reward_span,
+    make_link_attributes,
     reward_attributes,
 )
 from agl_ray.traces.tree import OPERATION, OPERATION_INPUT, OPERATION_NAME, OPERATION_OUTPUT
 from agl_ray.types import Attributes, Span, SpanCoreFields
-from agl_ray.types.attributes import as_attributes
 from agl_ray.types.errors import RewardError
-
-__all__ = [
-    "emit_annotation",
-    "emit_exception",
-    "emit_message",
-    "emit_object",
-    "emit_reward",
-    "emit_tips",
-    "find_final_reward",
-    "find_reward_spans",
-    "get_message_value",
-    "get_object_value",
-    "get_reward_value",
-    "get_rewards_from_span",
-    "is_reward_span",
-    "operation",
-    "reward",
-]
+from agl_ray.types.spans import as_attributes
 
 MESSAGE, OBJECT, EXCEPTION = "agentlightning.message", "agentlightning.object", "agentlightning.exception"
 MESSAGE_BODY = f"{MESSAGE}.body"

@@ -25,7 +25,7 @@ from agl_ray.runs.findings.rollouts import most_typical
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.scores import interval, pass_at
 from agl_ray.store import InMemoryLightningStore, LightningStore
-from agl_ray.traces.failures import with_failure_rewards
+from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.traces.views import as_episode
 from agl_ray.training.algorithm import check_user_functions
 from agl_ray.training.launch import sample_only
@@ -36,7 +36,7 @@ from agl_ray.training.sources.tasks import add_demonstrations, check_demonstrati
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Group, Outcome, outcomes_of, reaches
 from agl_ray.utils.concurrency import run_coroutine
-from agl_ray.utils.text import last_line, printable
+from agl_ray.utils.logs import last_line, printable
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from agl_ray.types import InputError
 from agl_ray.types.calls import Message
 from agl_ray.types.errors import UnknownIdError
 from agl_ray.utils import access
-from agl_ray.utils.text import printable
+from agl_ray.utils.logs import printable
 
 _ENDINGS = {"failed": "by its own doing", "lost": "not by the model's doing"}
 

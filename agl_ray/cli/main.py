@@ -39,7 +39,7 @@ def _command(name: str, resumable: bool = False) -> Callable[[Callable[..., None
 @contextmanager
 def _exit_codes(resumable: bool) -> Iterator[None]:
     from agl_ray.types import InputError, RunError
-    from agl_ray.utils.text import printable
+    from agl_ray.utils.logs import printable
 
     try:
         yield
@@ -269,10 +269,9 @@ def runner(
     concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Rollouts in flight in each.")] = 32,
 ) -> None:
     """Run an agent on a store's queue, without Ray, until stopped."""
-    from agl_ray.litagent.imports import AgentName, resolve_agent
+    from agl_ray.litagent.source import AgentName, resolve_agent
     from agl_ray.runner import LitAgentRunner
-    from agl_ray.runner.handles import ForkedWorker
-    from agl_ray.runner.pool import WorkerPool, WorkerSpec
+    from agl_ray.runner.pool import ForkedWorker, WorkerPool, WorkerSpec
     from agl_ray.store import LightningStoreClient
     from agl_ray.tracer import AgentOpsTracer
     from agl_ray.utils.logs import setup_logging

@@ -16,7 +16,7 @@ from typing import Any
 from agl_ray.config.task_files.tables import read_csv, read_tsv
 from agl_ray.config.task_files.text_tasks import read_json, read_json_lines, read_lines
 from agl_ray.types import Dataset, InputError
-from agl_ray.types.tasks import encode_task
+from agl_ray.types.rollouts import encode_task
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from agl_ray.llm_proxy.chat import Caller, ChatError
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
 from agl_ray.llm_proxy.formats.fields import ExtraRoute, Json, data_event, named_event, unsupported
 from agl_ray.llm_proxy.hosted import HostedModels
-from agl_ray.tracer.origin import ORIGIN_HEADER, read_origin
+from agl_ray.tracer.active import ORIGIN_HEADER, read_origin
 from agl_ray.traces.chat_spans import RECORDED, SPAN_HEADER, span_identity
 from agl_ray.types.calls import CallTry
 from agl_ray.types.errors import UnknownIdError

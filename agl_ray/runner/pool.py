@@ -1,28 +1,40 @@
-"""What each worker runs, and the pool that keeps workers running."""
+"""What each worker runs, the pool that keeps workers running, and the processes and threads that they run in."""
 
 import asyncio
 import copy
+import functools
 import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from agl_ray.litagent.imports import resolve_agent
+from agl_ray.litagent.source import resolve_agent
 from agl_ray.runner.base import Runner, worker_name
 from agl_ray.runner.runner import LitAgentRunner
 from agl_ray.store import LightningStore
 from agl_ray.types import ExecutionEvent, Hook, RunError
 from agl_ray.utils.concurrency import in_background, run_coroutine
+from agl_ray.utils.processes import kill_tree, reap_after_this_process
 
 logger = logging.getLogger(__name__)
 # How a worker ends. Any other text is the error of one that would only fail again.
 DONE = "done"
 DIED = "died"
 REPLACE = "replace"  # like DIED, but its handle has already told the user
+
+SILENCE_S = 60.0  # as long as a lease: a process that holds the GIL for longer has lost its attempts anyway
 _POLL_S = 0.1
+_HEARTBEAT_S = 0.5
+_MAX_REPORT_BYTES = 16000  # less than a pipe holds, so that writing it never blocks
 
 RunnerBundle = Callable[[LightningStore, int, ExecutionEvent], Coroutine[Any, Any, None]]  # (store, worker id, stop)
 
@@ -47,6 +59,10 @@ class WorkerSpec:
         agent = resolve_agent(self.agent)
         with self.runner.run_context(agent=agent, store=store, hooks=self.hooks, worker_id=worker_id):
             await self.runner.iter(event=stop)
+
+
+async def no_runner(store: LightningStore, worker_id: int, event: ExecutionEvent) -> None:
+    """The bundle of a program without an agent."""
 
 
 class WorkerHandle(Protocol):
@@ -145,5 +161,122 @@ class WorkerPool:
             await self._store.release_worker(name)
 
 
-async def no_runner(store: LightningStore, worker_id: int, event: ExecutionEvent) -> None:
-    """The bundle of a program without an agent."""
+class _Flag:
+    """A flag that processes share. An Event would not do: a killed process could leave its lock held."""
+
+    def __init__(self) -> None:
+        self.shared = multiprocessing.RawValue("b", 0)
+
+    def is_set(self) -> bool:
+        return bool(self.shared.value)
+
+
+class ForkedWorker:
+    """A forked process, so the agent is neither pickled nor imported again. Its id is random if none is given."""
+
+    _context: Any = multiprocessing.get_context("fork")
+
+    def __init__(self, work: RunnerBundle, store: LightningStore, worker_id: int | None) -> None:
+        self._stop, self._heartbeat = _Flag(), _Flag()
+        self._reports, writer = self._context.Pipe(duplex=False)
+        self._ending: str | None = None
+        self._silent_s, self._checked_at = 0.0, time.monotonic()
+        self.worker_id = secrets.randbelow(10**9) if worker_id is None else worker_id
+        arguments = functools.partial(work, store, self.worker_id, self._stop), self._heartbeat, writer, os.getpid()
+        self._process = self._context.Process(target=self._main, args=arguments, name="agl-runner")
+        self._process.start()
+        writer.close()
+
+    @classmethod
+    def _main(cls, work: Callable[[], Coroutine[Any, Any, None]], heartbeat: _Flag, reports: Any, parent: int) -> None:
+        signal.signal(signal.SIGINT, lambda *_: None)  # the parent decides when it stops
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)  # the inherited one belongs to the parent's event loop
+        threading.Thread(target=_send_heartbeats, args=(heartbeat, parent), daemon=True).start()
+        try:
+            reap_after_this_process()
+            asyncio.run(work())
+            report = DONE
+        except Exception:
+            report = traceback.format_exc()
+        reports.send_bytes(report.encode(errors="replace")[-_MAX_REPORT_BYTES:])
+
+    def ending(self) -> str | None:
+        alive = self._process.is_alive() and not self._has_hung()
+        if self._ending is None and self._reports.poll():
+            with suppress(EOFError):
+                self._ending = self._reports.recv_bytes().decode(errors="replace")
+        return self._ending or (None if alive else DIED)
+
+    def _has_hung(self) -> bool:
+        now = time.monotonic()
+        watched_s = min(now - self._checked_at, 1.0)  # a longer gap means that both were suspended, as by Ctrl-Z
+        self._silent_s = 0 if self._heartbeat.is_set() else self._silent_s + watched_s
+        self._heartbeat.shared.value, self._checked_at = 0, now
+        return self._silent_s > SILENCE_S
+
+    def ask_to_stop(self) -> None:
+        self._stop.shared.value = 1
+
+    def end(self) -> None:
+        if self._ending:
+            self._process.join(1)  # it may be flushing its output
+        if self._process.is_alive():
+            kill_tree(self._process.pid)
+        self._process.join()
+        self._reports.close()
+
+
+class SpawnedWorker(ForkedWorker):
+    """A fresh process, for a parent that samples too: torch does not work in a fork of a process that has used it."""
+
+    _context = multiprocessing.get_context("spawn")
+
+    @classmethod
+    def _main(cls, *arguments: Any) -> None:
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115 (for a breakpoint in the agent)
+        os.dup2(2, 1)  # standard output is for the report
+        sys.stdout = sys.stderr
+        logging.getLogger("agl_ray.runner").setLevel(logging.ERROR)  # the report has each failure, once
+        super()._main(*arguments)
+
+
+def _send_heartbeats(heartbeat: _Flag, parent: int) -> None:
+    while os.getppid() == parent:
+        heartbeat.shared.value = 1
+        time.sleep(_HEARTBEAT_S)
+    kill_tree(os.getpid())  # the parent has died
+
+
+class ThreadWorker:
+    """A thread of this process, with an event loop of its own."""
+
+    def __init__(self, work: RunnerBundle, store: LightningStore, worker_id: int) -> None:
+        self.worker_id = worker_id
+        self._stop = threading.Event()
+        self._ending: str | None = None
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(work(store, worker_id, self._stop))
+        self._thread = threading.Thread(target=self._run, name="agl-runner", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            with suppress(asyncio.CancelledError):
+                self._loop.run_until_complete(self._task)
+            self._ending = DONE
+        except BaseException:
+            self._ending = traceback.format_exc()
+        finally:
+            self._loop.close()
+
+    def ending(self) -> str | None:
+        return self._ending
+
+    def ask_to_stop(self) -> None:
+        self._stop.set()
+
+    def end(self) -> None:
+        with suppress(RuntimeError):  # its loop has closed
+            self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join(5)

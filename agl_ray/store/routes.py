@@ -24,9 +24,8 @@ from agl_ray.dashboard import RunView, dashboard_routes
 from agl_ray.store import wire
 from agl_ray.store.base import OPERATIONS, LightningStore
 from agl_ray.types import Attributes, Event, Link, OtelResource, Span, SpanContext, TraceStatus
-from agl_ray.types.attributes import sanitize_attributes
 from agl_ray.types.errors import UnknownIdError
-from agl_ray.types.spans import ATTEMPT_ID, ROLLOUT_ID, SEQUENCE_ID
+from agl_ray.types.spans import ATTEMPT_ID, ROLLOUT_ID, SEQUENCE_ID, sanitize_attributes
 from agl_ray.types.training import Metrics
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal

@@ -1,9 +1,10 @@
 """The Trainer: it builds the components that a program names, and runs them."""
 
 import functools
+import importlib
 import inspect
-from collections.abc import Coroutine, Sequence
-from typing import Any
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
 
 from agl_ray.adapter import Adapter, LlmProxyTraceToTriplet, TracerTraceToTriplet
 from agl_ray.algorithm.base import Algorithm, FastAlgorithm
@@ -15,14 +16,13 @@ from agl_ray.execution import (
     SharedMemoryExecutionStrategy,
     no_algorithm,
 )
-from agl_ray.litagent.imports import AgentName, resolve_in_driver, stop_importing_script
+from agl_ray.litagent.source import AgentName, resolve_in_driver, stop_importing_script
 from agl_ray.llm_proxy import LLMProxy
 from agl_ray.runner import LitAgentRunner, Runner
 from agl_ray.runner.pool import WorkerSpec, no_runner
 from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
-from agl_ray.trainer.background import BackgroundRun, fit_on_head
-from agl_ray.trainer.components import build
+from agl_ray.trainer.background import BackgroundRun
 from agl_ray.training.backends.ray.client import is_client
 from agl_ray.training.launch import launch
 from agl_ray.training.spec import RunSpec
@@ -30,6 +30,15 @@ from agl_ray.types import Dataset, ExecutionEvent, Hook, InputError, NamedResour
 from agl_ray.utils.concurrency import untraced
 
 _STRATEGIES: dict[str, type] = {"cs": ClientServerExecutionStrategy, "shm": SharedMemoryExecutionStrategy}
+_DEFAULTS: dict[type, type] = {
+    Tracer: AgentOpsTracer,
+    Adapter: TracerTraceToTriplet,
+    LightningStore: InMemoryLightningStore,
+    Runner: LitAgentRunner,
+    LLMProxy: LLMProxy,
+    ExecutionStrategy: ClientServerExecutionStrategy,
+}
+T = TypeVar("T")
 
 
 class Trainer:
@@ -68,31 +77,18 @@ class Trainer:
         self.max_rollouts = self.max_tasks = max_tasks if max_rollouts is None else max_rollouts
         self.initial_resources, self.port, self.daemon = initial_resources, port, daemon
         self.hooks = (hooks,) if isinstance(hooks, Hook) else tuple(hooks or ())
-        self.algorithm = None if algorithm is None else build("algorithm", algorithm, Algorithm)
+        self.algorithm = None if algorithm is None else _build("algorithm", algorithm, Algorithm)
         if dev and not isinstance(self.algorithm, FastAlgorithm | None):
             raise InputError(
                 f"dev: a dry run takes only a FastAlgorithm, and {type(self.algorithm).__name__} would really train. "
                 "Leave out the algorithm to try the agent, or dev to train."
             )
-        self.tracer = build("tracer", tracer, Tracer, AgentOpsTracer)
-        self.adapter = self.triplet_exporter = build(
-            "adapter", adapter or triplet_exporter, Adapter, TracerTraceToTriplet
-        )
-        self.store = build("store", store, LightningStore, InMemoryLightningStore)
-        self.runner = build(
-            "runner", runner, Runner, LitAgentRunner, tracer=self.tracer, max_rollouts=self.max_rollouts
-        )
-        self.llm_proxy = (
-            None if llm_proxy is None else build("llm_proxy", llm_proxy, LLMProxy, LLMProxy, store=self.store)
-        )
-        self.strategy = build(
-            "strategy",
-            strategy,
-            ExecutionStrategy,
-            ClientServerExecutionStrategy,
-            _STRATEGIES,
-            n_runners=n_runners,
-        )
+        self.tracer = _build("tracer", tracer, Tracer)
+        self.adapter = self.triplet_exporter = _build("adapter", adapter or triplet_exporter, Adapter)
+        self.store = _build("store", store, LightningStore)
+        self.runner = _build("runner", runner, Runner, tracer=self.tracer, max_rollouts=self.max_rollouts)
+        self.llm_proxy = None if llm_proxy is None else _build("llm_proxy", llm_proxy, LLMProxy, store=self.store)
+        self.strategy = _build("strategy", strategy, ExecutionStrategy, n_runners=n_runners)
         if port is not None and isinstance(self.strategy, ClientServerExecutionStrategy):
             self.strategy.chosen_port = port
         self.n_runners = self.n_workers = self.strategy.n_runners
@@ -140,7 +136,7 @@ class Trainer:
         self._run(algorithm, agent, train_dataset, val_dataset)
 
     def _check_components(self, n_runners: int | None, tracer_given: bool) -> None:
-        """A strategy or a runner that came with its own values does not take the Trainer's."""
+        """Refuses values of the Trainer that differ from those which its strategy or runner was built with."""
         if n_runners not in (None, self.n_runners):
             raise InputError(f"n_runners: it is {n_runners}, but the strategy has {self.n_runners}. Set it only there.")
         if not isinstance(self.runner, LitAgentRunner):
@@ -170,9 +166,8 @@ class Trainer:
         elif isinstance(algorithm, WeightTraining):
             self._train_weights(algorithm, self._run_spec(algorithm, worker, train, val))
         else:
-            self.strategy.execute(
-                functools.partial(self._begin, algorithm, train, val), worker or no_runner, self.store
-            )
+            begin = functools.partial(self._begin, algorithm, train, val)
+            self.strategy.execute(begin, worker or no_runner, self.store)
 
     def _begin(
         self, algorithm: Algorithm, train: Any, val: Any, store: LightningStore, event: ExecutionEvent
@@ -197,15 +192,13 @@ class Trainer:
             algorithm.set_initial_resources(self.initial_resources)
         if self.llm_proxy is not None:
             self.llm_proxy.set_store(store)
-            trains_on_ids = isinstance(self.adapter, LlmProxyTraceToTriplet) and not isinstance(
-                algorithm, FastAlgorithm
-            )
-            self.llm_proxy.wants_token_ids = trains_on_ids
+            trains = not isinstance(algorithm, FastAlgorithm)
+            self.llm_proxy.wants_token_ids = trains and isinstance(self.adapter, LlmProxyTraceToTriplet)
             algorithm.set_llm_proxy(self.llm_proxy)
 
     def _train_weights(self, algorithm: WeightTraining, spec: RunSpec) -> None:
         if is_client():
-            fit_on_head(algorithm, spec)
+            BackgroundRun(algorithm, spec)._wait_and_close()
             return
         run = launch(algorithm, spec)
         if not self._store_given:
@@ -227,16 +220,55 @@ class Trainer:
         overrides = overrides_of(self.adapter, getattr(worker.agent, "trained_agents", None) if worker else None)
         if self._runners_given:
             overrides["rollout.workers"] = self.n_runners
-        alone = strategy.role == "algorithm"
+        algorithm_only = strategy.role == "algorithm"
         return RunSpec(
             algorithm.config,
             train,
             val,
-            worker=None if alone else worker,
+            worker=None if algorithm_only else worker,
             overrides=overrides,
             store=self.store if self._store_given else None,
             store_host=strategy.server_host,
-            store_port=strategy.server_port if alone else strategy.chosen_port,
+            store_port=strategy.server_port if algorithm_only else strategy.chosen_port,
             llm_proxy=self.llm_proxy,
             resources=self.initial_resources or {},
         )
+
+
+def _build(name: str, spec: Any, kind: type[T], **offers: Any) -> T:
+    """Builds a component from an instance, a class, a factory, a dotted path, or `{"type": path, **arguments}`.
+
+    A class gets those of `offers` that it has arguments for.
+    """
+    if isinstance(spec, kind):
+        return spec
+    aliases = _STRATEGIES if kind is ExecutionStrategy else {}
+    arguments: dict[str, Any] = {}
+    if isinstance(spec, Mapping):
+        arguments = dict(spec)
+        spec = arguments.pop("type", None) or (arguments.pop("name", None) if aliases else None)
+    if isinstance(spec, str):
+        spec = aliases.get(spec) or _import(name, spec)
+    maker = _DEFAULTS.get(kind) if spec is None else spec
+    if isinstance(maker, type) and issubclass(maker, kind):
+        accepted = inspect.signature(maker).parameters
+        arguments = {key: value for key, value in offers.items() if key in accepted and value is not None} | arguments
+    elif isinstance(maker, type) or not callable(maker):
+        raise TypeError(
+            f'{name}: {spec!r:.80} is no {kind.__name__}. Give an instance, a class, or a dict with a "type".'
+        )
+    if not isinstance(made := maker(**arguments), kind):
+        raise TypeError(f"{name}: its factory gave {made!r:.80}, which is no {kind.__name__}.")
+    return made
+
+
+def _import(name: str, path: str) -> Any:
+    module, _, attribute = path.rpartition(".")
+    if module.partition(".")[0] == "agentlightning":  # a config file that still has the old package name
+        module = module.replace("agentlightning", "agl_ray", 1)
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        if module.startswith("agl_ray") and hasattr(package := importlib.import_module("agl_ray"), attribute):
+            return getattr(package, attribute)
+        raise InputError(f"{name}: {path!r} cannot be imported ({error}). Give it as package.module.Class.") from None

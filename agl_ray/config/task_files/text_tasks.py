@@ -13,7 +13,7 @@ from typing import Any
 
 from agl_ray.config.text import read_as_utf8
 from agl_ray.types import InputError
-from agl_ray.types.tasks import MAX_TASK_BYTES
+from agl_ray.types.rollouts import MAX_TASK_BYTES
 
 logger = logging.getLogger(__name__)
 

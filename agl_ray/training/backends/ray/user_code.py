@@ -22,7 +22,7 @@ from ray.runtime_env import RuntimeEnv
 
 from agl_ray.config.secrets import concealed, is_secret_name
 from agl_ray.litagent import LitAgent
-from agl_ray.litagent.imports import SCRIPT_MODULE, AgentName, ScriptReachedFit
+from agl_ray.litagent.source import SCRIPT_MODULE, AgentName, ScriptReachedFit
 from agl_ray.runner.pool import RunnerBundle, WorkerSpec
 from agl_ray.training.backends.ray import private_api
 from agl_ray.types import Hook, InputError
