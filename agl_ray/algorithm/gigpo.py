@@ -24,6 +24,8 @@ class GiGPO(GRPO):
     defaults: ClassVar[dict[str, Any]] = {"divide_by_std": False, "gamma": 0.95}
 
     class Settings(Section):
+        """GiGPO's keys under `algorithm`."""
+
         step_weight: NonNegative = 1.0
         """GiGPO: the weight of the step advantage."""
         step_similarity: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -21,6 +21,8 @@ class SFT(WeightTraining):
     traits = AlgorithmTraits(compares_within_groups=False, imitates=True)
 
     class Settings(Section):
+        """SFT's keys under `algorithm`."""
+
         keep_fraction: Annotated[float, Field(gt=0, le=1)] = 0.5
         """SFT: at most this share of a step's rollouts is trained on, the best first."""
         imitate: Literal["auto", "rollouts", "conversations"] = "auto"

@@ -46,7 +46,7 @@ def import_named(key: str, name: str, folders: Sequence[Path] = ()) -> Any:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             places = " or ".join(dict.fromkeys(map(str, folders)))
             raise InputError(f"{key}: there is no module {module_name} in {places}. Check the name.") from None
-        raise InputError(f"{key}: importing {module_name} failed. Mend this:\n{_own_traceback(error)}") from None
+        raise InputError(f"{key}: importing {module_name} failed. Fix this:\n{_own_traceback(error)}") from None
     if not hasattr(module, attribute):
         guesses = difflib.get_close_matches(attribute, dir(module), n=1)
         hint = f"Did you mean {guesses[0]}?" if guesses else "Check the name after the colon."

@@ -75,6 +75,8 @@ def _names():
     for module in (importlib.import_module(f"agl_ray{suffix}") for suffix in MODULES):
         for key in module.__all__:
             name, thing = f"{module.__name__}.{key}", getattr(module, key)
+            if inspect.ismodule(thing):  # `agl_ray.reward` is one, once that has been imported
+                thing = getattr(thing, key)
             yield name + (_signature(thing) if inspect.isfunction(thing) else "")
             if inspect.isclass(thing) and _is_ours(thing):
                 yield from _of_class(name, thing, documented)
