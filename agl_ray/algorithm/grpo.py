@@ -15,7 +15,7 @@ class GRPO(WeightTraining):
     def advantages(self, groups: Sequence[Group]) -> Advantages:
         found: Advantages = {}
         for group in groups:
-            found |= self.group_advantages(scored(group))
+            found |= self.checked_advantages(self.group_advantages(scored(group)))
         return found
 
     def group_advantages(self, group: list[Outcome]) -> Advantages:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 from agl_ray.adapter import LlmProxyTraceToTriplet, TracerTraceToTriplet
 from agl_ray.algorithm.base import Algorithm
-from agl_ray.config import Config, ConfigSource, load_config
+from agl_ray.config import Config, ConfigSource
 from agl_ray.config.algorithm_keys import AlgorithmKeys, schema_with
-from agl_ray.config.load import bad_value, check_tree, read_tree, search_folders, with_overrides
+from agl_ray.config.load import bad_value, check_tree, load_config, read_tree, search_folders, with_overrides
 from agl_ray.config.schema import Section
 from agl_ray.training.algorithm import TrainingAlgorithm
 from agl_ray.training.launch import launch
@@ -50,6 +50,8 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
     @classmethod
     def schema(cls) -> type[Config]:
         """The config tree with the keys of the built-in algorithms, and of this one."""
+        if not issubclass(cls.Settings, Section):
+            raise InputError(f"{cls.__name__}.Settings must be a subclass of agl.Section.")
         named = list(_BUILT_IN.items())
         if cls not in (WeightTraining, *_BUILT_IN.values()):
             named += [(cls.name, cls), (cls.__name__, cls)]  # the second serves `algorithm.name: file.py:Class`
@@ -87,8 +89,13 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
             ),
         )
 
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def __getstate__(self) -> dict[str, Any]:
-        """What a Trainer has bound to it stays in this process."""
+        """What a Trainer has bound to it is not pickled."""
         return {key: value for key, value in vars(self).items() if key not in Algorithm.__annotations__}
 
     def _name_override(self, config: ConfigSource) -> list[str]:

@@ -14,8 +14,8 @@ from agl_ray.algorithm.weight_training import WeightTraining
 from agl_ray.cli.explain import describe_advantage, describe_episode, describe_findings
 from agl_ray.cli.export import StepChoice, check_starting_weights, find_checkpoint, model_of
 from agl_ray.cli.inputs import read_algorithm, spec_without_training, training_tasks
-from agl_ray.config import Config, load_config
-from agl_ray.config.load import search_folders, with_overrides
+from agl_ray.config import Config
+from agl_ray.config.load import load_config, search_folders, with_overrides
 from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.llm_proxy.policy_endpoint import read_model
 from agl_ray.runs import scores
@@ -92,7 +92,9 @@ def evaluate(source: Path, overrides: Sequence[str], evaluation: Evaluation) -> 
 
 def _config_of_run(run: RunFolder, overrides: Sequence[str], evaluation: Evaluation) -> Config:
     # A variant does not affect a score, and an old run's may be one that would now be refused.
-    config = load_config(run.read_config_with_secrets(), ["algorithm.variant=null", *overrides])
+    config = load_config(
+        run.read_config_with_secrets(), ["algorithm.variant=null", *overrides], WeightTraining.schema()
+    )
     if evaluation.step != 0 and config.model.name != run.read_config().model.name:
         raise InputError("model.name: a run is scored at its checkpoint. Give its config.yaml, or add --step 0.")
     return config
@@ -189,6 +191,7 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     algorithm = read_algorithm(file, overrides)
     config, every = algorithm.config, training_tasks(algorithm)
     check_user_functions(config)
+    algorithm.check_losses()
     check_tasks("data.train", every)
     tasks = tasks_of_step(every, 1, min(count, len(every)), config.run.seed if config.train.shuffle else None)
     with RunConsole(1) as console:

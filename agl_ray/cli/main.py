@@ -1,4 +1,7 @@
-"""The commands and their exit codes. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands and their exit codes. The longer ones have a module of their own.
+
+Each imports what it needs when it runs, so that `--help` is quick.
+"""
 
 import json
 import os

@@ -38,10 +38,15 @@ def schema_with(declared: tuple[AlgorithmKeys, ...]) -> type[Config]:
             bases[keys.section].insert(0, keys.settings)  # before any that it inherits from
     sections: dict[str, Any] = {name: create_model(name, __base__=tuple(each)) for name, each in bases.items()}
     sections["algorithm"].defaults_of = VARIANTS | {keys.name: dict(keys.defaults) for keys in declared}
-    fields: dict[str, Any] = {name: (section, section()) for name, section in sections.items()}
+    fields: dict[str, Any] = {name: (section, _default_of(section)) for name, section in sections.items()}
     schema = create_model("Config", __base__=_ExtendedConfig, **fields)
     schema.declared = declared
     return schema
+
+
+def _default_of(section: type[Section]) -> Any:
+    """A section that has a required key is required itself."""
+    return ... if any(field.is_required() for field in section.model_fields.values()) else section()
 
 
 def _restore(declared: tuple[AlgorithmKeys, ...], tree: dict[str, Any]) -> Config:

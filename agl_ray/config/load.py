@@ -33,7 +33,7 @@ PRIVATE_KEYS = (
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = (), schema: type[Config] = Config) -> Config:
+def load_config(source: ConfigSource, overrides: Sequence[str], schema: type[Config]) -> Config:
     """Checks the tree, and makes the paths of local models, task files and agent files absolute."""
     return check_tree(read_tree(source, overrides, schema), search_folders(source), schema)
 
@@ -85,7 +85,8 @@ def check_tree(
 ) -> Config:
     """Checks plain values, and finds the files that they name in `folders`. Unless `strict`, "3" is a number too."""
     # A section with nothing under it is read as null by YAML.
-    sections: dict[Any, Any] = {"model": {}} | {key: value for key, value in values.items() if value is not None}
+    sections: dict[Any, Any] = {name: {} for name, field in schema.model_fields.items() if field.is_required()}
+    sections |= {key: value for key, value in values.items() if value is not None}
     sections.pop("variables", None)  # they serve only references, which have been resolved
     try:
         config = schema.model_validate(sections, strict=None if strict else False, context={"folders": folders})
@@ -130,13 +131,13 @@ def _drop_outdated_defaults(tree: Any, changes: Any, schema: type[Config]) -> No
     if not (isinstance(written, dict) and isinstance(changed, dict) and changed.keys() & {"name", "variant"}):
         return
     if written.keys() >= AlgorithmConfig.model_fields.keys():
-        defaults = _defaults(schema.model_fields["algorithm"].default, written["name"], written["variant"])
+        defaults = _defaults(schema.model_fields["algorithm"].annotation, written["name"], written["variant"])
         for key, default in defaults.items():
             if key not in ("name", "variant") and written[key] == default:
                 del tree.algorithm[key]
 
 
-def _defaults(section: AlgorithmConfig, name: object, variant: object) -> dict[str, Any]:
+def _defaults(section: Any, name: object, variant: object) -> dict[str, Any]:
     plain = {key: field.default for key, field in AlgorithmConfig.model_fields.items()}
     return plain | section.changed_defaults(name, variant)
 
@@ -212,7 +213,7 @@ def _explain(error: ValidationError, schema: type[Config]) -> str:
         elif problem["type"] in ("extra_forbidden", "invalid_key"):
             text = f"unknown key. {_suggest(key, list(fields))}"
         elif problem["type"] == "missing":
-            text = f"missing. Set it: {fields[key].description}"
+            text = f"missing. Set it: {fields[key].description or 'it has no default.'}"
         elif key not in fields:
             text = f"must be a section with keys, not {problem['input']!r}. {_suggest(f'{key}.', list(fields))}"
         else:
@@ -227,7 +228,8 @@ def bad_value(config: Config, key: str, reason: str) -> InputError:
 
 
 def _refusal_text(value: Any, reason: str, field: FieldInfo) -> str:
-    return f"{value!r} will not do: {reason}. ({field.description})"
+    meaning = f" ({field.description})" if field.description else ""
+    return f"{value!r} will not do: {reason}.{meaning}"
 
 
 def _reason(problem: ErrorDetails, error: ValidationError) -> str:

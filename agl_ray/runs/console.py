@@ -30,7 +30,7 @@ class RunConsole:
         self._spinner = self._console.status("")
         self._warned: set[str] = set()
         self._found: set[str] = set()
-        self._next_start_line_s = 10.0
+        self._next_start_line_s = 0.0
 
     def __enter__(self) -> "RunConsole":
         if self._console.is_terminal:
@@ -49,7 +49,7 @@ class RunConsole:
         text = f"Starting, {seconds:.0f} s so far. Not up yet: {', '.join(waiting_for)}."
         self.activity(text)
         if not self._console.is_terminal and seconds >= self._next_start_line_s:
-            self._next_start_line_s = 2 * seconds
+            self._next_start_line_s = max(120, 2 * seconds)
             self.say(text)
 
     def say(self, text: str) -> None:

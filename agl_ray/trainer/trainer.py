@@ -29,7 +29,10 @@ from agl_ray.training.spec import RunSpec
 from agl_ray.types import Dataset, ExecutionEvent, Hook, InputError, NamedResources
 from agl_ray.utils.concurrency import untraced
 
-_STRATEGIES: dict[str, type] = {"cs": ClientServerExecutionStrategy, "shm": SharedMemoryExecutionStrategy}
+_STRATEGIES: dict[str, type[ExecutionStrategy]] = {
+    "cs": ClientServerExecutionStrategy,
+    "shm": SharedMemoryExecutionStrategy,
+}
 _DEFAULTS: dict[type, type] = {
     Tracer: AgentOpsTracer,
     Adapter: TracerTraceToTriplet,
@@ -167,7 +170,13 @@ class Trainer:
             self._train_weights(algorithm, self._run_spec(algorithm, worker, train, val))
         else:
             begin = functools.partial(self._begin, algorithm, train, val)
-            self.strategy.execute(begin, worker or no_runner, self.store)
+
+            async def bundle(store: LightningStore, event: ExecutionEvent) -> None:
+                await begin(store, event)
+
+            # Only our own strategies are prepared for a call that blocks before it returns its coroutine.
+            is_ours = type(self.strategy).execute in [each.execute for each in _STRATEGIES.values()]
+            self.strategy.execute(begin if is_ours else bundle, worker or no_runner, self.store)
 
     def _begin(
         self, algorithm: Algorithm, train: Any, val: Any, store: LightningStore, event: ExecutionEvent

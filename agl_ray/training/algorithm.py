@@ -10,12 +10,20 @@ import numpy as np
 
 from agl_ray.config import Config
 from agl_ray.training.backend import MemoryHandle, MemorySpec
-from agl_ray.training.rl.objective import USER_LOSS_ARGUMENTS, LossTerm, Objective, entropy_term, kl_term, policy_term
+from agl_ray.training.rl.objective import (
+    USER_LOSS_ARGUMENTS,
+    LossTerm,
+    Objective,
+    entropy_term,
+    kl_term,
+    policy_term,
+    try_objective,
+)
 from agl_ray.training.rl.updates import Update, plan_updates
 from agl_ray.training.spec import RunSpec
 from agl_ray.training.step import Step
 from agl_ray.types import Dataset, InputError, RunError
-from agl_ray.types.training import Advantages, AlgorithmTraits, Group, scored
+from agl_ray.types.training import Advantages, AlgorithmTraits, Group, Outcome, scored
 from agl_ray.utils.imports import import_named
 
 _FIXED_LENGTH = 512  # the scale of the aggregation `fixed_length`, if replies have no limit
@@ -57,8 +65,7 @@ class TrainingAlgorithm(ABC):
 
     def prepare_run(self, spec: RunSpec) -> RunSpec:
         """The run as this algorithm needs it. Raises InputError if it cannot train on it."""
-        classes = [each for each in type(self).__mro__ if issubclass(each, TrainingAlgorithm)]
-        modules = sorted({each.__module__ for each in classes if not each.__module__.startswith("agl_ray.")})
+        modules = self._user_modules()
         return replace(spec, config=self.config, objective=self.objective(), memory=self.memory(), user_modules=modules)
 
     def prepare_task(self, task: Any, step: int) -> Any:
@@ -72,12 +79,41 @@ class TrainingAlgorithm(ABC):
     def objective(self) -> Objective:
         return Objective(self.policy_loss(), self.extra_losses(), self.critic_loss(), self.traits.imitates)
 
+    def check_losses(self) -> None:
+        """Tries the loss terms of a user's class on made-up tokens, so that a wrong one is found before training."""
+        if self._user_modules():
+            try_objective(self.objective(), self.config.algorithm)
+
+    def checked_advantages(self, given: Any) -> Advantages:
+        try:
+            per_turn = {outcome: _per_turn(own, outcome) for outcome, own in given.items()}
+            return {outcome: own if np.ndim(given[outcome]) else own[0] for outcome, own in per_turn.items()}
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise RunError(
+                f"{type(self).__name__} gave advantages that cannot be used. They must be a dict from each rollout "
+                f"that made a call to a finite number, or to one for each of its turns. It gave {given!r:.200}"
+            ) from None
+
     def assign_credit(self, groups: Sequence[Group]) -> list[Update]:
         """The step's optimiser updates."""
         settings, train = self.config.algorithm, self.config.train
-        advantages = _users_advantages(settings.advantage, groups) if settings.advantage else self.advantages(groups)
+        if groups is None:
+            raise RunError(f"{type(self).__name__}.process_batch must return the groups to train on.")
+        if settings.advantage:
+            advantages = _users_advantages(settings.advantage, groups)
+        else:
+            advantages = self.checked_advantages(self.advantages(groups))
         max_tokens = self.config.sampler.max_tokens or _FIXED_LENGTH
         return plan_updates(advantages, settings.aggregation, train.mini_batches, train.epochs, max_tokens)
+
+    def _user_modules(self) -> list[str]:
+        classes = [each for each in type(self).__mro__ if issubclass(each, TrainingAlgorithm)]
+        return sorted({each.__module__ for each in classes if not each.__module__.startswith("agl_ray.")})
+
+
+def _per_turn(advantage: Any, outcome: Outcome) -> tuple[float, ...]:
+    """Raises ValueError unless it is one finite number, or one for each turn."""
+    return tuple(np.broadcast_to(np.asarray_chkfinite(advantage, float), outcome.calls).tolist())
 
 
 def check_user_functions(config: Config) -> None:
@@ -104,8 +140,7 @@ def _users_advantages(name: str, groups: Sequence[Group]) -> Advantages:
         given = function(group)
         try:
             for outcome, own in zip(group, given, strict=True):
-                each = np.broadcast_to(np.asarray_chkfinite(own, float), outcome.calls)
-                advantages[outcome] = tuple(each.tolist())
+                advantages[outcome] = _per_turn(own, outcome)
         except (TypeError, ValueError):
             raise RunError(
                 f"algorithm.advantage: {name} returned {given!r:.200}. For each of the group's {len(group)} rollouts "

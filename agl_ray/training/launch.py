@@ -49,7 +49,8 @@ def launch(algorithm: TrainingAlgorithm, spec: RunSpec, controls: RunControls | 
         backend = (spec.backend or ray_backend)(spec, run)
 
         project = Project.of(spec.config, spec.worker.agent if spec.worker else None, spec.tasks, spec.val_tasks)
-        fresh = History(project, settings_of(spec.config.model_dump(mode="json")), algorithm.traits)
+        settings = settings_of(spec.config.model_dump(mode="json")) | {"algorithm.class": type(algorithm).__name__}
+        fresh = History(project, settings, algorithm.traits)
         if finished := nothing_to_do(run, spec.config, fresh):
             console.say(finished)
             console.say_where_the_model_is(run)
@@ -165,6 +166,7 @@ def _check_ports(spec: RunSpec) -> None:
 
 def _check_models(algorithm: TrainingAlgorithm, spec: RunSpec) -> None:
     codec = spec.codec  # refuses a model that cannot be used
+    algorithm.check_losses()
     if _has_demonstrations(algorithm, spec):
         check_demonstrations(spec.tasks, codec)
         if spec.config.train.max_staleness:

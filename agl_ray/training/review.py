@@ -7,7 +7,7 @@ from agl_ray.config import Config
 from agl_ray.runs import scores
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, diagnose
-from agl_ray.runs.findings.rollouts import gist, most_typical
+from agl_ray.runs.findings.rollouts import error_signature, most_typical
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
 from agl_ray.traces.outcomes import step_total, with_failure_rewards
@@ -119,9 +119,11 @@ class BatchReview:
         unexplained = [outcome for outcome in outcomes if _problem(outcome)]
         while unexplained:
             problem, count = _commonest_problem(unexplained)
-            unexplained = [outcome for outcome in unexplained if gist(_problem(outcome)) != gist(problem)]
+            unexplained = [
+                outcome for outcome in unexplained if error_signature(_problem(outcome)) != error_signature(problem)
+            ]
             self._console.warn_once(
-                f"problem {gist(problem)}",
+                f"problem {error_signature(problem)}",
                 f"{count} of the {len(outcomes)} {mode} rollouts of step {step.number} ended like this:\n{problem}",
             )
 

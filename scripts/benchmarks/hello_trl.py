@@ -6,8 +6,8 @@ from pathlib import Path
 from hello import MAX_STEPS
 from peer_trl import train
 
-from agl_ray.config import load_config
 from agl_ray.config.tasks import load_tasks
+from tests.support.configs import load_config
 
 ROWS_A_PASS = 4  # on a CPU, more are no quicker
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from episodes import TURNS, briefing, observation, reward
 from peer_trl import train
 
-from agl_ray.config import load_config
+from tests.support.configs import load_config
 
 
 def play(prompts, trainer):

@@ -8,8 +8,8 @@ from pathlib import Path
 from figures import SEEDS, report, run_watched, spread
 from training import command
 
-from agl_ray.config import load_config
 from agl_ray.model.files import model_folder
+from tests.support.configs import load_config
 
 AGENT = """
 import pathlib, agl_ray, openai
@@ -23,7 +23,7 @@ def agent(task, llm):
 BARE = """
 import pathlib, sys
 from ray import serve
-from agl_ray.cluster.session import ray_session
+from agl_ray.training.backends.ray.session import ray_session
 
 @serve.deployment
 class Model:

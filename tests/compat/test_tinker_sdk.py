@@ -386,7 +386,7 @@ def test_a_server_that_cannot_be_used_is_an_input_error(server, monkeypatch):
 def test_the_sdk_is_needed_only_to_connect():
     program = """
 import sys
-from agl_ray.learner.tinker_learner import connect
+from agl_ray.training.backends.tinker.learner import connect
 assert not {"tinker", "torch", "ray"} & set(sys.modules)
 sys.modules["tinker"] = None
 connect(None)

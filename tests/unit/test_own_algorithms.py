@@ -1,5 +1,7 @@
 """An algorithm declares its own keys, defaults and loss, and nothing else needs to know its name."""
 
+import asyncio
+import math
 import pickle
 import re
 import sys
@@ -14,10 +16,12 @@ from agl_ray.config import Config
 from agl_ray.runs.history import History
 from agl_ray.training.learner.learner import Learner
 from agl_ray.training.learner.sharding import Rank
+from agl_ray.types.training import Group
 from tests.support import agents
 from tests.support.batches import mixed_batch
 from tests.support.episodes import HELLO
 from tests.support.runs import ROOT
+from tests.unit.test_estimators import episode
 from tests.unit.test_learner import learner_config
 
 MODEL = {"model": {"name": "any"}}
@@ -69,6 +73,68 @@ def test_an_algorithm_survives_pickling_and_actors_need_none_of_its_keys():
     algorithm.set_store(agl.InMemoryLightningStore())
     assert pickle.loads(cloudpickle.dumps(algorithm)).config == algorithm.config
     assert type(algorithm.config.shared()) is Config
+
+
+def test_a_key_may_be_required():
+    class Distil(agl.GRPO):
+        class Settings(agl.Section):
+            teacher: str
+
+    assert Distil(MODEL | {"algorithm": {"teacher": "big"}}).settings.teacher == "big"
+    with pytest.raises(agl.InputError, match=r"algorithm\.teacher: missing"):
+        Distil(MODEL)
+
+
+def test_more_steps_keep_what_the_trainer_bound():
+    algorithm = agl.GRPO(MODEL)
+    algorithm.set_store(store := agl.InMemoryLightningStore())
+    assert algorithm.with_steps(3).get_store() is store
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda group: [0.0] * len(group),
+        lambda group: dict.fromkeys(group, math.nan),
+        lambda group: dict.fromkeys(group, (1.0, 2.0, 3.0)),
+    ],
+)
+def test_unusable_advantages_name_the_class(wrong):
+    class Mine(agl.GRPO):
+        def group_advantages(self, group):
+            return wrong(group)
+
+    with pytest.raises(agl.RunError, match="Mine gave advantages that cannot be used"):
+        Mine(MODEL).assign_credit([Group("g", [episode(n, [("a", 0.0), ("b", n)]) for n in range(2)])])
+
+
+@pytest.mark.parametrize(
+    "compute", [lambda tokens: tokens.logprobs, lambda tokens: (tokens.logprobs, {"mean": tokens.logprobs.mean()})]
+)
+def test_a_wrong_loss_term_is_found_before_training(compute):
+    class Mine(agl.PPO):
+        def extra_losses(self):
+            return [agl.LossTerm(compute)]
+
+    class Right(agl.PPO):
+        pass
+
+    Right(MODEL | {"algorithm": {"kl_coef": 0.1, "loss": "gspo"}}).check_losses()
+    with pytest.raises(agl.InputError, match=r"must return \(losses, metrics\)"):
+        Mine(MODEL).check_losses()
+
+
+def test_a_strategy_of_ones_own_decides_when_a_sync_algorithm_runs():
+    events = []
+
+    class Late(agl.ExecutionStrategy):
+        def execute(self, algorithm, runner, store):
+            work = algorithm(store, agl.ThreadingEvent())
+            events.append("made")
+            asyncio.run(work)
+
+    agl.Trainer(algorithm=agl.algo(lambda: events.append("ran")), strategy=Late()).fit(None)
+    assert events == ["made", "ran"]
 
 
 def test_a_term_of_the_wrong_shape_is_refused(tiny):

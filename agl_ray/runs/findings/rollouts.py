@@ -81,11 +81,11 @@ def _among_rollouts(evidence: Evidence, is_hit: Callable[[Outcome], bool], what:
 def most_typical(outcomes: Sequence[Outcome], problem: Callable[[Outcome], str | None]) -> tuple[Outcome, int]:
     """The first outcome with the most common problem, and how many have that problem."""
     troubled = list(filter(problem, outcomes)) or outcomes
-    ((commonest, count),) = Counter(gist(problem(each)) for each in troubled).most_common(1)
-    return next(each for each in troubled if gist(problem(each)) == commonest), count
+    ((commonest, count),) = Counter(error_signature(problem(each)) for each in troubled).most_common(1)
+    return next(each for each in troubled if error_signature(problem(each)) == commonest), count
 
 
-def gist(problem: str | None) -> str:
+def error_signature(problem: str | None) -> str:
     """What two reports of one fault have in common: the last line, up to any details."""
     return last_line(problem or "").partition(":")[0]
 

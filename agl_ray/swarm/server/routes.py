@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import inspect
 import json
 import logging
 import secrets
@@ -36,6 +35,10 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 _Name = Annotated[str, Field(max_length=200)]
 _POLL_S = 0.2
+_ROUTES = (
+    "sync_train_config", "start_engine", "stop_engine", "get_engine_status", "get_rollout_stat",
+    "claim_episode", "end_episode", "fail_episode", "abort_episode", "can_continue_episode",
+)  # fmt: skip
 
 
 class _Empty(BaseModel):
@@ -83,7 +86,7 @@ class _Fail(_OfEpisode):
 
 
 class SwarmRoutes:
-    """Each public async method is the route of that name, as in AgentJet. Its `body` says what the route takes."""
+    """Each of `_ROUTES` is handled by the method of that name. Its `body` says what the route takes."""
 
     def __init__(self, scheduler: RunScheduler) -> None:
         self.last_request = time.monotonic()
@@ -91,8 +94,7 @@ class SwarmRoutes:
         self._claims = asyncio.Lock()  # so that only one waiting client at a time polls the store
 
     def app(self) -> Starlette:
-        methods = inspect.getmembers(self, inspect.iscoroutinefunction)
-        routes = [self._route(method) for name, method in methods if not name.startswith("_")]
+        routes = [self._route(getattr(self, name)) for name in _ROUTES]
         relay = Relay(self._scheduler)
         health = Route("/health", lambda _: JSONResponse({"status": "ok"}))
         not_found = {"detail": "There is no such route. A model's base URL ends in /v1.", "code": None}

@@ -1,4 +1,4 @@
-"""The local backend: store, proxy and sampler run in this process and the agent in others, without Ray."""
+"""The local backend: store, proxy and sampler run in this process, and the agent in others. It needs no Ray."""
 
 import asyncio
 import os
@@ -127,8 +127,9 @@ def worker_processes(
     def worker_id(index: int) -> int:
         return secrets.randbelow(10**9) if shared else index
 
+    has_ray = os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
     with ExitStack() as stack:
-        if os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        if count and has_ray:
             from agl_ray.training.backends.ray.session import ray_session
             from agl_ray.training.backends.ray.user_code import PickledWorkerSpec
             from agl_ray.training.backends.ray.workers import ActorWorker

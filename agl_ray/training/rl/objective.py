@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
 
 from agl_ray.config.schema import AlgorithmConfig
-from agl_ray.types import RunError
+from agl_ray.types import InputError, RunError
 from agl_ray.utils.imports import import_named
 
 if TYPE_CHECKING:  # the driver declares these losses, and only the learner needs torch
@@ -79,11 +79,18 @@ def compute_loss(
     metrics = {"policy/entropy": tokens.entropies, "policy/masked_fraction": masked, "policy/capped_fraction": capped}
 
     def computed(term: LossTerm) -> Tensor:
-        losses, named = term.compute(tokens)
-        if getattr(losses, "shape", None) != tokens.logprobs.shape:
-            raise RunError("A loss term must return a tensor with one loss for each token, and a dict of metrics.")
+        given = term.compute(tokens)
+        losses, named = given if isinstance(given, tuple) and len(given) == 2 else (None, None)
+        if not isinstance(named, dict) or any(
+            getattr(each, "shape", None) != sampled.shape for each in (losses, *named.values())
+        ):
+            name = getattr(term.compute, "__qualname__", term.compute)
+            raise RunError(
+                f"The loss term {name} must return (losses, metrics): a tensor with one loss for each token, "
+                "and a dict of tensors of that shape."
+            )
         metrics.update(named)
-        return losses
+        return given[0]
 
     per_token = sum(map(computed, objective.extra), start=importance * computed(objective.policy))
     losses = {"train/loss": (tokens.weights * per_token).sum()}
@@ -92,6 +99,18 @@ def compute_loss(
     counted = tokens.weights > 0  # not the filler that keeps the ranks in step
     gaps = (tokens.logprobs - sampled).abs()[counted & tokens.is_fresh]
     return losses, {name: values[counted] for name, values in metrics.items()} | {"policy/logprob_gap": gaps}
+
+
+def try_objective(objective: Objective, config: AlgorithmConfig) -> None:
+    """Raises InputError if a term returns the wrong thing for three made-up tokens."""
+    import torch
+
+    numbers, flags = torch.full((3,), -0.5), torch.zeros(3, dtype=torch.bool)
+    made_up: dict[str, Any] = {each.name: flags if each.name.startswith("is_") else numbers for each in fields(Tokens)}
+    try:
+        compute_loss(objective, Tokens(**made_up | {"calls": flags.long(), "weights": -numbers}), config)
+    except RunError as error:
+        raise InputError(str(error)) from None
 
 
 def policy_term(config: AlgorithmConfig) -> LossTerm:

@@ -99,10 +99,12 @@ class Components:
     def _start_proxy(self, index: int, node: str) -> Any:
         settings = self._spec.proxy
         place: Any = self._bundle(DRIVER_BUNDLE)
+        cpus = LIGHT_CPU
         if node != self._context.driver_node:
             settings, place = replace(settings, host=LOOPBACK, port=0), NodeAffinitySchedulingStrategy(node, soft=False)
+            cpus = 0
         arguments = index, self._config, settings, self._actors_store, self._memory, self._token
-        return self._start(ProxyActor, place, arguments, num_cpus=0 if index else LIGHT_CPU, **_RESTARTED_BY_RAY)
+        return self._start(ProxyActor, place, arguments, num_cpus=cpus, **_RESTARTED_BY_RAY)
 
     def _start_worker(self, index: int, worker_id: str, on_driver_node: bool) -> Any:
         assert self.groups.workers

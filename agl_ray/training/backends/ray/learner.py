@@ -214,10 +214,10 @@ class Learners:
     def _replace(self, loss: _RankLost) -> None:
         for rank in self._ranks:
             ray.kill(rank)
-        self._oom_retries += loss.is_out_of_memory
-        news = (
-            "ran out of memory, and starts again with half as much for activations." if loss.is_out_of_memory else None
-        )
+        news = None
+        if loss.is_out_of_memory:
+            self._oom_retries += 1
+            news = "ran out of memory, and starts again with half as much for activations."
         self._deaths.note("learner", loss.index, loss.error, news=news)
         self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
 

@@ -154,7 +154,7 @@ class Sampler:
         return serve.get_app_handle(self.name)
 
     @functools.cached_property
-    def _lanes(self) -> CallBatcher:
+    def _batcher(self) -> CallBatcher:
         return CallBatcher(self._handle, self._replicas)
 
     async def generate(
@@ -162,11 +162,11 @@ class Sampler:
     ) -> tuple[Reply, int]:
         for _ in range(_TRIES - 1):
             try:
-                return await self._lanes.generate((prompt, sampling, at_least), group)
+                return await self._batcher.generate((prompt, sampling, at_least), group)
             except (RayActorError, DeploymentUnavailableError):  # the replica died; Serve starts another
                 self._last_outage = time.monotonic()
                 await asyncio.sleep(1)
-        return await self._lanes.generate((prompt, sampling, at_least), group)
+        return await self._batcher.generate((prompt, sampling, at_least), group)
 
     async def tell_all(self, method: str, *arguments: Any) -> list[Any]:
         """Calls every live replica. One that is missed catches up from the weights named in its next request."""

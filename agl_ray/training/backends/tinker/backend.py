@@ -61,8 +61,8 @@ class TinkerBackend(LocalBackend):
         return store
 
     def _workers(self, store: LightningStore) -> AbstractContextManager[WorkerPool]:
-        worker, shared = self._spec.worker, bool(self._config.store.url)
-        return worker_processes(worker or no_runner, store, self._config.rollout.workers, shared, _GRACE_S)
+        count = self._config.rollout.workers
+        return worker_processes(self._spec.worker or no_runner, store, count, bool(self._config.store.url), _GRACE_S)
 
     def _start_sampler(self, stack: ExitStack) -> Replica:
         self._console.activity("connecting to Tinker")
