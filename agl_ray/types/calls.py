@@ -1,6 +1,7 @@
 """The records of a model call, as they pass between sampler, proxy and store."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Annotated, Any, Literal
@@ -30,6 +31,8 @@ Ids = Annotated[NDArray[np.int32], _FromList(np.int32)]
 Logprobs = Annotated[NDArray[np.float32], _FromList(np.float32)]
 Message = dict[str, Any]  # as in OpenAI's chat format, with text as its content
 FinishReason = Literal["stop", "length"]
+TopLogprobs = list[tuple[int, float]]  # ids with their logprobs, likeliest first. None of them is impossible
+MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,11 @@ class Sampling:
     seed: int
     stop_ids: tuple[int, ...]
     grammar: str | None = None  # only tokens that it allows are sampled
+    top_logprobs: int = 0  # how many of the likeliest ids to report for each token, up to MAX_TOP_LOGPROBS
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS:
+            raise ValueError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {self.top_logprobs}.")
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,26 @@ class Reply:
     ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)  # one for each token, if they were asked for
+
+    def after(self, count: int) -> "Reply":
+        """The reply without its first `count` tokens."""
+        return Reply(self.ids[count:], self.logprobs[count:], self.finish_reason, self.top_logprobs[count:])
+
+    @staticmethod
+    def join(runs: Sequence["Reply"]) -> "Reply":
+        """The reply that consecutive runs of tokens add up to."""
+        return Reply(
+            [token for run in runs for token in run.ids],
+            [logprob for run in runs for logprob in run.logprobs],
+            runs[-1].finish_reason,
+            [top for run in runs for top in run.top_logprobs],
+        )
+
+
+# Gets each run of newly sampled tokens, on the caller's event loop. No run is empty, and together they are the reply.
+# The last has the reply's finish reason, and the others have "length". If it raises, so does the call, which stops.
+OnTokens = Callable[[Reply], None]
 
 
 @dataclass(frozen=True, eq=False)

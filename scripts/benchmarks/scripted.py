@@ -15,9 +15,12 @@ def script_engine(reply_ids: Callable[[Sampling], list[int]]) -> None:
         def __init__(self, settings):
             self.notices, self.seconds = [], {}
 
-        async def generate(self, prompt, sampling):
+        async def generate(self, prompt, sampling, on_tokens=None):
             ids = reply_ids(sampling)
-            return Reply(ids, [-1.0] * len(ids), "stop")
+            reply = Reply(ids, [-1.0] * len(ids), "stop")
+            if on_tokens:
+                on_tokens(reply)
+            return reply
 
         async def load(self, folder):
             pass

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -108,6 +109,33 @@ def test_sampled_logprobs_are_those_of_plain_transformers(engine, model):
         assert (len(reply.ids), reply.finish_reason) == (6, "length")
         expected = plain_logprobs(model, ids(7), reply.ids, temperature or 1)
         np.testing.assert_allclose(reply.logprobs, expected, atol=EXACT)
+
+
+def test_a_stream_is_one_run_and_top_logprobs_that_the_service_lacks_are_an_error(engine):
+    runs = []
+    assert [asyncio.run(engine.generate(ids(7), sampling(), runs.append))] == runs
+    with pytest.raises(NotImplementedError, match="top logprobs"):
+        generate(engine, Sampling(6, 1.0, 0, (), top_logprobs=3))
+
+
+def test_top_logprobs_are_asked_for_and_lose_the_services_padding(engine, monkeypatch):
+    from tinker.types import SampledSequence
+    from tinker.types.topk_logprobs import TopkLogprobs
+
+    top = TopkLogprobs(np.int32([[4, 5, 0], [7, 6, 8]]), np.float32([[-1, -2, -99999], [-2, -1, -np.inf]]))
+    sequence = SampledSequence(
+        sequence_id="one",
+        stop_reason="length",
+        tokens_np=np.int32([5, 6]),
+        logprobs_np=np.float32([-2, -1]),
+        topk_logprobs_np=top,
+    )
+    monkeypatch.setattr(
+        engine._client, "sample", sample := mock.AsyncMock(return_value=mock.Mock(sequences=[sequence]))
+    )
+    (reply,) = generate(engine, Sampling(2, 1.0, 0, (), top_logprobs=3))
+    assert sample.call_args.kwargs == {"topk_sample_logprobs": 3}
+    assert reply.top_logprobs == [[(4, -1), (5, -2)], [(6, -1), (7, -2)]]
 
 
 def test_the_seed_decides_the_reply(engine):

@@ -36,7 +36,10 @@ def local_replica(folder, precision="fp32", frozen=False):
 
 
 def generate_with(replica):
-    return lambda prompt, sampling, weights, group: replica.generate(prompt, sampling, weights)
+    async def generate(prompt, sampling, weights, group, on_tokens=None):
+        return await replica.generate(prompt, sampling, weights, on_tokens)
+
+    return generate
 
 
 class LocalMemory:

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import socket
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import jsonschema
@@ -15,7 +16,7 @@ import torch
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.grammar import json_rule
 from agl_ray.training.sampler import EngineSettings, Replica, start_engine
-from agl_ray.types.calls import Channel, Sampling, Weights
+from agl_ray.types.calls import Channel, Reply, Sampling, Weights
 from tests.support.models import END, VOCABULARY, plain_distributions, plain_logprobs, plain_model, write_tiny_model
 
 pytestmark = pytest.mark.anyio
@@ -37,6 +38,15 @@ def start(folder, kind="torch", precision="fp32"):
 
 def assert_plain(model, prompt, reply, temperature=1.0):
     np.testing.assert_allclose(reply.logprobs, plain_logprobs(model, prompt, reply.ids, temperature), atol=EXACT)
+
+
+def assert_top(reply, distributions, count):
+    assert len(reply.top_logprobs) == len(reply.ids)
+    for top, row in zip(reply.top_logprobs, np.asarray(distributions), strict=True):
+        tokens, logprobs = map(list, zip(*top, strict=True))
+        assert len(set(tokens)) == len(tokens) and logprobs == sorted(logprobs, reverse=True)
+        np.testing.assert_allclose(logprobs, np.sort(row[np.isfinite(row)])[::-1][:count], atol=EXACT)
+        np.testing.assert_allclose(logprobs, row[tokens], atol=EXACT)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +133,51 @@ class TestContract:
             expected = np.log(weights[np.arange(len(reply.ids)), reply.ids] / weights.sum(1))
             np.testing.assert_allclose(reply.logprobs, expected, atol=EXACT)
         assert len({tuple(reply.ids) for reply in replies}) > 1
+
+    @pytest.mark.parametrize("temperature", [0, 0.6])
+    async def test_top_logprobs_are_the_likeliest_after_temperature(self, engine, model, temperature):
+        asked = [replace(sampling(12, temperature), top_logprobs=count) for count in (0, 1, 5, 20)]
+        plain, *replies = await asyncio.gather(*(engine.generate(ids(20), each) for each in asked))
+        assert plain.top_logprobs == []
+        for reply, count in zip(replies, (1, 5, 20), strict=True):
+            assert reply.ids == plain.ids
+            assert_top(reply, plain_distributions(model, ids(20), reply.ids, temperature or 1).detach(), count)
+
+    async def test_top_logprobs_hold_only_what_the_grammar_allows(self, engine, model, tiny):
+        grammar = f"start: {json_rule({'enum': ['cat', 'hen']})}"
+        reply = await engine.generate(ids(9), Sampling(30, 0.8, 0, (END,), grammar, top_logprobs=20))
+        allowed = np.unpackbits(ChatCodec(tiny()).grammars.masks(grammar, reply.ids), axis=1, bitorder="little")
+        free = plain_distributions(model, ids(9), reply.ids, 0.8).detach()
+        assert_top(reply, free.masked_fill(torch.tensor(allowed[:, :VOCABULARY] == 0), -torch.inf).log_softmax(-1), 20)
+        assert min(map(len, reply.top_logprobs)) < 20
+
+    @pytest.mark.parametrize("top_logprobs", [0, 3])
+    async def test_streamed_runs_add_up_to_the_unstreamed_reply(self, engine, top_logprobs):
+        free = await engine.generate(ids(9), sampling(60))
+        for stop_ids in ((), (free.ids[-1],)):
+            runs, asked = [], replace(sampling(60, stop_ids=stop_ids), top_logprobs=top_logprobs)
+            whole = await engine.generate(ids(9), asked)
+            assert await engine.generate(ids(9), asked, runs.append) == Reply.join(runs) == whole
+            assert all(run.ids for run in runs) and all(run.finish_reason == "length" for run in runs[:-1])
+            assert len(runs) > 1 or stop_ids
+
+    async def test_a_stream_ends_when_it_is_cancelled_or_its_listener_raises(self, engine, model):
+        runs, failing = [], mock.Mock(side_effect=KeyError("listener"))
+
+        def cancel(run):
+            runs.append(run)
+            cancelled.cancel()
+
+        cancelled = asyncio.create_task(engine.generate(ids(5), sampling(500), cancel))
+        failed = asyncio.create_task(engine.generate(ids(6), sampling(500), failing))
+        assert_plain(model, ids(8), await engine.generate(ids(8), sampling(40)))
+        with pytest.raises(KeyError, match="listener"):
+            await failed
+        assert cancelled.cancelled() and len(runs) == failing.call_count == 1
+        if hasattr(engine, "batch"):
+            assert not engine.batch.requests
+        else:
+            assert not engine._llm.output_processor.has_unfinished_requests()
 
     async def test_a_stop_id_ends_the_reply_and_is_kept(self, engine):
         free = await engine.generate(ids(9), sampling(10))
@@ -218,6 +273,15 @@ class TestTorchEngine:
         for prompt, reply in zip(prompts, replies, strict=True):
             assert_plain(plain_model(tiny(kind)), prompt, reply)
         assert any("one by one" in notice for notice in engine.notices) != shares
+
+    async def test_separate_requests_stream_with_top_logprobs(self, tiny):
+        replica, streams = Replica(start(tiny("capped")), "unused"), [[] for _ in range(10)]  # more than run at once
+        asked = [replace(sampling(4, seed=seed), top_logprobs=2) for seed in range(10)]
+        calls = (replica.generate(ids(6), asked[n], Weights(0, None), streams[n].append) for n in range(10))
+        model = plain_model(tiny("capped"))
+        for (reply, _), runs in zip(await asyncio.gather(*calls), streams, strict=True):
+            assert (Reply.join(runs), len(runs)) == (reply, 4)
+            assert_top(reply, plain_distributions(model, ids(6), reply.ids).detach(), 2)
 
     async def test_requests_wait_when_the_cache_is_full(self, tiny, model):
         from agl_ray.training.sampler.shared_batch import SharedBatch

@@ -14,7 +14,7 @@ class SlowEngine:
     def __init__(self):
         self.events, self.fails = [], False
 
-    async def generate(self, prompt, sampling):
+    async def generate(self, prompt, sampling, on_tokens=None):
         await asyncio.sleep(0.05)
         self.events.append(prompt)
 

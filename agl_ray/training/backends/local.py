@@ -18,7 +18,7 @@ from agl_ray.store import LightningStore, LightningStoreClient
 from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.sampler import Replica, start_replica
 from agl_ray.training.spec import RunSpec
-from agl_ray.types.calls import Ids, Reply, Sampling, Weights
+from agl_ray.types.calls import Ids, OnTokens, Reply, Sampling, Weights
 from agl_ray.utils import access
 from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import HttpServer
@@ -103,9 +103,11 @@ class LocalBackend:
         if spec.hosted_policy:
             settings = replace(settings, hosted=_in_place_of_policy(settings.hosted, spec.hosted_policy, config))
 
-        async def generate(prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None) -> tuple[Reply, int]:
+        async def generate(
+            prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None, on_tokens: OnTokens | None = None
+        ) -> tuple[Reply, int]:
             assert replica
-            return await replica.generate(prompt, sampling, at_least)
+            return await replica.generate(prompt, sampling, at_least, on_tokens)
 
         app = policy_app(config, settings, self.store, self.run_id, generate if replica else None)
         server = HttpServer(app, settings.host, settings.port, "proxy")

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Engine(Protocol):
     notices: list[str]
     seconds: Counter[str]  # spent on "prefill" and "decode", if it can tell them apart. The reader may clear it
 
-    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
-        """Samples one reply, with no top-k or top-p. Cancelling the call stops the work."""
+    async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
+        """Samples one reply, with no top-k or top-p. Streaming does not change it. Cancelling stops the work."""
 
     async def load(self, source: str | Channel) -> None:
         """Wakes if asleep, takes a folder's weights, and forgets all that was computed with the old ones.

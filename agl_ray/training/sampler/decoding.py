@@ -1,5 +1,6 @@
 """The torch engine's requests, its slow batch for any model, and the sampling of their next tokens."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 from agl_ray.model.chat.grammar import mask_logits, next_mask
-from agl_ray.types.calls import Ids, Reply, Sampling
+from agl_ray.types.calls import Ids, Reply, Sampling, TopLogprobs
 
 _BLOCK = 128
 _MAX_SEPARATE_REQUESTS = 8
@@ -23,6 +24,8 @@ class Request:
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + sampling.max_tokens
         self.logprobs: list[float] = []
+        self.top_logprobs: list[TopLogprobs] = []
+        self._streamed = 0
         # Its own random numbers, so that a reply does not depend on what else is in the batch.
         self.random = random.Random(sampling.seed)
         self._buffer = np.concatenate([prompt, np.zeros(sampling.max_tokens)]).astype(np.int32)
@@ -31,16 +34,27 @@ class Request:
     def ids(self) -> Ids:
         return self._buffer[: self.prompt_length + len(self.logprobs)]
 
-    def append(self, token: int, logprob: float) -> Reply | None:
+    def append(self, token: int, logprob: float, top: TopLogprobs | None) -> Reply | None:
         """Adds a sampled token. Returns the reply if that ends it."""
         self.logprobs.append(logprob)
         self.ids[-1] = token
+        if top is not None:
+            self.top_logprobs.append(top)
         if self.matcher:
             self.matcher.consume_token(token)
-        stopped = token in self.sampling.stop_ids
-        if not stopped and len(self.ids) < self.max_length:
+        if token not in self.sampling.stop_ids and len(self.ids) < self.max_length:
             return None
-        return Reply(self.ids[self.prompt_length :].tolist(), self.logprobs, "stop" if stopped else "length")
+        return self._reply_from(0)
+
+    def take_new_tokens(self) -> Reply | None:
+        """The tokens that were sampled since the last call, if there are any."""
+        start, self._streamed = self._streamed, len(self.logprobs)
+        return self._reply_from(start) if start < self._streamed else None
+
+    def _reply_from(self, start: int) -> Reply:
+        ids = self.ids[self.prompt_length + start :].tolist()
+        stopped = ids[-1] in self.sampling.stop_ids
+        return Reply(ids, self.logprobs[start:], "stop" if stopped else "length", self.top_logprobs[start:])
 
 
 class SeparateBatch:
@@ -78,8 +92,10 @@ class SeparateBatch:
         return output.logits[0, -1]
 
 
-def sample(logits: torch.Tensor, requests: Sequence[Request]) -> tuple[list[int], list[float]]:
-    """One token for each request, and its logprob. Temperature 0 takes the likeliest, with its logprob at 1."""
+def sample(
+    logits: torch.Tensor, requests: Sequence[Request]
+) -> tuple[list[int], list[float], list[TopLogprobs | None]]:
+    """For each request a token, its logprob and the top logprobs. Temperature 0 is greedy, with the logprobs at 1."""
     temperatures = torch.tensor([request.sampling.temperature for request in requests], device=logits.device)
     greedy = temperatures == 0
     logits = logits.float().div_(temperatures.masked_fill(greedy, 1)[:, None])
@@ -94,7 +110,21 @@ def sample(logits: torch.Tensor, requests: Sequence[Request]) -> tuple[list[int]
     tokens = chosen * _BLOCK + _draw(blocks[range(len(requests)), chosen], requests)
     if greedy.any():
         tokens[greedy] = probabilities[greedy].argmax(-1)
-    return tokens.tolist(), probabilities.gather(1, tokens[:, None])[:, 0].log().tolist()
+    logprobs = probabilities.gather(1, tokens[:, None])[:, 0].log()
+    return tokens.tolist(), logprobs.tolist(), _top_logprobs(probabilities, requests)
+
+
+def _top_logprobs(probabilities: torch.Tensor, requests: Sequence[Request]) -> list[TopLogprobs | None]:
+    """None for a request that asks for none."""
+    tops: list[TopLogprobs | None] = [None] * len(requests)
+    counts = {row: each.sampling.top_logprobs for row, each in enumerate(requests) if each.sampling.top_logprobs}
+    if not counts:
+        return tops
+    likeliest = probabilities[list(counts)].topk(min(max(counts.values()), probabilities.shape[1]))
+    for row, ids, logprobs in zip(counts, likeliest.indices.tolist(), likeliest.values.log().tolist(), strict=True):
+        pairs = [(token, logprob) for token, logprob in zip(ids, logprobs, strict=True) if logprob > -math.inf]
+        tops[row] = pairs[: counts[row]]
+    return tops
 
 
 def _draw(weights: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:

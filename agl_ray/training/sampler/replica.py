@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from agl_ray.model.files import model_folder
 from agl_ray.training.sampler.base import Engine, EngineSettings
-from agl_ray.types.calls import FROZEN, Channel, Ids, Reply, Sampling, Weights
+from agl_ray.types.calls import FROZEN, Channel, Ids, OnTokens, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
 
 
@@ -47,7 +47,9 @@ class Replica:
         """Whether it is sampling or changing weights. Requests that wait for it to wake do not count."""
         return bool(self._in_flight) or self._gate.locked()
 
-    async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
+    async def generate(
+        self, prompt: Ids, sampling: Sampling, at_least: Weights, on_tokens: OnTokens | None = None
+    ) -> tuple[Reply, int]:
         """The reply, and the version that sampled it."""
         # Shielded, because a caller that gives up must not leave the weights half loaded.
         await asyncio.shield(self.serve(at_least))
@@ -61,7 +63,7 @@ class Replica:
             self._in_flight += 1
             self._idle.clear()
         try:
-            return await engine.generate(prompt, sampling), version
+            return await engine.generate(prompt, sampling, on_tokens), version
         finally:
             self._count_time()
             self._in_flight -= 1

@@ -17,7 +17,8 @@ from agl_ray.model.torch_private import pack_linear_layers
 from agl_ray.training.sampler.base import EngineSettings
 from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
-from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling
+from agl_ray.utils.concurrency import settle
 
 Batch = SharedBatch | SeparateBatch
 # A pass costs almost as much for one request as for dozens, so an idle engine lets a burst arrive before it starts.
@@ -39,6 +40,7 @@ class TorchEngine:
         self._thread = ThreadPoolExecutor(1, "torch-engine")  # the model and the batch are touched only there
         self._waiting: deque[Request] = deque()
         self._futures: dict[Request, asyncio.Future[Reply]] = {}
+        self._listeners: dict[Request, OnTokens] = {}
         self._decoder: asyncio.Task[None] | None = None
         self._model: Any = None
         self._can_share_pass = True
@@ -46,10 +48,12 @@ class TorchEngine:
         self._grammars = Grammars(model_folder(settings.model))
         self._thread.submit(self._start, str(model_folder(settings.model))).result()
 
-    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+    async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         matcher = await asyncio.to_thread(self._grammars.matcher, sampling.grammar) if sampling.grammar else None
         request = Request(prompt, sampling, matcher)
         self._futures[request] = future = asyncio.get_running_loop().create_future()
+        if on_tokens:
+            self._listeners[request] = on_tokens
         self._waiting.append(request)
         if self._decoder is None or self._decoder.done():
             self._decoder = asyncio.create_task(self._decode())
@@ -77,17 +81,23 @@ class TorchEngine:
             seen = len(self._waiting)
             await asyncio.sleep(_QUIET_S)
         while self._futures:
-            abandoned = {request for request, future in self._futures.items() if future.cancelled()}
+            abandoned = {request for request, future in self._futures.items() if future.done()}
             self._waiting = deque(request for request in self._waiting if request not in abandoned)
             ended = await asyncio.wrap_future(self._thread.submit(self._step, abandoned))
+            self._stream()
             for request, result in ended.items():
-                future = self._futures.pop(request)
-                if future.cancelled():
-                    continue
-                if isinstance(result, Reply):
-                    future.set_result(result)
-                else:
-                    future.set_exception(result)
+                self._listeners.pop(request, None)
+                settle(self._futures.pop(request), result)
+
+    def _stream(self) -> None:
+        """Runs between two steps, when the engine's thread leaves the requests alone."""
+        for request, on_tokens in self._listeners.items():
+            future = self._futures[request]
+            if not future.done() and (run := request.take_new_tokens()):
+                try:
+                    on_tokens(run)
+                except Exception as error:
+                    settle(future, error)
 
     @torch.inference_mode()
     def _step(self, abandoned: set[Request]) -> dict[Request, Reply | Exception]:
@@ -101,10 +111,10 @@ class TorchEngine:
             ended |= self._admit(batch)
             if running := list(batch.requests):
                 began, before = time.perf_counter(), batch.computed_tokens
-                tokens, logprobs = sample(batch.forward(), running)
+                tokens, logprobs, tops = sample(batch.forward(), running)
                 spent, decoding = time.perf_counter() - began, len(running) / (batch.computed_tokens - before)
                 self.seconds.update({"decode": spent * decoding, "prefill": spent * (1 - decoding)})
-                replies = map(Request.append, running, tokens, logprobs)
+                replies = map(Request.append, running, tokens, logprobs, tops)
                 finished = {request: reply for request, reply in zip(running, replies, strict=True) if reply}
                 ended |= finished
                 for request in reversed(finished):

@@ -1,8 +1,10 @@
 """The engine that runs vLLM."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
@@ -11,7 +13,7 @@ from agl_ray.model import broadcast
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.training.sampler.base import EngineSettings
-from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, TopLogprobs
 
 
 class WorkerExtension:
@@ -80,7 +82,7 @@ class VllmEngine:
         )
         self._llm = AsyncLLM.from_engine_args(arguments)
 
-    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+    async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         parameters = SamplingParams(
@@ -89,18 +91,23 @@ class VllmEngine:
             seed=sampling.seed,
             stop_token_ids=list(sampling.stop_ids),
             ignore_eos=True,  # the stop ids alone decide
-            logprobs=0,  # of the sampled token only
+            logprobs=sampling.top_logprobs,  # besides that of the sampled token
             detokenize=False,
             structured_outputs=StructuredOutputsParams(grammar=sampling.grammar) if sampling.grammar else None,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if on_tokens else RequestOutputKind.FINAL_ONLY,
         )
         stream = self._llm.generate({"prompt_token_ids": prompt.tolist()}, parameters, uuid4().hex)
-        (output,) = [result async for result in stream][-1].outputs
-        if output.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
-        ids = list(output.token_ids)
-        logprobs = [choices[token].logprob for token, choices in zip(ids, output.logprobs, strict=True)]
-        return Reply(ids, logprobs, "stop" if ids[-1] in sampling.stop_ids else "length")
+        runs = []
+        async with aclosing(stream):  # closing it aborts the request, should `on_tokens` raise
+            async for result in stream:
+                (output,) = result.outputs
+                if output.finish_reason not in (None, "stop", "length"):
+                    raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
+                if output.token_ids:
+                    runs.append(_as_reply(output, sampling))
+                    if on_tokens:
+                        on_tokens(runs[-1])
+        return Reply.join(runs)
 
     async def load(self, source: str | Channel) -> None:
         # Room for the weights comes first and for the KV cache last, so loading has the rest to work in.
@@ -135,3 +142,16 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+
+
+def _as_reply(output: Any, sampling: Sampling) -> Reply:
+    ids = list(output.token_ids)
+    logprobs = [choices[token].logprob for token, choices in zip(ids, output.logprobs, strict=True)]
+    tops = [_likeliest(choices, sampling.top_logprobs) for choices in output.logprobs] if sampling.top_logprobs else []
+    return Reply(ids, logprobs, "stop" if ids[-1] in sampling.stop_ids else "length", tops)
+
+
+def _likeliest(choices: dict[int, Any], count: int) -> TopLogprobs:
+    """vLLM lists the sampled token first whatever its rank, and fills up with ids that the grammar forbids."""
+    possible = [(token, choice.logprob) for token, choice in choices.items() if choice.logprob > -math.inf]
+    return sorted(possible, key=lambda pair: -pair[1])[:count]

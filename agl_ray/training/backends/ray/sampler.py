@@ -22,11 +22,19 @@ from agl_ray.training.backends.ray import private_api
 from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.placement import DRIVER_BUNDLE, MODEL_CPU, Layout
-from agl_ray.training.backends.ray.sampler_calls import BatchReceiver, CallBatcher, ReplicaRouter
+from agl_ray.training.backends.ray.sampler_calls import (
+    BatchForwarder,
+    BatchReceiver,
+    CallBatcher,
+    ReplicaRouter,
+    Request,
+    Sampled,
+)
 from agl_ray.training.sampler import EngineSettings, start_replica
+from agl_ray.training.sampler.resuming import ResumableStream
 from agl_ray.training.spec import RunSpec
 from agl_ray.types import RunError
-from agl_ray.types.calls import Channel, Ids, Reply, Sampling, Weights
+from agl_ray.types.calls import FROZEN, Channel, Ids, OnTokens, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.imports import collector_paused
 
@@ -66,8 +74,10 @@ class EngineReplica(BatchReceiver):
         self._answered = self._checks = 0
         heartbeat.progress = lambda: f"busy {self._answered}" if self._replica.is_busy else self._checks
 
-    async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
-        result = await self._replica.generate(prompt, sampling, at_least)
+    async def generate(
+        self, prompt: Ids, sampling: Sampling, at_least: Weights, on_tokens: OnTokens | None = None
+    ) -> Sampled:
+        result = await self._replica.generate(prompt, sampling, at_least, on_tokens)
         self._answered += 1
         return result
 
@@ -95,28 +105,19 @@ class EngineReplica(BatchReceiver):
             engine.check_health()
 
 
-class SharedGpuReplica(BatchReceiver):
+class SharedGpuReplica(BatchForwarder):
     """A replica on a learner's GPU. Serve cannot place one in our bundles, so it owns an actor that is there."""
 
     def __init__(self, context: ActorContext, settings: EngineSettings, sharers: int, group: PlacementGroup) -> None:
-        super().__init__()
         _leave_with(group)
         private_api.keep_serve_replica_on_loopback()
-        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
         index = serve.get_replica_context().rank.rank
         bundle = PlacementGroupSchedulingStrategy(group, DRIVER_BUNDLE + 1 + index)
         actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=bundle)(EngineReplica)
-        self._host = actor.options(max_concurrency=2 * MAX_IN_FLIGHT).remote(context, settings, sharers, group, index)
+        # More than Serve lets in, so that there is room for `serve`, which the requests may be waiting for.
+        actor = actor.options(max_concurrency=2 * MAX_IN_FLIGHT)
+        super().__init__(actor.remote(context, settings, sharers, group, index))
         ray.get(self._host.check_health.remote())
-
-    async def generate(self, prompt: Ids, sampling: Sampling, at_least: Weights) -> tuple[Reply, int]:
-        async with self._slots:  # the host's other slots stay free for `serve`, which these calls may be waiting for
-            reply = self._host.generate.remote(prompt, sampling, at_least)
-            try:
-                return await reply
-            except asyncio.CancelledError:
-                ray.cancel(reply)
-                raise
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await self._host.call.remote(method, *arguments)
@@ -158,15 +159,28 @@ class Sampler:
         return CallBatcher(self._handle, self._replicas)
 
     async def generate(
-        self, prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None
+        self, prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None, on_tokens: OnTokens | None = None
     ) -> tuple[Reply, int]:
+        request = prompt, sampling, at_least
+        if on_tokens is None:
+            return await self._try_until_answered(request, group, None)
+        stream = ResumableStream(on_tokens)
+        _, version = await self._try_until_answered(request, group, stream)
+        if stream.is_resumed and at_least != FROZEN:
+            version = at_least.version  # the oldest that the dead replica can have sampled from
+        return stream.reply(), version
+
+    async def _try_until_answered(self, request: Request, group: str | None, stream: ResumableStream | None) -> Sampled:
+        on_tokens = stream.add if stream else None
         for _ in range(_TRIES - 1):
             try:
-                return await self._lanes.generate((prompt, sampling, at_least), group)
+                return await self._lanes.generate(request, group, on_tokens)
             except (RayActorError, DeploymentUnavailableError):  # the replica died; Serve starts another
                 self._last_outage = time.monotonic()
+                if stream:
+                    stream.start_again()
                 await asyncio.sleep(1)
-        return await self._lanes.generate((prompt, sampling, at_least), group)
+        return await self._lanes.generate(request, group, on_tokens)
 
     async def tell_all(self, method: str, *arguments: Any) -> list[Any]:
         """Calls every live replica. One that is missed catches up from the weights named in its next request."""

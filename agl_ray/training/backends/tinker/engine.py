@@ -1,13 +1,14 @@
 """The engine that samples from a Tinker service, through its SDK."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from agl_ray.types import InputError, RunError
-from agl_ray.types.calls import Channel, Ids, Reply, Sampling
+from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, TopLogprobs
 
 if TYPE_CHECKING:
     import tinker
@@ -45,7 +46,7 @@ class TinkerEngine:
         with service_errors(f"sample from {base_model}", fix="Set model_name to a model that it serves."):
             self._client = service.create_sampling_client(base_model=base_model).result()
 
-    async def generate(self, prompt: Ids, sampling: Sampling) -> Reply:
+    async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         import tinker
 
         if sampling.grammar:
@@ -59,7 +60,8 @@ class TinkerEngine:
             top_p=1,
         )
         with service_errors("sample"):
-            response = await self._client.sample(tinker.ModelInput.from_ints(prompt.tolist()), 1, parameters)
+            model_input = tinker.ModelInput.from_ints(prompt.tolist())
+            response = await self._client.sample(model_input, 1, parameters, topk_sample_logprobs=sampling.top_logprobs)
             (sequence,) = response.sequences
         ids, logprobs = sequence.tokens, sequence.logprobs or []
         if not ids or len(logprobs) != len(ids):
@@ -70,7 +72,10 @@ class TinkerEngine:
             )
         if sequence.stop_reason == "stop" and ids[-1] not in sampling.stop_ids and _NO_END_TOKEN not in self.notices:
             self.notices.append(_NO_END_TOKEN)
-        return Reply(ids, logprobs, sequence.stop_reason)
+        reply = Reply(ids, logprobs, sequence.stop_reason, _top_logprobs(sequence) if sampling.top_logprobs else [])
+        if on_tokens:
+            on_tokens(reply)  # the service does not stream
+        return reply
 
     async def load(self, source: str | Channel) -> None:
         """`source` is the `tinker://` path of sampler weights."""
@@ -88,3 +93,10 @@ class TinkerEngine:
 
     def close(self) -> None:
         """Leaves the service client open, since the learner shares it."""
+
+
+def _top_logprobs(sequence: "tinker.types.SampledSequence") -> list[TopLogprobs]:
+    tops = [top for top in sequence.topk_logprobs or [] if top]
+    if len(tops) != len(sequence.tokens):
+        raise NotImplementedError("this Tinker service does not return top logprobs")
+    return [sorted((pair for pair in top if pair[1] > -math.inf), key=lambda pair: -pair[1]) for top in tops]
