@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.emitter import emit_reward
+from agl_ray.runner.alarms import allow_alarms_in_threads
 from agl_ray.traces.rewards import get_reward_value
 from agl_ray.types import AttemptedRollout, AttemptStatus, NamedResources, Span, SpanCoreFields
 from agl_ray.types.errors import RewardError, StoreUnavailableError, ToolUnavailableError
@@ -61,6 +62,7 @@ class Jobs:
     """
 
     def __init__(self, concurrency: int) -> None:
+        allow_alarms_in_threads()
         self._concurrency = concurrency
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread = threading.current_thread()

@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from agl_ray.litagent.source import resolve_agent
+from agl_ray.runner.alarms import allow_alarms_in_threads
 from agl_ray.runner.base import Runner, worker_name
 from agl_ray.runner.runner import LitAgentRunner
 from agl_ray.store import LightningStore
@@ -56,6 +57,7 @@ class WorkerSpec:
         return replace(self, runner=runner)
 
     async def __call__(self, store: LightningStore, worker_id: int, stop: ExecutionEvent) -> None:
+        allow_alarms_in_threads()  # the agent's module may set one as it is imported
         agent = resolve_agent(self.agent)
         with self.runner.run_context(agent=agent, store=store, hooks=self.hooks, worker_id=worker_id):
             await self.runner.iter(event=stop)

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agl_ray.litagent.source import resolve_agent
 from agl_ray.runner import LitAgentRunner
+from agl_ray.runner.alarms import allow_alarms_in_threads
 from agl_ray.runner.network import bypass_web_proxies, share_default_certificates
 from agl_ray.runner.pool import DIED, DONE, REPLACE, WorkerPool
 from agl_ray.store import LightningStore
@@ -58,6 +59,7 @@ class WorkerActor:
         access.adopt(token)
         bypass_web_proxies()  # before the agent's module can make a client
         share_default_certificates()
+        allow_alarms_in_threads()
         worker_spec = pickled.unpack()
         assert isinstance(worker_spec.runner, LitAgentRunner)
         self._store, self._runner = store, worker_spec.runner
