@@ -154,7 +154,7 @@ def _with_final_config(algorithm: TrainingAlgorithm, spec: RunSpec, run: RunFold
             "For outside runners, set store.url or store.port instead."
         )
     worker = spec.worker.with_concurrency(config.rollout.concurrency) if spec.worker else None
-    return replace(spec, config=config, worker=worker)
+    return replace(spec, config=config, worker=worker, samples=bool(spec.swarm) or _needs_runners(algorithm, spec))
 
 
 def _check_ports(spec: RunSpec) -> None:
@@ -179,10 +179,12 @@ def _introduce(
     console.say("\n".join([f"Run folder: {run.path}", *spec.notes, *notes]))
     if _has_demonstrations(algorithm, spec):
         console.say("The tasks are conversations, so their replies are trained on as given.")
-    agent = resolve_in_driver(spec.worker.agent) if spec.worker else None
+    if spec.worker and not spec.samples:
+        console.say("The agent does not run, since there are no validation tasks.")
+    agent = resolve_in_driver(spec.worker.agent) if spec.worker and spec.samples else None
     if agent and (shared := copy_agent(agent)[1]):
         console.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
-    if spec.config.rollout.runtime_env and not spec.config.rollout.workers:
+    if spec.config.rollout.runtime_env and not (spec.samples and spec.config.rollout.workers):
         console.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
     if resumed_at := run.checkpoints.newest_step():
         console.say(f"It has a checkpoint of step {resumed_at} of {spec.config.train.steps}.")

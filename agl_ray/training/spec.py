@@ -33,6 +33,7 @@ class RunSpec:
     worker: WorkerSpec | None = None  # without one, only outside runners run the agent
     swarm: SwarmState | None = None  # its clients then bring the training episodes
     overrides: Mapping[str, Any] = field(default_factory=dict)  # config keys that the Trainer's arguments set
+    samples: bool = True  # the launcher clears it if nothing is rolled out: there is then no sampler, proxy or worker
 
     store: LightningStore | None = None
     store_host: str = LOOPBACK

@@ -52,7 +52,8 @@ class RayBackend:
     def __init__(self, spec: RunSpec, run: RunFolder) -> None:
         """Refuses what it can before Ray starts. The weights are fetched last."""
         self._spec, self._config, self._run = spec, spec.config, run
-        check_engine(self._config)
+        if spec.samples:
+            check_engine(self._config)
         check_runtime_env(self._config.rollout.runtime_env or {})
         if spec.worker and not isinstance(spec.worker.runner, LitAgentRunner):
             raise InputError("runner: training on Ray needs a LitAgentRunner. Start any other as an outside runner.")
@@ -83,7 +84,7 @@ class RayBackend:
                 release(context.tag)
                 _clear_nodes(context)
                 stack.callback(_clear_nodes, context)
-            self._layout = fit_to_cluster(config)
+            self._layout = fit_to_cluster(config, self._spec.samples)
             console.say(self._layout.describe(config))
             groups = stack.enter_context(reserve(config, self._layout, f"{context.tag}-{context.launch}"))
             self._deaths = Deaths(self._run, console)
@@ -117,6 +118,16 @@ class RayBackend:
             await asyncio.gather(main, *others, return_exceptions=True)
 
     async def _start(self) -> None:
+        if self._layout.samples:
+            await self._start_with_sampler()
+        else:
+            await self._wait_until_up(self._components.ready())
+            self._version = self._run.checkpoints.newest_step()
+        for notices in [self._learners.notices, *await self._tell_replicas("notices")]:
+            for notice in notices:
+                self._console.warn_once(notice, notice)
+
+    async def _start_with_sampler(self) -> None:
         if self._layout.shares_gpus:  # the sampler measures the free memory as it starts
             await self._learners.call("offload")
         deployed = self._sampler.deploy(self._spec, self._layout, self._components.groups.main)
@@ -127,9 +138,9 @@ class RayBackend:
             await self._hand_device_to_learner()
             self._updated = True
         await self.publish(resumed_at)
-        for notices in [self._learners.notices, *await self._sampler.tell_all("notices")]:
-            for notice in notices:
-                self._console.warn_once(notice, notice)
+
+    async def _tell_replicas(self, method: str) -> list[Any]:
+        return await self._sampler.tell_all(method) if self._layout.samples else []
 
     async def _wait_until_up(self, components: Mapping[str, Awaitable[Any]]) -> None:
         pending = {asyncio.ensure_future(ready): name for name, ready in components.items()}
@@ -143,9 +154,7 @@ class RayBackend:
         await self._workers.roll_out()
 
     async def take_times(self) -> Metrics:
-        replicas, store = await asyncio.gather(
-            self._sampler.tell_all("take_times"), self._components.take_store_times()
-        )
+        replicas, store = await asyncio.gather(self._tell_replicas("take_times"), self._components.take_store_times())
         return max(replicas, key=lambda times: times["time/sampler_s"], default={}) | store
 
     async def learn(self, updates: Sequence[Update]) -> Metrics:
@@ -163,6 +172,9 @@ class RayBackend:
             await self._components.memory.save(folder)
 
     async def publish(self, version: int) -> None:
+        if not self._layout.samples:
+            self._version = version
+            return
         if self._updated:
             self._served.append(str(folder := self._run.scratch / f"weights-{version}"))
             await self._learners.write("export", folder)
@@ -198,7 +210,7 @@ class RayBackend:
     async def _hand_device_to_learner(self) -> None:
         held = self._run.scratch / LEARNER_HAS_GPU
         if self._layout.takes_turns and not held.exists():
-            await self._sampler.tell_all("sleep")
+            await self._tell_replicas("sleep")
         if self._layout.shares_gpus:
             held.touch()
             await self._learners.call("onload")

@@ -33,7 +33,7 @@ class Components:
         """Pickles users' code for the actors, so that a failure shows before Ray starts."""
         self._spec, self._config, self._token = spec, spec.config.shared(), access.token()
         sent_folder = Path((spec.config.rollout.runtime_env or {}).get("working_dir", ""))
-        self._worker = PickledWorkerSpec.of(spec.worker, sent_folder) if spec.worker else None
+        self._worker = PickledWorkerSpec.of(spec.worker, sent_folder) if spec.worker and spec.samples else None
         self._objective = PickledByValue(spec.objective, spec.user_modules)
         self._memory = PickledByValue(spec.memory, spec.user_modules)
         self._named: dict[str, Any] = {}
@@ -61,7 +61,9 @@ class Components:
         sharers = layout.sharers(config, config.learner.ranks)
         self.learners = Learners(self._start_rank, config.learner.ranks, sharers, context.run.checkpoints, deaths)
         self.proxies = Proxies(self._start_proxy, context.driver_node)
-        count = config.rollout.workers
+        if layout.samples:
+            self.proxies.start()
+        count = config.rollout.workers if layout.samples else 0
         self.workers = RolloutWorkers(self._start_worker, count, several_nodes, self.proxies, self.store, deaths)
 
     def ready(self) -> dict[str, Awaitable[Any]]:
@@ -72,8 +74,9 @@ class Components:
                 await self._named[name].__ray_ready__.remote()
 
         named: dict[str, Awaitable[Any]] = {name: of(name) for name in self._named}
-        proxy, learner = self.proxies.driver_node_url(), self.learners.call("node")
-        return {**named, "proxy": proxy, "workers": self.workers.ready(), "learner": learner}
+        if self._layout.samples:
+            named |= {"proxy": self.proxies.driver_node_url(), "workers": self.workers.ready()}
+        return {**named, "learner": self.learners.call("node")}
 
     async def take_store_times(self) -> Metrics:
         return await self._named["store"].take_times.remote() if "store" in self._named else {}

@@ -30,6 +30,7 @@ class Layout:
     gpus: bool
     shares_gpus: bool  # replica r then runs in the bundle of learner rank r
     overlaps: bool  # sampling goes on while the learner works
+    samples: bool = True  # otherwise there is no sampler, proxy or worker
 
     @property
     def takes_turns(self) -> bool:
@@ -43,6 +44,11 @@ class Layout:
     def describe(self, config: Config) -> str:
         device = "shared GPUs" if self.shares_gpus else "their own GPUs"
         device = device if self.gpus else "the CPU"
+        if not self.samples:
+            return (
+                f"Training {config.model.name} on {device}: learner ranks {config.learner.ranks}. "
+                "Nothing is sampled, so there is no sampler, proxy or worker."
+            )
         return (
             f"Training {config.model.name} on {device}: learner ranks {config.learner.ranks}, "
             f"{self.engine} replicas {config.sampler.replicas}, workers {config.rollout.workers}."
@@ -70,8 +76,10 @@ def _key_for_own_vllm(config: Config) -> str | None:
     return "sampler.weight_transfer" if config.sampler.weight_transfer == "nccl" else None
 
 
-def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, float]) -> Layout:
+def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, float], samples: bool = True) -> Layout:
     """Raises InputError, with the sums, if the run needs more than is `free`."""
+    if not samples:
+        return _plan_learner_alone(config, total, free)
     ranks, replicas, workers = config.learner.ranks, config.sampler.replicas, config.rollout.workers
     gpus, share = total.get("GPU", 0) > 0, config.sampler.share_gpus
     split, apart = config.sampler.tensor_parallel, _key_for_own_vllm(config)
@@ -103,6 +111,17 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
     return Layout(engine, gpus, shares, config.train.max_staleness > 0)
 
 
+def _plan_learner_alone(config: Config, total: Mapping[str, float], free: Mapping[str, float]) -> Layout:
+    ranks, gpus = config.learner.ranks, total.get("GPU", 0) > 0
+    for kind, needed in (("GPU", ranks if gpus else 0), ("CPU", round(2 * LIGHT_CPU + ranks * MODEL_CPU, 4))):
+        if needed > round(free.get(kind, 0), 4):
+            raise InputError(
+                f"This run needs {needed:g} {kind}s for learner.ranks={ranks}. The cluster has {free.get(kind, 0):g} "
+                f"free of {total.get(kind, 0):g}. Lower that key or add {kind}s."
+            )
+    return Layout(config.sampler.engine_on(gpus), gpus, shares_gpus=False, overlaps=False, samples=False)
+
+
 def check_split(config: Config, gpus_by_node: Sequence[int]) -> None:
     replicas, split = config.sampler.replicas, config.sampler.tensor_parallel
     if any(gpus_by_node) and sum(gpus // split for gpus in gpus_by_node) < replicas:
@@ -112,21 +131,22 @@ def check_split(config: Config, gpus_by_node: Sequence[int]) -> None:
         )
 
 
-def fit_to_cluster(config: Config) -> Layout:
+def fit_to_cluster(config: Config, samples: bool) -> Layout:
     total = ray.cluster_resources()
-    plan_layout(config, total, total)
-    check_split(config, [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]])
+    plan_layout(config, total, total, samples)
+    if samples:
+        check_split(config, [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]])
     try:
-        return plan_layout(config, total, ray.available_resources())
+        return plan_layout(config, total, ray.available_resources(), samples)
     except InputError:
         time.sleep(_RELEASE_WAIT_S)
-        return plan_layout(config, total, ray.available_resources())
+        return plan_layout(config, total, ray.available_resources(), samples)
 
 
 @contextmanager
 def reserve(config: Config, layout: Layout, name: str) -> Iterator[PlacementGroups]:
     """The first bundle is on the driver's node, where the run folder is. Ray moves the others if their node is lost."""
-    ranks, workers = config.learner.ranks, config.rollout.workers
+    ranks, workers = config.learner.ranks, config.rollout.workers if layout.samples else 0
     bundles = [{"CPU": 2 * LIGHT_CPU}, *[{"CPU": MODEL_CPU, **({"GPU": 1} if layout.gpus else {})}] * ranks]
     labels = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}] + [{}] * ranks
     name += os.environ.get(HOSTED, "")

@@ -51,7 +51,10 @@ class Proxies:
     def __init__(self, start_actor: Callable[[int, str], Any], driver_node: str) -> None:
         """`start_actor` takes an index and a node."""
         self._start_actor, self._driver_node = start_actor, driver_node
-        self._actors = {driver_node: start_actor(0, driver_node)}
+        self._actors: dict[str, Any] = {}
+
+    def start(self) -> None:
+        self._actors[self._driver_node] = self._start_actor(0, self._driver_node)
 
     async def driver_node_url(self) -> str:
         with as_run_error("The proxy"):
