@@ -5,7 +5,11 @@ import secrets
 from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
 from agl_ray.llm_proxy.formats.fields import invalid
 from agl_ray.llm_proxy.formats.openai_chat import tool_call
-from agl_ray.model.chat import ChatCodec, Prompt
+from agl_ray.model.chat import ChatCodec, Prompt, ReplyStream
+from agl_ray.model.chat.markup import PLAIN
+from agl_ray.model.chat.replies import ReplyParser
+from agl_ray.model.chat.template import unescaped
+from agl_ray.model.chat.tool_parsers import HERMES
 from agl_ray.types.calls import Reply
 
 Notices = dict[str, str]
@@ -22,28 +26,28 @@ def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str
     template, messages = codec.template, request.messages
     if request.tools and not template.knows_tools:
         notices["tools_described"] = (
-            "The chat template has no tool format that agl-ray reads, so tools are described in the system message."
+            "The chat template does not show tools in a format that agl-ray reads, so the system message does."
         )
     for name, value in request.template_options.items():
         if not template.takes(name) and not (name == "enable_thinking" and value == template.thinks):
             notices["template_option"] = f"The agent's {name:.80} is not applied: the chat template has no such option."
     if not template.thinks and any("reasoning_content" in message for message in messages):
         notices["reasoning_content"] = "Earlier reasoning is left out: the model's chat template has no place for it."
-    begun = ""
-    if request.continues:
-        messages, begun = messages[:-1], messages[-1]["content"]
+    if not template.traits.shows_names and any(each["role"] == "assistant" and each.get("name") for each in messages):
+        notices["message_name"] = "An assistant message's name is left out: the chat template has no place for it."
+    history = messages[:-1] if request.continues else messages
     try:
-        text = template.render(messages, request.tools, request.template_options)
+        text = template.render(history, request.tools, request.template_options)
     except ValueError as error:
         raise ChatError(400, "invalid_messages", str(error), "messages") from None
-    return text + template.escaped(begun)
+    return text + template.begun_reply(text, messages[-1]) if request.continues else text
 
 
 def grammar_for(codec: ChatCodec, request: ChatRequest, prompt: Prompt) -> str:
     """The grammar of a request that forces a tool call or JSON. Compiling it may take a moment."""
     schema = None if request.tool_choice == "required" else request.schema
-    tools = request.callable_tools
-    grammar = codec.template.grammar(prompt.text, tools, request.several_calls, schema, codec.grammars.marker)
+    tools, begun = request.callable_tools, _begun(codec, request)
+    grammar = codec.template.grammar(prompt.text, tools, request.several_calls, schema, codec.grammars.marker, begun)
     if problem := codec.grammars.problem(grammar):
         param = "tools" if schema is None else "response_format"
         raise invalid(param, f"a schema cannot be enforced, so simplify it: {problem}")
@@ -54,18 +58,38 @@ def read_reply(codec: ChatCodec, request: ChatRequest, prompt: Prompt, reply: Re
     reply, text, stop_string = codec.read_reply(prompt, reply, request.stops)
     if request.bare_prompt is not None:
         return ChatResponse(reply, text, {"role": "assistant", "content": text}, stop_string, len(prompt.ids))
-    parsed = codec.template.parse(prompt.text, text, request.callable_tools)
-    if len(parsed.calls) > 1 and not request.several_calls:
+    parser = _reply_parser(codec, request, prompt)
+    parser.feed(text)
+    _, parsed = parser.finish(stop_string)
+    notices.update(parsed.notices)
+    if parser.is_in_thought and reply.finish_reason == "stop" and stop_string is None and not parsed.notices:
+        notices["unfinished_reasoning"] = "A reply ended inside its reasoning, so the agent got no answer."
+    if parsed.cut_at is not None:
         # As if the end of the first call were a stop string: only what the agent gets is trained on.
-        text, stop_string = text[: parsed.calls[0].end], None
+        text, stop_string = text[: parsed.cut_at], None
         reply = codec.read_reply(prompt, reply, [text])[0]
-        parsed = codec.template.parse(prompt.text, text, request.callable_tools)
         notices["parallel_tool_calls"] = "A reply was cut after its first tool call, since the agent allows only one."
-    if parsed.broken_call:
-        notices["broken_tool_call"] = (
-            f"A tool call could not be read ({parsed.broken_call}). It went back as content, and is trained on."
-        )
     calls = [tool_call(f"call_{secrets.token_hex(8)}", call.name, call.arguments) for call in parsed.calls]
     optional = {"reasoning_content": parsed.reasoning, "tool_calls": calls}
     message = {"role": "assistant", "content": parsed.content} | {key: each for key, each in optional.items() if each}
     return ChatResponse(reply, text, message, stop_string, len(prompt.ids))
+
+
+def reply_stream(codec: ChatCodec, request: ChatRequest, prompt: Prompt) -> ReplyStream:
+    """Parses the reply while it is sampled. Its deltas add up to the message of `read_reply`."""
+    return ReplyStream(codec, prompt, _reply_parser(codec, request, prompt), request.stops)
+
+
+def _reply_parser(codec: ChatCodec, request: ChatRequest, prompt: Prompt) -> ReplyParser:
+    if request.bare_prompt is not None:
+        return ReplyParser(PLAIN, HERMES, tools=())
+    begun = _begun(codec, request)
+    return codec.template.reply_parser(prompt.text, request.callable_tools, request.several_calls, begun)
+
+
+def _begun(codec: ChatCodec, request: ChatRequest) -> str:
+    """The end of the prompt that the client wrote as the start of the reply."""
+    if not request.continues:
+        return ""
+    before = codec.template.render(request.messages[:-1], request.tools, request.template_options)
+    return unescaped(codec.template.begun_reply(before, request.messages[-1]))

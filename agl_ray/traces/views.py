@@ -104,14 +104,30 @@ def as_export_line(view: RolloutView) -> Json:
 
 
 def as_chats(view: RolloutView) -> list[Json]:
-    """Its conversations: one for each trained call that no later call continues."""
-    chats: list[Json] = []
+    """Its conversations: one for each trained call that no later call continues.
+
+    Each trained reply is to be imitated once, so every other message of the assistant has weight 0.
+    """
+    chats: list[tuple[CallRecord, set[int]]] = []  # the last call of each, and the places of its trained replies
     for record, turn in view.calls_with_turns():
         if turn is not None:
-            chats = [chat for chat in chats if chat["messages"] != record.messages[: len(chat["messages"])]]
-            messages, tools = [*record.messages, record.answer], [tool.as_openai() for tool in record.tools]
-            chats.append({"version": record.call.version, "messages": messages, "tools": tools})
-    return chats
+            continued = [places for earlier, places in chats if _continues(record, earlier)]
+            chats = [(earlier, places) for earlier, places in chats if not _continues(record, earlier)]
+            chats.append((record, {len(record.messages)}.union(*continued)))
+    return [_as_chat(record, places) for record, places in chats]
+
+
+def _continues(record: CallRecord, earlier: CallRecord) -> bool:
+    history = [*earlier.messages, earlier.answer]
+    return record.messages[: len(history)] == history and list(record.tools) == list(earlier.tools)
+
+
+def _as_chat(record: CallRecord, trained: set[int]) -> Json:
+    messages = [
+        message | {"weight": 0} if message["role"] == "assistant" and place not in trained else message
+        for place, message in enumerate([*record.messages, record.answer])
+    ]
+    return {"version": record.call.version, "messages": messages, "tools": [tool.as_openai() for tool in record.tools]}
 
 
 def _as_text(task: Any) -> str:

@@ -47,7 +47,8 @@ def results(message):
 async def test_the_model_sees_tools_and_results_and_its_turns_extend_one_another(episode, shaped, shape):
     text, drops_tools = SHAPES[shape]
     tokenizer = AutoTokenizer.from_pretrained(shaped(shape))
-    async with episode(saying(tokenizer, text, "Two."), shaped(shape), max_tokens=200) as one:
+    last = "Hm.\n</think>\n\nTwo." if "thinking" in shape else "Two."  # that template begins a thought
+    async with episode(saying(tokenizer, text, last), shaped(shape), max_tokens=200) as one:
         message = (await one.chat(tools=TOOLS)).choices[0].message
         await one.chat([*HELLO, message, *results(message)], tools=TOOLS)
         first, second = await one.calls()

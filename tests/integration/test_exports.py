@@ -3,11 +3,13 @@
 import asyncio
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from agl_ray.cli.export import export_run
 from agl_ray.runs.folder import RunFolder
+from agl_ray.traces.views import as_chats
 from agl_ray.types import InputError
 from tests.integration.test_dashboard import write_run
 from tests.support import agents
@@ -103,3 +105,20 @@ async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path, monkeypatch)
     with pytest.raises(InputError, match="removed step-000002 during the export"):
         export_run(run, tmp_path / "pruned", None, step=2)
     assert not (tmp_path / "pruned").exists()
+
+
+def test_an_exported_chat_gives_weight_only_to_the_replies_that_were_trained():
+    def said(role, text):
+        return {"role": role, "content": text}
+
+    def call(messages, text):
+        record = SimpleNamespace(messages=messages, answer=said("assistant", text), tools=[])
+        record.call = SimpleNamespace(version=0)
+        return record, "a turn"
+
+    shots = [said("user", "1?"), said("assistant", "example"), said("user", "2?")]
+    history = [*shots, said("assistant", "first"), said("user", "3?")]
+    calls = [call(shots, "first"), call(history, "second"), call(history, "branch")]
+    chats = as_chats(SimpleNamespace(calls_with_turns=lambda: calls))
+    trained = [[each["content"] for each in chat["messages"][1::2] if each.get("weight", 1)] for chat in chats]
+    assert trained == [["first", "second"], ["branch"]]

@@ -55,7 +55,10 @@ class ChatCodec:
             self.template = ChatTemplate(self._tokenizer)
         except ValueError as error:
             raise InputError(f"model.name: {error} Fix the template in {folder}.") from None
-        self.stop_ids = _end_ids(folder, self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None))
+        ends = list(self.template.traits.end_tokens)
+        declared = self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None)
+        self.stop_ids = _end_ids(folder, *declared, self._tokenizer.convert_tokens_to_ids(ends))
+        self.end_token: str = self._tokenizer.eos_token or self.decode(self.stop_ids[:1])
         self.max_context = _context_length(_usable_positions(config), max_context)
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         self.vocabulary = len(self._tokenizer)
@@ -108,12 +111,10 @@ class ChatCodec:
         )
         return any(total >= self.max_context for total in accumulate(counts))
 
-    def encode_reply(self, prompt: Prompt, message: Message) -> Ids:
-        """Tokenises a reply that was not sampled, and adds the end token that the template closes it with."""
-        whole = self._tokenizer.apply_chat_template([*prompt.messages, message], tokenize=False)
-        after = self.encode(whole.rpartition(message["content"].strip() or prompt.text)[2])
-        end = next((token for token in after if token in self.stop_ids), self._tokenizer.eos_token_id)
-        return np.append(self.encode(self.template.escaped(message["content"])), np.int32(end))
+    def encode_after(self, before: Ids, text: str) -> Ids:
+        """The ids of `text` as it follows `before`. Tokenised alone, SentencePiece may put a space in front of it."""
+        ids = self.encode(text)
+        return ids if self.decode_after(before, ids.tolist()) == unescaped(text) else self.encode(BREAK + text)
 
     def decode(self, ids: Sequence[int] | Ids) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)

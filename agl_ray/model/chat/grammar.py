@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from transformers import AutoConfig, AutoTokenizer
 
 Mask = NDArray[np.uint8]  # one bit for each token of the vocabulary, lowest first
+Marker = Callable[[str], str]  # turns text into grammar symbols; parts of it may be special tokens
 # The spacing of a template's `tojson`, so that a forced call is rendered again as it was sampled.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _FORBIDDEN = -1e9  # finite, so that an entropy is too
@@ -19,6 +21,14 @@ _FORBIDDEN = -1e9  # finite, so that an entropy is too
 
 def json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
+def text_until(name: str, end: str, marker: Marker) -> str:
+    """A rule for any text up to and including `end`."""
+    plain, token, rest = marker(end).partition("<[")
+    if not token:  # plain text, unlike a special token, could run on
+        return f"{name}[lazy]: /(.|\\n)*/ {plain}"
+    return f"{name}: {name.upper()} {token}{rest}\n{name.upper()}: /(.|\\n)*/ {plain}"
 
 
 class Grammars:
@@ -29,16 +39,32 @@ class Grammars:
         self.problem = functools.lru_cache(256)(self._problem)
 
     @functools.cached_property
+    def _plain_tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+
+    @functools.cached_property
+    def _added_tokens(self) -> re.Pattern[str]:
+        tokens = sorted(self._plain_tokenizer.get_added_vocab(), key=len, reverse=True)
+        return re.compile(f"({'|'.join(re.escape(token) for token in tokens if token.strip()) or '(?!)'})")
+
+    @functools.cached_property
     def _tokenizer(self) -> Any:
         from llguidance.hf import from_tokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        tokenizer = self._plain_tokenizer
         config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False).get_text_config()
         return from_tokenizer(tokenizer, max(config.vocab_size, len(tokenizer)))
 
     def marker(self, text: str) -> str:
-        ids = self._tokenizer.tokenize_str(text, parse_special=True)
-        return f"<[{ids[0]}]>" if len(ids) == 1 and self._tokenizer.is_special_token(ids[0]) else json.dumps(text)
+        """The grammar symbols for exactly this text."""
+        symbols = []
+        for place, piece in enumerate(self._added_tokens.split(text)):
+            token = self._plain_tokenizer.convert_tokens_to_ids(piece) if place % 2 else None
+            if token is not None and self._tokenizer.is_special_token(token):
+                symbols.append(f"<[{token}]>")
+            elif piece:
+                symbols.append(json.dumps(piece, ensure_ascii=False))
+        return " ".join(symbols)
 
     def _problem(self, grammar: str) -> str | None:
         return self.matcher(grammar).get_error().partition("\n")[0][:500] or None

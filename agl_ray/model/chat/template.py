@@ -1,35 +1,20 @@
-"""Renders a model's chat template, and parses its replies into reasoning, content and tool calls."""
+"""Renders a model's chat template, and makes the parser and the grammar of its replies."""
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
-from agl_ray.model.chat.grammar import json_rule
-from agl_ray.model.chat.tool_parsers import TOOL_PARSERS, Hermes, Marker, ToolCall, ToolParser
+from agl_ray.model.chat.fitting import fit_messages, fit_tools, for_template
+from agl_ray.model.chat.grammar import Marker, json_rule, text_until
+from agl_ray.model.chat.markup import THINK
+from agl_ray.model.chat.probes import HELLO, apply_template, probe_template
+from agl_ray.model.chat.replies import ParsedReply, ReplyParser
 from agl_ray.types.calls import Message, Tool
 
-_THINK, _END_THINK = "<think>", "</think>"
-_HELLO = [{"role": "user", "content": "Hello"}]
-_PROBE = Tool("probe_tool", "probe description", {"type": "object", "properties": {"word": {"type": "string"}}})
-_TOOL_PREAMBLE = Path(__file__).with_name("tool_preamble.jinja")
 BREAK = "\ud800"  # half of a surrogate pair, which no valid text has
-
-
-@dataclass(frozen=True)
-class ParsedReply:
-    """The text of a reply, split into the fields of an assistant message."""
-
-    content: str
-    reasoning: str | None = None
-    calls: list[ToolCall] = field(default_factory=list)
-    broken_call: str | None = None  # why a tool call could not be parsed; its text is then in `content`
+_GAP = r"/\n{1,2}/?"
 
 
 class ChatTemplate:
@@ -37,141 +22,124 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._apply(_HELLO)
-        self.escaped = Escaper(self._control_tokens()).escaped
         self._source = str(tokenizer.chat_template)
-        self.thinks = _END_THINK in self._source
-        parser = self._detect_tool_parser()
-        self.knows_tools = parser is not None
-        self._parser = parser or Hermes()
+        self.traits = probe_template(tokenizer)
+        self.markup, self.thinks = self.traits.markup, bool(self.traits.markup.thought_start)
+        self.knows_tools = self.traits.preamble is None
         # The template that we render, which an export must ship too.
-        self.source = tokenizer.chat_template if self.knows_tools else self._with_tool_preamble()
+        self.source = self.traits.preamble or tokenizer.chat_template
+        self.escaped = Escaper(self._control_tokens()).escaped
 
     def takes(self, option: str) -> bool:
-        return option in self._source
+        return option in self._source or (option == "enable_thinking" and self.traits.thinking_switch is not None)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
     ) -> str:
         """The prompt's text, escaped for `ChatCodec.encode`."""
+        return self.render_fitted(fit_messages(messages, self.traits), tools, options)
+
+    def render_fitted(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        options: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Renders messages whose roles are in an order that the template takes."""
         options = self.escaped(dict(options or {}))
-        messages = self.escaped([_with_parsed_arguments(message) for message in messages])
-        offered = self.escaped([tool.as_openai() for tool in tools]) or None
-        if not self.knows_tools:
-            return self._apply(messages, tools=offered, chat_template=self.source, **options)
-        if not self._parser.allows_parallel_calls:
-            messages = _one_call_each(messages)
-        return self._apply(messages, tools=offered, **options)
+        if "enable_thinking" in options and self.traits.thinking_switch:
+            name, on, off = self.traits.thinking_switch
+            options = {name: on if options["enable_thinking"] else off} | options
+        messages = self.escaped([for_template(message, self.traits) for message in messages])
+        options["tools"] = self.escaped(fit_tools(tools, self.traits)) or None
+        if self.traits.preamble:
+            options["chat_template"] = self.traits.preamble
+        return apply_template(self._tokenizer, messages, add_generation_prompt, **options)
+
+    def begun_reply(self, prompt: str, message: Message) -> str:
+        """The escaped text that follows `prompt`, for a reply that the client has begun with `message`."""
+        start, end, content = self.markup.thought_start, self.markup.thought_end, message["content"]
+        reasoning = message.get("reasoning_content") if self.thinks else None
+        if self.thinks and not reasoning and content.lstrip().startswith(start):
+            reasoning, ended, content = content.lstrip()[len(start) :].partition(end)
+        elif reasoning:
+            ended = end + self.markup.next_section if content else ""
+        else:
+            return (self._answer_start() if content else "") + self.escaped(content)
+        if self.markup.is_in_thought(prompt):
+            start, reasoning = "", reasoning.lstrip("\n")
+        answer = self._answer_start() + self.escaped(content) if content else ""
+        return start + self.escaped(reasoning) + ended + answer
+
+    def reply_parser(self, prompt: str, tools: Sequence[Tool], several: bool = True, begun: str = "") -> ReplyParser:
+        """A parser for the reply to `prompt`, which ends with `begun` if the client has begun the reply."""
+        parser = ReplyParser(self.markup, self.traits.calls.parser, tools, several)
+        parser.follow(prompt, begun)
+        return parser
 
     def parse(self, prompt: str, text: str, tools: Sequence[Tool]) -> ParsedReply:
-        """Parses the reply `text`. Tool calls are looked for only if there are `tools`."""
-        reasoning, rest = None, text
-        if self.thinks and (prompt.rstrip().endswith(_THINK) or text.lstrip().startswith(_THINK)):
-            thought, _, rest = text.partition(_END_THINK)
-            reasoning, rest = thought.lstrip().removeprefix(_THINK).strip("\n"), rest.lstrip("\n")
-        try:
-            content, calls = self._parser.read(rest, tools) if tools else (rest, [])
-        except ValueError as error:
-            return ParsedReply(rest, reasoning, broken_call=str(error))
-        skipped = len(text) - len(rest)
-        return ParsedReply(content, reasoning, [replace(call, end=skipped + call.end) for call in calls])
+        """Parses the whole reply `text`. Tool calls are looked for only if there are `tools`."""
+        parser = self.reply_parser(prompt, tools)
+        parser.feed(text)
+        return parser.finish()[1]
 
     def grammar(
-        self, prompt: str, tools: Sequence[Tool], several: bool, schema: dict[str, Any] | None, marker: Marker
+        self,
+        prompt: str,
+        tools: Sequence[Tool],
+        several: bool,
+        schema: dict[str, Any] | None,
+        marker: Marker,
+        begun: str = "",
     ) -> str:
         """The grammar of a reply that calls one of `tools`, or is JSON that fits `schema`. It may think first."""
+        markup, calls = self.markup, self.traits.calls
         answers, rules = [], []
         if tools:
-            answers.append('call ("\\n" call)*' if several and self._parser.allows_parallel_calls else "call")
-            rules.append(self._parser.rules(tools, marker))
+            more = f"({marker(calls.between)} call)*" if several and calls.are_parallel else ""
+            # The line break is a symbol of its own, or the lexer could not tell it from the one between two calls.
+            closing = " ".join(map(marker, calls.after.partition("\n")))
+            whole = f"{marker(calls.before)} call {more} {closing}"
+            if calls.parser.is_whole_answer:
+                answers.append(f"{whole} {self._end_rule(self.traits.call_end, marker)}")
+            else:
+                answers.append(self._answer_rule(whole, self.traits.call_end, marker))
+            rules.append(calls.parser.rules(tools, marker))
         if schema is not None:
-            answers.append(json_rule(schema))
-        thought = ""
-        if self.thinks and not prompt.rstrip().endswith(_END_THINK):
-            has_begun = prompt.rstrip().endswith(_THINK)
-            thought = 'thought "\\n\\n"' if has_begun else f'({marker(_THINK)} thought "\\n\\n")?'
-            end = marker(_END_THINK)
-            name = "thought[lazy]" if end.startswith('"') else "thought"  # plain text, unlike a token, could run on
-            rules.append(f"{name}: /(.|\\n)*/ {end}")
+            answers.append(self._answer_rule(json_rule(schema), self.traits.turn_end, marker))
+        # Families differ in the line breaks round a thought, so up to two are allowed.
+        thought = '" "?' if markup.space_before else ""
+        if markup.is_past_thought(prompt):
+            thought = "" if prompt[-1].isspace() else _GAP
+        elif self.thinks:
+            thought = f"thought {marker(markup.next_section) or _GAP}"
+            if not self.reply_parser(prompt, (), begun=begun).is_in_thought:
+                gap = "" if prompt[-1].isspace() or markup.next_section else _GAP
+                thought = f"{gap} ({marker(markup.thought_start)} {thought})?"
+            rules.append(text_until("thought", markup.thought_end, marker))
         return "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
 
-    def _apply(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **options
-            )
-        except (TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise ValueError(f"The model's chat template refuses these messages: {error}.") from None
+    def _answer_start(self) -> str:
+        return self.markup.answer_starts[0] if self.markup.answer_starts else ""
+
+    def _answer_rule(self, body: str, end: str | None, marker: Marker) -> str:
+        closing = f"({marker(self.markup.answer_end)})?" if self.markup.answer_end else ""
+        return f"{marker(self._answer_start())} {body} {closing} {self._end_rule(end, marker)}"
+
+    def _end_rule(self, end: str | None, marker: Marker) -> str:
+        """A grammar ends with the tokenizer's end token unless it names another."""
+        return "" if end in (None, self._tokenizer.eos_token) else marker(end or "")
 
     def _control_tokens(self) -> set[str]:
-        """Special tokens, and added tokens that mark turns. Not the reasoning tags, since replies contain those."""
-        turns = self._apply(_HELLO)
+        """Special tokens, and added tokens that mark turns. Not `<think>`, since replies contain that."""
+        turns = apply_template(self._tokenizer, HELLO, chat_template=self.traits.preamble)
         with suppress(ValueError):
-            turns += self._apply([*_HELLO, {"role": "assistant", "content": "Hello"}, *_HELLO])
+            longer = [*HELLO, {"role": "assistant", "content": "Hello"}, *HELLO]
+            turns += apply_template(self._tokenizer, longer, chat_template=self.traits.preamble)
         added = self._tokenizer.added_tokens_decoder.values()
         marking = {token.content for token in added if token.special or token.content in turns}
-        return {token for token in marking if token.strip()} - {_THINK, _END_THINK}
-
-    def _detect_tool_parser(self) -> ToolParser | None:
-        """The parser that reads back a probe call. None if none does, or if the template drops tools or results."""
-        function = {"name": _PROBE.name, "arguments": {"word": "seven"}}
-        call = {"id": "call00001", "type": "function", "function": function}
-        asked: list[Any] = [*_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        result: Message = {"role": "tool", "tool_call_id": call["id"], "content": "probe result"}
-        with suppress(ValueError):
-            whole = self._apply([*asked, result], tools=[_PROBE.as_openai()])
-            if _PROBE.description not in whole or result["content"] not in whole:
-                return None
-            written = whole.partition("Hello")[2].partition(result["content"])[0]
-            bare = written[written.find("{") : written.rfind("}") + 1]
-            for parser in TOOL_PARSERS:
-                with suppress(ValueError):
-                    _, calls = parser.read(written if isinstance(parser, Hermes) else bare, [_PROBE])
-                    if [(each.name, json.loads(each.arguments)) for each in calls] == [tuple(function.values())]:
-                        return parser
-        return None
-
-    def _with_tool_preamble(self) -> str:
-        """The template, after lines that turn tools, calls and results into plain messages."""
-        has_system_role = False
-        with suppress(ValueError):
-            has_system_role = "probe" in self._apply([{"role": "system", "content": "probe"}, *_HELLO])
-        preamble = _TOOL_PREAMBLE.read_text(encoding="utf-8").replace("HAS_SYSTEM_ROLE", json.dumps(has_system_role))
-        return preamble.rstrip() + self._tokenizer.get_chat_template()
-
-
-def _with_parsed_arguments(message: Message) -> Message:
-    """Templates expect a call's arguments as an object. Invalid JSON stays text, so the model sees what it wrote."""
-    from pydantic_core import from_json  # here, so that an engine can run without pydantic
-
-    if not message.get("tool_calls"):
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = call["function"]["arguments"]
-        with suppress(ValueError):
-            arguments = from_json(arguments or "{}")
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls}
-
-
-def _one_call_each(messages: list[Message]) -> list[Message]:
-    """Rewrites a message with parallel tool calls as one message for each call, followed by that call's result."""
-    split: list[Message] = []
-    waiting: list[Message] = []
-    for message in messages:
-        if message["role"] != "tool":
-            split += waiting
-            waiting = []
-        if len(calls := message.get("tool_calls", ())) > 1:
-            waiting = [message | {"tool_calls": [call]} for call in calls]
-            continue
-        if waiting:
-            wanted = message.get("tool_call_id")
-            place = next((place for place, each in enumerate(waiting) if each["tool_calls"][0]["id"] == wanted), 0)
-            split.append(waiting.pop(place))
-        split.append(message)
-    return split + waiting
+        return {token for token in marking | self.traits.end_tokens if token.strip()} - set(THINK.tags)
 
 
 class Escaper:
