@@ -125,6 +125,7 @@ def test_whatever_the_grammar_of_a_forced_call_allows_is_read_as_a_call(codec_of
     # Signs and markers are likely, so that free text ends soon.
     odds = np.array([1 if codec.decode([token]).strip().isalnum() else 5 for token in range(codec.vocabulary)])
     odds[VOCABULARY:] = 200
+    odds[[codec.encode(sign)[0] for sign in '</"']] = 200
     for _ in range(20):
         matcher, ids, notices = codec.grammars.matcher(grammar), [], {}
         while len(ids) < 300 and not set(ids[-1:]) & set(codec.stop_ids):
