@@ -22,6 +22,7 @@ class Caller:
     agent: str | None = None
     sent: CallTry | None = None
     is_large: bool = False
+    notices: dict[str, str] = field(default_factory=dict)  # from reading and translating the body
 
     async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs `work`, on a thread if the request is large enough to hold up other calls."""
@@ -45,6 +46,8 @@ class ChatRequest:
     max_tokens: int | None = None
     temperature: float | None = None
     stops: list[str] = field(default_factory=list)
+    top_logprobs: int = 0
+    skips_special_tokens: bool = False
     notices: dict[str, str] = field(default_factory=dict)  # what was asked for and is not applied
 
     @property

@@ -113,6 +113,8 @@ class HostedModels:
             raise unknown_attempt_error() from None
         caller.accepted.set()
         overrides = self._settings.as_policy.get(body["model"])
+        if attempt and caller.notices:
+            await self._store.add_notices(*attempt, sequence_id, caller.notices, of_side_call=overrides is None)
         try:
             response = await self._ask(_overridden(body, overrides or {}), caller)
         except ChatError as error:

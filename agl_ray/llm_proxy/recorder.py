@@ -12,7 +12,8 @@ import numpy as np
 
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
-from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text, read_reply
+from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text
+from agl_ray.llm_proxy.replies import response_to
 from agl_ray.model.chat import ChatCodec, Prompt
 from agl_ray.model.chat.template import after, unescaped
 from agl_ray.store import LightningStore
@@ -73,7 +74,7 @@ class Recorder:
         attempt, origin = caller.attempt, Origin(self.roles.get(name, "policy"), caller.in_judge, caller.agent)
         undeclared = None if name in self.roles else name or None
         choices = [
-            _Choice(request, await self._reserve(caller, undeclared, index), origin, dict(request.notices))
+            _Choice(request, await self._reserve(caller, undeclared, index), origin, request.notices | caller.notices)
             for index, request in enumerate(requests)
         ]
         responses: list[ChatResponse] = []
@@ -134,7 +135,10 @@ class Recorder:
         if request.tool_choice == "required" or request.schema is not None:
             grammar = await asyncio.to_thread(grammar_for, codec, request, choice.prompt)
         max_tokens, temperature = self._max_tokens(choice), self._temperature(choice)
-        choice.sampling = Sampling(max_tokens, temperature, choice.reservation.seed, codec.stop_ids, grammar)
+        seed = choice.reservation.seed
+        choice.sampling = Sampling(
+            max_tokens, temperature, seed, codec.stop_ids, grammar, top_logprobs=request.top_logprobs
+        )
 
     def _text(self, request: ChatRequest, notices: Notices) -> str:
         given = request.bare_prompt
@@ -231,7 +235,7 @@ class Recorder:
         self, choice: _Choice, sampled: Reply, version: int, attempt: AttemptKey | None, traced_as: str | None
     ) -> ChatResponse:
         prompt, sampling, sequence_id = choice.prompt, choice.sampling, choice.reservation.sequence_id
-        answer = read_reply(self.codec, choice.request, prompt, sampled, choice.notices)
+        answer = response_to(self.codec, choice.request, prompt, sampled, choice.notices)
         reply, message = answer.reply, answer.message
         if attempt:
             ids, logprobs = np.array(reply.ids, np.int32), np.array(reply.logprobs, np.float32)

@@ -20,7 +20,8 @@ from starlette.types import Receive, Scope, Send
 
 from agl_ray.llm_proxy.chat import Caller, ChatError
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
-from agl_ray.llm_proxy.formats.fields import ExtraRoute, Json, data_event, named_event, unsupported
+from agl_ray.llm_proxy.formats.fields import ExtraRoute, Json, Notices, data_event, named_event, unsupported
+from agl_ray.llm_proxy.formats.schemas import without_schema
 from agl_ray.llm_proxy.hosted import HostedModels
 from agl_ray.tracer.active import ORIGIN_HEADER, read_origin
 from agl_ray.traces.chat_spans import RECORDED, SPAN_HEADER, span_identity
@@ -40,6 +41,7 @@ _LARGE_BYTES = 2**15  # a larger body is worked on in a thread
 _REFUSAL_CODES = {401: "invalid_api_key", 403: "browser_request", 413: "request_too_large"}
 _EPOCH = "1970-01-01T00:00:00Z"
 _REFUSALS_REMEMBERED = 10_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 RETRY_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's SDKs send it, in every language
 # Anthropic's client adds a /v1 of its own to the base URL.
 _PATH = re.compile(
@@ -68,12 +70,12 @@ class Endpoint:
         return await self._sample(openai_completions, "completions", body, caller)
 
     async def messages(self, body: Json, caller: Caller) -> Json:
-        chat = await caller.compute(anthropic_messages.to_chat, body)
+        chat = await caller.compute(anthropic_messages.to_chat, body, caller.notices)
         return anthropic_messages.from_chat(body, await self.chat_completions(chat, caller))
 
     async def count_tokens(self, body: Json, caller: Caller) -> Json:
         policy = self._policy_for("count_tokens", body)
-        _, (request, *_) = await caller.compute(lambda: openai_chat.parse(anthropic_messages.to_chat(body)))
+        _, (request, *_) = await caller.compute(lambda: openai_chat.parse(anthropic_messages.to_chat(body, {})))
         return {"input_tokens": await policy.count_tokens(request)}
 
     async def responses(self, body: Json, caller: Caller) -> Json:
@@ -83,12 +85,12 @@ class Endpoint:
             assert caller.attempt
             store = self._policy_for("previous_response_id", body).store
             try:
-                history = await store.get_call_messages(*caller.attempt, call)
+                history = without_schema(await store.get_call_messages(*caller.attempt, call))
             except UnknownIdError:
                 raise openai_responses.unknown_response_error() from None
             if instructed:  # instructions are not inherited
                 history = history[1:]
-        chat = await caller.compute(openai_responses.to_chat, body, history)
+        chat = await caller.compute(openai_responses.to_chat, body, caller.notices, history)
         completion = await self.chat_completions(chat, replace(caller, is_large=caller.is_large or bool(history)))
         return openai_responses.from_chat(body, completion)
 
@@ -106,7 +108,11 @@ class Endpoint:
         policy = self._policy_for(route, body)
         checked, requests = await caller.compute(wire_format.parse, body)
         responses = await policy.complete(checked.model, requests, caller)
-        return wire_format.completion(checked, responses, policy.codec.decode) | {RECORDED: bool(caller.attempt)}
+        if requests[0].top_logprobs:  # decoding them all would hold up other calls
+            whole = await asyncio.to_thread(wire_format.completion, checked, responses, policy.codec.decode)
+        else:
+            whole = wire_format.completion(checked, responses, policy.codec.decode)
+        return whole | {RECORDED: bool(caller.attempt)}
 
     def _is_hosted(self, body: Json) -> bool:
         if self._policy is None:
@@ -172,7 +178,8 @@ class _Routes:
             served = f"GET models, and POST {', '.join(self._routes)}"
             raise ChatError(404, "unknown_route", f"There is no {request.method} {route:.200}. There are {served}.")
         content = await read_body(request, MAX_BODY_BYTES)
-        body = _parse_json(content)
+        notices: Notices = {}
+        body = _parse_json(content, notices)
         traced_as = span if span_identity(span := request.headers.get(SPAN_HEADER)) else None
         sent = _call_try(request.headers.get(RETRY_HEADER, ""), content, traced_as)
         if sent and sent.retry and (attempt, sent.digest) in self._refused:
@@ -187,7 +194,7 @@ class _Routes:
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
         is_large = len(content) > _LARGE_BYTES
-        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, is_large)
+        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, is_large, notices)
         method, replay = self._routes[route]
         self._calls += 1
         try:
@@ -252,14 +259,25 @@ def _call_try(retry: str, content: bytes, traced_as: str | None) -> CallTry | No
     return CallTry(traced_as or hashlib.blake2b(content, digest_size=16).hexdigest(), int(retry))
 
 
-def _parse_json(content: bytes) -> Json:
+def _parse_json(content: bytes, notices: Notices) -> Json:
     try:
         body = from_json(content, allow_inf_nan=False)
     except ValueError as error:
-        raise ChatError(400, "invalid_request", f"The body is not JSON: {error}.") from None
+        if (body := _parse_with_lone_surrogates(content)) is None:
+            raise ChatError(400, "invalid_request", f"The body is not JSON: {error}.") from None
+        notices["lone_surrogate"] = "A request held half of a surrogate pair, which is replaced by U+FFFD."
     if not isinstance(body, dict):
         raise ChatError(400, "invalid_request", "The body must be a JSON object.")
     return body
+
+
+def _parse_with_lone_surrogates(content: bytes) -> Any:
+    """JavaScript leaves half a pair when it cuts a tool's output inside an emoji. None if that is not the fault."""
+    try:
+        text, count = _SURROGATE.subn("\ufffd", json.dumps(json.loads(content.decode()), ensure_ascii=False))
+        return from_json(text, allow_inf_nan=False) if count else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def _json(value: Any) -> Response:

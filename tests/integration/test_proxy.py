@@ -123,7 +123,7 @@ async def test_settings_that_would_bias_training_are_overridden_with_a_notice(ep
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"logprobs": True, "top_logprobs": 3}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"n": 65}, "n: "),
         ({"extra_body": {"guided_regex": "a"}}, "guided_regex"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -204,10 +204,10 @@ async def test_only_a_current_attempt_is_recorded(episode, store):
     [
         (b"{not json", 400),
         (b"[" * 100_000, 400),
-        (rb'{"messages": [{"role": "user", "content": "\ud800"}]}', 400),
+        (rb'{"messages": [{"role": "user", "content": "\ud800"}], "n": NaN}', 400),
         (b" " * (MAX_BODY_BYTES + 1), 413),
     ],
-    ids=["syntax", "nesting", "surrogate", "size"],
+    ids=["syntax", "nesting", "surrogate and NaN", "size"],
 )
 async def test_a_malformed_body_gets_an_error_in_openais_shape(episode, body, status):
     async with episode(scripted()) as one:

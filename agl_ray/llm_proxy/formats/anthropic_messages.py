@@ -2,12 +2,25 @@
 
 import json
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from agl_ray.llm_proxy.chat import ChatError
-from agl_ray.llm_proxy.formats.fields import MAX_MESSAGES, Fields, Json, check, invalid, named_event, unsupported
+from agl_ray.llm_proxy.formats.anthropic_tools import Tools
+from agl_ray.llm_proxy.formats.content import document
+from agl_ray.llm_proxy.formats.fields import (
+    MAX_MESSAGES,
+    Fields,
+    Json,
+    Notices,
+    check,
+    invalid,
+    named_event,
+    not_applied,
+    unsupported,
+)
 from agl_ray.llm_proxy.formats.openai_chat import tool_call
 
 _ERROR_TYPES = {
@@ -23,27 +36,27 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filt
 _TOOL_CHOICES: dict[str, Any] = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class _OutputConfig(Fields):
+    effort: str | None = None
+    format: Json | None = None
+    task_budget: Json | None = None
+
+
+class _TurnConfig(Fields):
+    effort: str | None = None
+
+
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
-
-
-class _Tool(Fields):
-    name: str
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
+    content: str | list[Json] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _TurnConfig | None = None
 
 
 class _ToolChoice(Fields):
     type: Literal["auto", "any", "none", "tool"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
-
-
-class _OutputConfig(Fields):
-    effort: str | None = None
-    format: Json | None = None
 
 
 class _Thread(Fields):
@@ -61,7 +74,7 @@ class _Body(Fields):
     output_format: Json | None = None
 
 
-def to_chat(fields: Json) -> Json:
+def to_chat(fields: Json, notices: Notices) -> Json:
     """The same request as a chat completion. Fields that are not named here pass through unchanged."""
     body = check(_Body, fields)
     if body.thread and body.thread.type == "continue":  # on this error, the SDK sends the history by itself
@@ -70,18 +83,17 @@ def to_chat(fields: Json) -> Json:
     output_config.refuse_others("output_config")
     if body.tool_choice:
         body.tool_choice.refuse_others("tool_choice")
-    messages = [{"role": "system", "content": _content(body.system, "system")}] if body.system else []
-    for index, message in enumerate(body.messages):
-        blocks = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
-        message.refuse_others(f"messages.{index}")
-        param = f"messages.{index}.content"
-        messages += [_reply(blocks, param)] if message.role == "assistant" else _turn(message.role, blocks, param)
+    if output_config.task_budget:
+        notices |= not_applied("task_budget")
+    tools = Tools(body.tools or [])
+    messages = _Conversation(tools, notices).messages(body)
+    efforts = [each.output_config.effort for each in _this_turn(body.messages) if each.output_config]
     chat: Json = {
         "messages": messages,
         "continue_final_message": True if body.messages[-1].role == "assistant" else None,
         "stop": body.stop_sequences,
-        "tools": [_tool(tool, f"tools.{index}") for index, tool in enumerate(body.tools or ())] or None,
-        "reasoning_effort": output_config.effort,
+        "tools": tools.offered or None,
+        "reasoning_effort": next(filter(None, reversed(efforts)), output_config.effort),
     }
     if choice := body.tool_choice:
         chat["tool_choice"] = _TOOL_CHOICES.get(choice.type, {"type": "function", "function": {"name": choice.name}})
@@ -90,18 +102,16 @@ def to_chat(fields: Json) -> Json:
     if output:
         schema = {"name": "reply", "schema": output.get("schema")}
         chat["response_format"] = {"type": "json_schema", "json_schema": schema}
-    if chat_only := [name for name in ("n", "logprobs") if name in body.others()]:
+    if chat_only := [
+        name for name in ("n", "logprobs", "top_logprobs", "functions", "function_call") if name in body.others()
+    ]:
         raise unsupported(chat_only[0])
     return body.others() | {name: value for name, value in chat.items() if value is not None}
 
 
-def _tool(given: Json, param: str) -> Json:
-    if given.get("type") not in (None, "custom"):
-        raise unsupported(f"{param}.type={given['type']}", "Give only tools with an input_schema.")
-    tool = check(_Tool, given, param)
-    tool.refuse_others(param, "type", "eager_input_streaming")
-    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
-    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
+def _this_turn(messages: list[_Message]) -> list[_Message]:
+    """The messages after the last one of the user."""
+    return list(takewhile(lambda message: message.role != "user", reversed(messages)))[::-1]
 
 
 def _reply(blocks: list[Json], param: str) -> Json:
@@ -123,36 +133,90 @@ def _reply(blocks: list[Json], param: str) -> Json:
     return message | {"content": "\n".join(texts)}
 
 
-def _turn(role: str, blocks: list[Json], param: str) -> list[Json]:
-    results, rest = [], []
-    for index, block in enumerate(blocks):
-        if block.get("type") != "tool_result":
-            rest.append(block)
-            continue
-        content = _content(block.get("content") or "", f"{param}.{index}.content")
-        if block.get("is_error"):  # a chat has no such flag
+class _Conversation:
+    """Reads a request's messages in order, and applies to its tools the changes that they make."""
+
+    def __init__(self, tools: Tools, notices: Notices) -> None:
+        self._tools, self._notices = tools, notices
+
+    def messages(self, body: _Body) -> list[Json]:
+        messages = [{"role": "system", "content": self._content(body.system, "system")}] if body.system else []
+        turn_start = len(body.messages) - len(_this_turn(body.messages))
+        for index, message in enumerate(body.messages):
+            message.refuse_others(f"messages.{index}")
+            if message.content is None and not message.output_config:
+                raise invalid(f"messages.{index}.content", "Field required")
+            content, param = message.content or "", f"messages.{index}.content"
+            if isinstance(content, str):
+                turn = [{"role": message.role, "content": content}]
+            elif message.role == "assistant":
+                turn = [_reply(content, param)]
+            else:
+                turn = self._turn(message.role, content, param)
+            is_cleared = message.clear_at == "next_user_message" and index < turn_start
+            if message.role != "system" or (turn[-1]["content"] and not is_cleared):
+                messages += turn
+        return messages
+
+    def _turn(self, role: str, blocks: list[Json], param: str) -> list[Json]:
+        results, rest = [], []
+        for index, block in enumerate(blocks):
+            if block.get("type") == "tool_result":
+                results.append(self._result(block, f"{param}.{index}"))
+            elif block.get("type") in ("tool_addition", "tool_removal"):
+                self._tools.change(block, f"{param}.{index}")
+            else:
+                rest.append(block)
+        if rest or not results:
+            results.append({"role": role, "content": self._content(rest, param)})
+        return results
+
+    def _result(self, block: Json, param: str) -> Json:
+        if block.get("status") == "running":
+            raise unsupported(f"{param}.status=running", "Send the result once the tool has finished.")
+        content = self._content(block.get("content") or "", f"{param}.content")
+        if block.get("is_error") or block.get("status") == "failed":  # a chat has no such flag
             label = {"type": "text", "text": "Error:"}
             content = f"Error: {content}" if isinstance(content, str) else [label, *content]
-        results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
-    if rest or not results:
-        results.append({"role": role, "content": _content(rest, param)})
-    return results
+        return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
 
+    def _content(self, blocks: Any, param: str) -> Any:
+        if isinstance(blocks, str):
+            return blocks
+        parts = [self._part(block, param) for block in (blocks if isinstance(blocks, list) else [blocks])]
+        return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
 
-def _content(blocks: Any, param: str) -> Any:
-    if isinstance(blocks, str):
-        return blocks
-    parts: list[Json] = []
-    for block in blocks if isinstance(blocks, list) else [blocks]:
+    def _part(self, block: Any, param: str) -> Json:
         match block:
-            case {"type": "text", "text": str(text)}:
-                parts.append({"type": "text", "text": text})
             case {"type": "image", "source": dict(source)}:
                 url = source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
-                parts.append({"type": "image_url", "image_url": {"url": url}})
+                return {"type": "image_url", "image_url": {"url": url}}
+            case {"type": "text", "text": str(text)}:
+                pass
+            case {
+                "type": "document",
+                "source": {"type": "text", "data": content} | {"type": "content", "content": content},
+            }:
+                text = self._document(block, content, param, context=block.get("context"))
+            case {"type": "search_result", "source": str(source), "content": content}:
+                text = self._document(block, content, param, source=source)
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                self._tools.offer(name, param)
+                text = f"Loaded: {name}"
             case _:
-                raise invalid(param, "each block must be text, an image or a tool_result")
-    return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
+                kinds = "text, an image, a text document, a search_result, a tool_reference or a tool_result"
+                raise invalid(param, f"each block must be {kinds}")
+        return {"type": "text", "text": text}
+
+    def _document(self, block: Json, content: Any, param: str, **labels: Any) -> str:
+        if block.get("citations") not in (None, {}, {"enabled": False}):
+            self._notices |= not_applied("citations", "the model's replies are plain text")
+        text = self._content(content, param)
+        if not isinstance(text, str):
+            if not all("text" in part for part in text):
+                raise invalid(param, "a document must hold only text")
+            text = "\n".join(part["text"] for part in text)
+        return document(text, title=block.get("title"), **labels)
 
 
 def from_chat(body: Json, completion: Json) -> Json:

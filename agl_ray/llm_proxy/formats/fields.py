@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from agl_ray.llm_proxy.chat import ChatError
 
 Json = dict[str, Any]
+Notices = dict[str, str]  # messages by code
 ExtraRoute = Callable[[Json], Awaitable[Json]]  # a route that an algorithm adds to the proxy
 MAX_MESSAGES = 10_000
 
@@ -30,19 +31,27 @@ _ADVICE: dict[str, tuple[Any, ...]] = {
     "context_management": ({}, []),
     "prediction": (),
     "max_tool_calls": (),
+    "spaces_between_special_tokens": (False,),
+    "image": ({},),
+    "diagnostics": (),
+    "fallbacks": ([],),
+    "resumption": ({"type": "disabled"},),
+    "server_timeout_minutes": (),
 }
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    "top_logprobs": (0,),
     "modalities": (["text"],),
     "best_of": (1,),
     "suffix": ("",),
     "background": (False,),
     "mcp_servers": ([],),
 }
+_UNUSED = _BIASING | _ADVICE | _REFUSED
 # These say nothing about the reply.
 _BOOKKEEPING = {
     "user", "metadata", "client_metadata", "store", "service_tier", "speed", "inference_geo", "safety_identifier",
     "cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "return_token_ids",
+    "access_programs", "storage_routing", "billing_policy", "fallback_credit_token", "betas", "user_profile_id",
+    "workspace_id",
 }  # fmt: skip
 
 
@@ -57,22 +66,23 @@ class Fields(BaseModel):
         return {name: value for name, value in extras.items() if value is not None and name not in _BOOKKEEPING}
 
     def refuse_others(self, where: str, *harmless: str) -> None:
+        if not self.model_extra:  # the usual case, for every message of every call
+            return
         if used := [name for name, value in self.others().items() if value and name not in harmless]:
             raise unsupported(f"{where}.{used[0]}", self._hint(used[0]))
 
-    def notices(self) -> dict[str, str]:
+    def notices(self) -> Notices:
         """A notice for each field that is safely left out. A field that cannot be left out is refused."""
-        notices = {}
+        notices: Notices = {}
         for name, value in self.others().items():
-            if value in (_BIASING | _ADVICE | _REFUSED).get(name, ()):
+            if value in _UNUSED.get(name, ()):
                 continue
             if name in _BIASING:
-                why = "training needs independent samples of the whole policy"
+                notices |= not_applied(name, "training needs independent samples of the whole policy")
             elif name in _ADVICE:
-                why = "the sampler has no such feature"
+                notices |= not_applied(name)
             else:
                 raise unsupported(name, self._hint(name))
-            notices[name] = f"The agent's {name} is not applied: {why}."
         return notices
 
     def _hint(self, name: str) -> str:
@@ -91,6 +101,10 @@ def check(kind: type[F], fields: Any, where: str = "") -> F:
         path = [part for part in map(str, problem["loc"]) if "[" not in part and part != "str"]
         reason = "it must be an object" if problem["type"] == "model_type" else problem["msg"]
         raise invalid(".".join(filter(None, [where, *path])) or "body", reason) from None
+
+
+def not_applied(name: str, why: str = "the sampler has no such feature") -> Notices:
+    return {name: f"The agent's {name} is not applied: {why}."}
 
 
 def invalid(param: str, reason: str) -> ChatError:

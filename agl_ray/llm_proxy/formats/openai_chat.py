@@ -1,30 +1,39 @@
 """Parses and answers OpenAI's chat completions API."""
 
-import functools
-import json
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from jsonschema import Draft7Validator, SchemaError
 from pydantic import Field, StrictBool
 
 from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
-from agl_ray.llm_proxy.formats.fields import MAX_MESSAGES, Fields, Json, check, data_event, invalid, unsupported
+from agl_ray.llm_proxy.formats.chat_tools import MAX_TOOLS, custom_arguments, custom_input, read_tool_choice, read_tools
+from agl_ray.llm_proxy.formats.content import part_text, without_bookkeeping
+from agl_ray.llm_proxy.formats.fields import (
+    MAX_MESSAGES,
+    Fields,
+    Json,
+    Notices,
+    check,
+    data_event,
+    invalid,
+    not_applied,
+    unsupported,
+)
+from agl_ray.llm_proxy.formats.logprobs import MAX_TOP_LOGPROBS, Decode, chat_logprobs
+from agl_ray.llm_proxy.formats.schemas import read_response_format, with_schema
 from agl_ray.traces.chat_spans import RECORDED
-from agl_ray.types.calls import Message, Tool
+from agl_ray.types.calls import Message
 
 MAX_CHOICES = 64
-Decode = Callable[[list[int]], str]
+_PLAIN = {"role", "content"}  # most messages have only these fields
 # Arguments of `apply_chat_template` itself, which are no variables of the template.
 _NOT_OPTIONS = {
     "conversation", "messages", "tools", "documents", "chat_template", "add_generation_prompt", "tokenize", "self",
     "continue_final_message", "padding", "truncation", "max_length", "tokenizer_kwargs",
 }  # fmt: skip
 # A client sends these back with a reply. They repeat what its other fields say.
-_ECHOED = {"parsed", "thinking_blocks", "provider_specific_fields", "id"}
-MAX_TOOLS = 512
+_ECHOED = {"parsed", "thinking_blocks", "provider_specific_fields", "id", "annotations"}
 
 
 class _Function(Fields):
@@ -32,30 +41,32 @@ class _Function(Fields):
     arguments: str = ""
 
 
+class _CustomCall(Fields):
+    name: str
+    input: str = ""
+
+
 class _ToolCall(Fields):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: _Function
-
-
-class _ToolDefinition(Fields):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-    description: str | None = None
-    parameters: Json | None = None
+    type: Literal["function", "custom"] = "function"
+    function: _Function | None = None
+    custom: _CustomCall | None = None
 
 
 class _Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Json] | None = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: _Function | None = None
 
 
 class _Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
 
 
@@ -69,6 +80,7 @@ class SamplingFields(Fields):
     stop: str | Annotated[list[str], Field(max_length=16)] | None = None
     stream: StrictBool | None = None
     stream_options: Json | None = None
+    skip_special_tokens: bool | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -82,8 +94,11 @@ class Body(SamplingFields):
     train_messages: Annotated[list[_Message], Field(min_length=1, max_length=MAX_MESSAGES)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     tools: Annotated[list[Json], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: str | Json | None = None
+    functions: Annotated[list[Json], Field(max_length=MAX_TOOLS)] | None = None  # the older form of `tools`
+    function_call: Literal["none", "auto"] | Json | None = None  # and of `tool_choice`
     parallel_tool_calls: bool | None = None
     response_format: Json | None = None
     reasoning_effort: str | None = None
@@ -96,36 +111,58 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
     """Checks a body, and returns it with one request for each of its `n` choices."""
     body = check(Body, fields)
     notices = body.notices()
-    tools = _read_tools(body.tools or [])
-    tool_choice, forced_tool = _read_tool_choice(body.tool_choice, tools)
-    schema = _read_response_format(body.response_format)
-    messages = [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
+    given_tools, given_choice = _given_tools(body)
+    tools, tool_choice, forced_tool = read_tool_choice(given_choice, read_tools(given_tools, notices))
+    schema = read_response_format(body.response_format)
+    messages = with_schema(_messages(body.messages, "messages", notices), schema)
     if body.continue_final_message:
         if len(messages) < 2 or messages[-1].keys() != {"role", "content"} or messages[-1]["role"] != "assistant":
             raise invalid("messages", "a reply that is to be continued must be plain text, after another message")
         if schema is not None or tool_choice == "required":
             raise invalid("messages", "a reply that has been begun cannot be forced to be JSON or a tool call")
-    if tool_choice == "auto" and schema is None and any(tool["function"].get("strict") for tool in body.tools or ()):
+    if tool_choice == "auto" and schema is None and any(map(_is_strict, given_tools)):
         notices["strict"] = "A strict tool's schema is enforced only where tool_choice forces a call."
     if body.thinking and body.thinking.budget_tokens:
-        notices["budget_tokens"] = "The agent's budget_tokens is not applied: thinking ends only at max_tokens."
-    trained = [_message(each, f"train_messages.{index}") for index, each in enumerate(body.train_messages or ())]
+        notices |= not_applied("budget_tokens", "thinking ends only at max_tokens")
+    if body.thinking and body.thinking.type == "between_tools":
+        notices |= not_applied("between_tools", "the model may think at the start of every reply")
+    trained = None
+    if body.train_messages:
+        trained = with_schema(_messages(body.train_messages, "train_messages", notices), schema)
     request = ChatRequest(
         messages=messages,
-        train_messages=trained if trained and trained != messages else None,
+        train_messages=None if trained == messages else trained,
         continues=bool(body.continue_final_message),
         tools=tools,
         tool_choice=tool_choice,
         forced_tool=forced_tool,
-        several_calls=body.parallel_tool_calls is not False and forced_tool is None,
+        several_calls=body.parallel_tool_calls is not False and forced_tool is None and not body.functions,
         schema=schema,
         template_options=_template_options(body),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         temperature=body.temperature,
         stops=body.stops,
+        top_logprobs=body.top_logprobs or 0,
+        skips_special_tokens=bool(body.skip_special_tokens),
         notices=notices,
     )
     return body, [request] * (body.n or 1)
+
+
+def _given_tools(body: Body) -> tuple[list[Json], str | Json | None]:
+    """The tools and the choice among them, also where the request has them in their older form."""
+    if body.functions and body.tools:
+        raise invalid("functions", "give either functions or tools")
+    if body.function_call and body.tool_choice:
+        raise invalid("function_call", "give either function_call or tool_choice")
+    tools = body.tools or [{"type": "function", "function": each} for each in body.functions or ()]
+    if isinstance(body.function_call, dict):
+        return tools, {"type": "function", "function": body.function_call}
+    return tools, body.function_call or body.tool_choice
+
+
+def _is_strict(tool: Json) -> bool:
+    return tool["type"] == "function" and bool(tool["function"].get("strict"))
 
 
 def _template_options(body: Body) -> Json:
@@ -133,7 +170,7 @@ def _template_options(body: Body) -> Json:
     if reserved := [name for name in options if name in _NOT_OPTIONS or name.startswith("return_")]:
         raise unsupported(f"chat_template_kwargs.{reserved[0]}")
     if body.thinking:
-        body.thinking.refuse_others("thinking", "display")  # all of it is returned
+        body.thinking.refuse_others("thinking", "display", "block_binding")  # all of it is returned, unsigned
         options.setdefault("enable_thinking", body.thinking.type != "disabled")
     if body.reasoning_effort == "none":
         options.setdefault("enable_thinking", False)
@@ -142,26 +179,47 @@ def _template_options(body: Body) -> Json:
     return options
 
 
+def _messages(given: list[_Message], param: str, notices: Notices) -> list[Message]:
+    messages = []
+    call_id = ""  # the older form has no ids: a result answers the last call
+    for index, message in enumerate(given):
+        if message.function_call:
+            call_id = f"call{index:05}"
+            message.tool_calls = [*(message.tool_calls or ()), _ToolCall(id=call_id, function=message.function_call)]
+        if message.role == "function":
+            message.role, message.tool_call_id = "tool", call_id
+        messages.append(_message(message, f"{param}.{index}"))
+    return without_bookkeeping(messages, notices)
+
+
 def _message(message: _Message, param: str) -> Message:
     message.refuse_others(param, *_ECHOED)
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{param}.tool_calls", "only the assistant calls tools")
     content = message.content or ""
     if isinstance(content, list):
-        if others := [part for part in content if part.get("type") != "text" or not isinstance(part.get("text"), str)]:
-            kind = str(others[0].get("type")).removesuffix("_url")  # each format has its own name for an image
-            reason = f"the model reads only text parts, and this one is {kind!r:.40}. Leave it out."
-            raise ChatError(400, "unsupported_content", f"{param}.content: {reason}", param)
-        content = "\n".join(part["text"] for part in content)
-    calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+        content = "\n".join(part_text(part, param) for part in content)
+    if message.refusal:
+        content = f"{content}\n{message.refusal}" if content else message.refusal
+    role = "system" if message.role == "developer" else message.role
+    if message.model_fields_set == _PLAIN:
+        return {"role": role, "content": content}
+    calls = [_past_call(call, f"{param}.tool_calls.{index}") for index, call in enumerate(message.tool_calls or ())]
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
-    role = "system" if message.role == "developer" else message.role
     return {"role": role, "content": content} | {name: value for name, value in optional.items() if value}
+
+
+def _past_call(call: _ToolCall, param: str) -> Json:
+    if call.type == "function" and call.function:
+        return tool_call(call.id, call.function.name, call.function.arguments)
+    if call.type == "custom" and call.custom:
+        return tool_call(call.id, call.custom.name, custom_arguments(call.custom.input))
+    raise invalid(f"{param}.{call.type}", "Field required")
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:
@@ -174,23 +232,32 @@ def completion(body: Body, responses: Sequence[ChatResponse], decode: Decode) ->
 
 
 def _choice(index: int, response: ChatResponse, body: Body, decode: Decode) -> Json:
-    message, reason = response.message, response.reply.finish_reason
-    has_calls = "tool_calls" in message
+    message, reason = response.message, str(response.reply.finish_reason)
+    if "tool_calls" in message:
+        field, calls = _calls_as_asked(message["tool_calls"], body)
+        message = {name: value for name, value in message.items() if name != "tool_calls"}
+        message |= {"content": message["content"] or None, field: calls}
+        reason = field if reason == "stop" else reason
     return {
         "index": index,
-        "message": message | {"content": message["content"] or None} if has_calls else message,
-        "logprobs": {"content": _logprobs(response, decode)} if body.logprobs else None,
-        "finish_reason": "tool_calls" if has_calls and reason == "stop" else reason,
+        "message": message,
+        "logprobs": {"content": chat_logprobs(response.reply, decode)} if body.logprobs or body.top_logprobs else None,
+        "finish_reason": reason,
         "stop_reason": response.stop_string,
     }
 
 
-def _logprobs(response: ChatResponse, decode: Decode) -> list[Json]:
-    tokens = [decode([token]) for token in response.reply.ids]
-    return [
-        {"token": token, "logprob": logprob, "bytes": list(token.encode()), "top_logprobs": []}
-        for token, logprob in zip(tokens, response.reply.logprobs, strict=True)
-    ]
+def _calls_as_asked(calls: list[Json], body: Body) -> tuple[str, Any]:
+    """The field of the message that holds the calls, and the calls in the form that their tools were given in."""
+    if body.functions:
+        return "function_call", calls[0]["function"]
+    custom = {tool["custom"]["name"] for tool in body.tools or () if tool["type"] == "custom"}
+    return "tool_calls", [_custom_call(call) if call["function"]["name"] in custom else call for call in calls]
+
+
+def _custom_call(call: Json) -> Json:
+    custom = {"name": call["function"]["name"], "input": custom_input(call["function"]["arguments"])}
+    return {"id": call["id"], "type": "custom", "custom": custom}
 
 
 def envelope(kind: str, body: SamplingFields, responses: Sequence[ChatResponse], choices: list[Json]) -> Json:
@@ -238,64 +305,3 @@ def error_body(error: ChatError) -> dict[str, Any]:
     if error.status == 429:
         kind = "rate_limit_error"
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-
-
-def _read_tools(given: list[Json]) -> list[Tool]:
-    tools = []
-    for index, tool in enumerate(given):
-        if tool.get("type") != "function":
-            raise unsupported(f"tools.{index}.type={tool.get('type')}", "Give only tools that the agent runs itself.")
-        function = check(_ToolDefinition, tool.get("function"), f"tools.{index}.function")
-        function.refuse_others(f"tools.{index}.function", "strict")
-        parameters = function.parameters or {"type": "object", "properties": {}}
-        _check_schema(parameters, f"tools.{index}.function.parameters")
-        if parameters.get("type", "object") != "object":
-            raise invalid(f"tools.{index}.function.parameters", "its type must be 'object'")
-        tools.append(Tool(function.name, function.description or "", parameters))
-    if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
-        raise invalid("tools", f"two are called {repeated[0]}")
-    return tools
-
-
-def _read_tool_choice(given: str | Json | None, tools: list[Tool]) -> tuple[Any, str | None]:
-    """Returns the mode (none, auto or required), and the tool's name if one tool must be called."""
-    if isinstance(given, dict):
-        if given.get("type") != "function":
-            raise unsupported(f"tool_choice.type={given.get('type')}", "Use none, auto, required or one function.")
-        name = check(_ToolDefinition, given.get("function"), "tool_choice.function").name
-        if all(tool.name != name for tool in tools):
-            raise invalid("tool_choice", f"{name} is not among the tools")
-        return "required", name
-    if given not in (None, "none", "auto", "required"):
-        raise invalid("tool_choice", "it must be none, auto, required or one function")
-    if given == "required" and not tools:
-        raise invalid("tool_choice", "there are no tools to choose from")
-    return given or "auto", None
-
-
-def _read_response_format(given: Json | None) -> Json | None:
-    match given:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            _check_schema(schema, "response_format.json_schema.schema")
-            return schema
-    raise invalid("response_format", "its type must be text, json_object, or json_schema with a schema")
-
-
-def _check_schema(schema: Json, param: str) -> None:
-    if problem := _schema_problem(json.dumps(schema)):
-        raise invalid(param, f"it is no JSON schema: {problem}")
-
-
-@functools.lru_cache(1024)  # an agent sends the same tools with every call
-def _schema_problem(text: str) -> str | None:
-    try:
-        Draft7Validator.check_schema(json.loads(text), format_checker=None)  # patterns are JavaScript's
-    except SchemaError as error:
-        return f"at {error.json_path:.200}, {error.message:.200}"
-    except RecursionError:
-        return "it is nested too deeply"
-    return None

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Annotated
 
 from pydantic import Field, StrictInt
 
 from agl_ray.llm_proxy.chat import ChatRequest, ChatResponse
 from agl_ray.llm_proxy.formats.fields import Json, check, invalid, unsupported
-from agl_ray.llm_proxy.formats.openai_chat import MAX_CHOICES, Decode, SamplingFields, chunks, envelope
+from agl_ray.llm_proxy.formats.logprobs import MAX_TOP_LOGPROBS, Decode, completion_logprobs
+from agl_ray.llm_proxy.formats.openai_chat import MAX_CHOICES, SamplingFields, chunks, envelope
 
 _Ids = list[Annotated[StrictInt, Field(ge=0)]]
 
@@ -34,9 +34,18 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "The prompt has no logprobs, so leave out `echo` or `logprobs`.")
     notices = body.notices()
-    if body.logprobs:
-        notices["top_logprobs"] = "The agent's logprobs get the sampled token only, and no alternatives."
-    shared = ChatRequest(max_tokens=body.max_tokens, temperature=body.temperature, stops=body.stops, notices=notices)
+    if (body.logprobs or 0) > MAX_TOP_LOGPROBS:
+        notices["logprobs"] = (
+            f"The agent's logprobs {body.logprobs} is lowered to {MAX_TOP_LOGPROBS}, which is the limit."
+        )
+    shared = ChatRequest(
+        max_tokens=body.max_tokens,
+        temperature=body.temperature,
+        stops=body.stops,
+        top_logprobs=min(body.logprobs or 0, MAX_TOP_LOGPROBS),
+        skips_special_tokens=bool(body.skip_special_tokens),
+        notices=notices,
+    )
     return body, [replace(shared, bare_prompt=prompt) for prompt in body.prompts for _ in range(body.n or 1)]
 
 
@@ -46,19 +55,9 @@ def completion(body: Body, responses: Sequence[ChatResponse], decode: Decode) ->
         prompt = body.prompts[index // (body.n or 1)] if body.echo else ""
         choice: Json = {"index": index, "text": prompt if isinstance(prompt, str) else decode(prompt)}
         choice["text"] += response.message["content"]
-        choice["logprobs"] = None if body.logprobs is None else _logprobs(response, decode)
+        choice["logprobs"] = None if body.logprobs is None else completion_logprobs(response.reply, decode)
         choices.append(choice | {"finish_reason": response.reply.finish_reason})
     return envelope("text_completion", body, responses, choices)
-
-
-def _logprobs(response: ChatResponse, decode: Decode) -> Json:
-    tokens, logprobs = [decode([token]) for token in response.reply.ids], response.reply.logprobs
-    return {
-        "tokens": tokens,
-        "token_logprobs": logprobs,
-        "top_logprobs": [{token: logprob} for token, logprob in zip(tokens, logprobs, strict=True)],
-        "text_offset": list(accumulate(map(len, tokens[:-1]), initial=0)),
-    }
 
 
 def as_events(body: Json, whole: Json) -> Iterator[str]:

@@ -3,27 +3,56 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from agl_ray.llm_proxy.chat import ChatError
-from agl_ray.llm_proxy.formats.fields import MAX_MESSAGES, Fields, Json, check, invalid, named_event, unsupported
-from agl_ray.llm_proxy.formats.openai_chat import tool_call
+from agl_ray.llm_proxy.formats.fields import (
+    MAX_MESSAGES,
+    Fields,
+    Json,
+    Notices,
+    check,
+    invalid,
+    named_event,
+    not_applied,
+    unsupported,
+)
+from agl_ray.llm_proxy.formats.responses_tools import CALLS, Tools, read_call, result_text
 from agl_ray.types.calls import Message
 
 _LOGPROBS = "message.output_text.logprobs"
+# Each adds to items that are never in a reply of ours, but for reasoning, which is returned as plain text.
+_IDLE_INCLUDES = {
+    "reasoning.encrypted_content", "web_search_call.results", "web_search_call.action.sources",
+    "message.input_image.image_url", "computer_call_output.output.image_url", "code_interpreter_call.outputs",
+    "file_search_call.results",
+}  # fmt: skip
+_STREAMED_FIELDS = {
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
 _INSTRUCTED = "-i"  # ends the id of a response whose first message is its instructions, which are not inherited
 _ID = re.compile(rf"resp_(?P<attempt>.+)-(?P<call>[0-9]{{1,9}})(?P<instructed>{_INSTRUCTED})?")
 
 
 class _Reasoning(Fields):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: str | None = None
 
 
 class _Text(Fields):
     format: Json | None = None
     verbosity: str | None = None
+
+
+class _Update(Fields):
+    """An item of the input that changes the request's settings."""
+
+    reasoning: _Reasoning | None = None
+    text: _Text | None = None
 
 
 class _Body(Fields):
@@ -36,6 +65,7 @@ class _Body(Fields):
     text: _Text | None = None
     reasoning: _Reasoning | None = None
     include: list[str] | None = None
+    top_logprobs: int | None = None
     stream_options: Json | None = None
 
 
@@ -53,32 +83,61 @@ def unknown_response_error() -> ChatError:
     return ChatError(400, "previous_response_not_found", message, "previous_response_id")
 
 
-def to_chat(fields: Json, history: Sequence[Message] = ()) -> Json:
+def to_chat(fields: Json, notices: Notices, history: Sequence[Message] = ()) -> Json:
     """The same request as a chat completion. Fields that are not named here pass through unchanged."""
     body = check(_Body, fields)
-    if chat_only := [name for name in ("n", "messages") if name in body.others()]:
+    if chat_only := [name for name in ("n", "messages", "functions", "function_call") if name in body.others()]:
         raise unsupported(chat_only[0])
-    if nested := [index for index, tool in enumerate(body.tools or ()) if "function" in tool]:
-        raise invalid(f"tools.{nested[0]}", "in Responses, name and parameters stand beside type, not under function")
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    text, reasoning = body.text or _Text(), body.reasoning or _Reasoning()
-    text.refuse_others("text")
-    # Reasoning comes back whole and in plain text, which serves for a summary and for encrypted content alike.
-    reasoning.refuse_others("reasoning", "summary", "generate_summary")
-    if unknown := set(body.include or ()) - {_LOGPROBS, "reasoning.encrypted_content"}:
+    if unknown := set(body.include or ()) - _IDLE_INCLUDES - {_LOGPROBS}:
         raise unsupported(f"include={min(unknown)}")
+    if isinstance(cache := fields.get("prompt_cache_options"), dict) and cache.get("prewarm"):
+        raise unsupported("prompt_cache_options.prewarm", "Leave this request out: prompts are cached as they come.")
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    tools = Tools(body.tools or [], items, notices)
+    text, reasoning = _settings(body, items, notices)
+    instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    messages = [*instructions, *history, *_messages(items)]
     chat = {
-        "messages": [*instructions, *history, *_messages(items)],
+        "messages": _without_earlier_reasoning(messages) if reasoning.context == "current_turn" else messages,
         "max_tokens": body.max_output_tokens,
-        "tools": [_nested(tool, "function") for tool in body.tools or ()] or None,
-        "tool_choice": _nested(body.tool_choice, "function"),
+        "tools": tools.functions or None,
+        "tool_choice": tools.choice(body.tool_choice),
         "response_format": _nested(text.format, "json_schema"),
         "verbosity": text.verbosity,
         "reasoning_effort": reasoning.effort,
-        "logprobs": True if _LOGPROBS in (body.include or ()) else None,
+        "logprobs": True if body.top_logprobs or _LOGPROBS in (body.include or ()) else None,
+        "top_logprobs": body.top_logprobs or None,
     }
     return body.others() | {name: value for name, value in chat.items() if value is not None}
+
+
+def _settings(body: _Body, items: list[Json], notices: Notices) -> tuple[_Text, _Reasoning]:
+    """The request's `text` and `reasoning`, after the updates in its input."""
+    text, reasoning = body.text or _Text(), body.reasoning or _Reasoning()
+    for index, item in enumerate(items):
+        if item.get("type") == "configuration_update":
+            update = check(_Update, item, f"input.{index}")
+            if "tools" in update.others():
+                raise unsupported(f"input.{index}.tools", "Send the new list as the request's tools.")
+            update.refuse_others(f"input.{index}", "type", "id")
+            if update.text:
+                text = text.model_copy(update=update.text.model_dump(exclude_none=True))
+            if update.reasoning:
+                reasoning = reasoning.model_copy(update=update.reasoning.model_dump(exclude_none=True))
+    text.refuse_others("text")
+    # Reasoning comes back whole and in plain text, which serves for a summary too.
+    reasoning.refuse_others("reasoning", "summary", "generate_summary")
+    if reasoning.mode not in (None, "standard"):
+        notices |= not_applied("reasoning.mode")
+    if reasoning.context == "all_turns":
+        notices |= not_applied("reasoning.context", "the chat template decides which earlier reasoning is shown")
+    return text, reasoning
+
+
+def _without_earlier_reasoning(messages: list[Message]) -> list[Message]:
+    start = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    earlier = [{key: value for key, value in each.items() if key != "reasoning_content"} for each in messages[:start]]
+    return earlier + messages[start:]
 
 
 def _nested(value: Any, kind: str) -> Any:
@@ -109,13 +168,24 @@ def _messages(items: list[Json]) -> list[Message]:
             case {"type": "reasoning"}:
                 thought = _content(item.get("content") or item.get("summary") or "", param)
                 reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
-            case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
-                reply().setdefault("tool_calls", []).append(tool_call(call_id, name, arguments))
-            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output, param)})
+            case {"type": kind} if kind in CALLS:
+                reply().setdefault("tool_calls", []).append(read_call(item, param))
+            case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
+                messages.append(_result(item, _content(output, param)))
+            case {"type": "current_time_reminder", "current_time": now}:
+                messages.append({"role": "system", "content": f"The current time is {now}."})
+            case {"type": "additional_tools" | "configuration_update"}:
+                pass  # read with the tools and the settings
+            case _ if (text := result_text(item)) is not None:
+                messages.append(_result(item, text))
             case _:
-                raise invalid(param, "it must be a whole message, reasoning, function_call or function_call_output")
+                raise invalid(param, "it must be a whole message, reasoning, or a call or output of the agent's tools")
     return messages
+
+
+def _result(item: Json, content: Any) -> Message:
+    # A local shell's output has the id of its call in `id`.
+    return {"role": "tool", "tool_call_id": item.get("call_id") or item.get("id"), "content": content}
 
 
 def _content(given: Any, param: str) -> Any:
@@ -126,10 +196,14 @@ def _content(given: Any, param: str) -> Any:
         match part:
             case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
                 parts.append({"type": "text", "text": text})
+            case {"type": "refusal", "refusal": str(text)}:
+                parts.append({"type": "text", "text": text})
+            case {"type": "input_file", "file_data": str(data), **others}:
+                parts.append({"type": "file", "file": {"file_data": data, "filename": others.get("filename")}})
             case {"type": "input_image", "image_url": str(url)}:
                 parts.append({"type": "image_url", "image_url": {"url": url}})
             case _:
-                raise invalid(param, "its content must be text, or a list of text and image parts")
+                raise invalid(param, "its content must be text, or a list of text, image and inline file parts")
     return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
 
@@ -146,9 +220,9 @@ def from_chat(body: Json, completion: Json) -> Json:
         part = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": logprobs}
         item = {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [part]}
         output.append(item)
-    for call in message.get("tool_calls") or ():
-        ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
-        output.append({"type": "function_call", **ids, **call["function"], "status": "completed"})
+    if calls := message.get("tool_calls"):
+        tools = Tools(body.get("tools") or [], [] if isinstance(body["input"], str) else body["input"], {})
+        output += map(tools.call_item, calls)
     reasoning_tokens = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
     return {
         **{key: body.get(key) for key in ("instructions", "max_output_tokens", "metadata", "previous_response_id")},
@@ -185,15 +259,18 @@ def as_events(body: Json, response: Json) -> Iterator[str]:
     yield event("in_progress", response=begun)
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
-        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+        field, name = _STREAMED_FIELDS.get(item["type"], (None, None))
+        empty: Json = {"content": []} if "content" in item else {}
+        if field:
+            empty[field] = ""
         yield event("output_item.added", output_index=index, item=item | empty | {"status": "in_progress"})
-        if item["type"] == "function_call":
-            yield event("function_call_arguments.delta", **place, delta=item["arguments"])
-            yield event("function_call_arguments.done", **place, name=item["name"], arguments=item["arguments"])
+        if field:
+            yield event(f"{name}.delta", **place, delta=item[field])
+            yield event(f"{name}.done", **place, name=item["name"], **{field: item[field]})
         for part in item.get("content", ()):
             place["content_index"] = 0
             logprobs = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
-            yield event("content_part.added", **place, part=part | {"text": ""} | {name: [] for name in logprobs})
+            yield event("content_part.added", **place, part=part | {"text": ""} | {key: [] for key in logprobs})
             yield event(f"{part['type']}.delta", **place, **logprobs, delta=part["text"])
             yield event(f"{part['type']}.done", **place, **logprobs, text=part["text"])
             yield event("content_part.done", **place, part=part)

@@ -1,0 +1,45 @@
+"""Turns the content of a message into the text that the model reads."""
+
+import base64
+import re
+from typing import Any
+
+from agl_ray.llm_proxy.chat import ChatError
+from agl_ray.llm_proxy.formats.fields import Json, Notices, invalid
+from agl_ray.types.calls import Message
+
+_TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml|yaml))(;[\w=-]+)*?;base64,")
+_BILLING = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(rf"^{_BILLING}.*\n?", re.MULTILINE)
+
+
+def part_text(part: Json, param: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "file", "file": {"file_data": str(url), **others}} if head := _TEXT_FILE.match(url):
+            try:
+                text = base64.b64decode(url[head.end() :]).decode()
+            except ValueError:
+                raise invalid(f"{param}.content", "a text file must be UTF-8, in base64") from None
+            return document(text, title=others.get("filename"))
+    kind = str(part.get("type")).removesuffix("_url")  # each format has its own name for an image
+    reason = f"the model reads only text parts and inline text files, and this one is {kind!r:.40}. Leave it out."
+    raise ChatError(400, "unsupported_content", f"{param}.content: {reason}", param)
+
+
+def document(text: str, **labels: Any) -> str:
+    """A document between tags, so that the model can tell it from the message around it."""
+    lines = [f"<{name}>{value}</{name}>" for name, value in labels.items() if value]
+    return "\n".join(["<document>", *lines, text, "</document>"])
+
+
+def without_bookkeeping(messages: list[Message], notices: Notices) -> list[Message]:
+    """Removes Claude Code's billing header. It can differ in every call, and each turn would then be a fork."""
+    first = messages[0]
+    if first["role"] != "system" or _BILLING not in first["content"]:
+        return messages
+    text, count = _BILLING_LINE.subn("", first["content"])
+    if count:
+        notices["billing_header"] = "The client's x-anthropic-billing-header is left out of the prompt."
+    return messages[1:] if not text and len(messages) > 1 else [first | {"content": text}, *messages[1:]]
