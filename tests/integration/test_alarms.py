@@ -93,7 +93,9 @@ def threads():
 
 @pytest.fixture
 def math_verify():
-    return pytest.importorskip("math_verify")
+    import math_verify
+
+    return math_verify
 
 
 def test_an_alarm_hits_only_the_thread_that_set_it(threads):
