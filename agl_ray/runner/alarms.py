@@ -13,7 +13,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +101,7 @@ class _Alarm:
         self.handler = handler
         self._seconds, self._elapsed = seconds, _stopwatch()
         self._thread, self._task = threading.current_thread(), _current_task()
+        self._job = self._task or _current_pool_job()
         self._cancelled = threading.Event()
         self._lock = threading.Lock()  # so that nothing is raised once `cancel` has returned
         threading.Thread(target=self._wait_and_ring, name="agl-alarm", daemon=True).start()
@@ -113,7 +116,7 @@ class _Alarm:
         while (left := self._seconds - self._elapsed()) > 0:
             if self._cancelled.wait(max(left, _SHORTEST_WAIT_S)) or not self._thread.is_alive():
                 return
-        if self._cancelled.is_set() or self.handler == signal.SIG_IGN or (self._task and self._task.done()):
+        if not self._is_wanted() or self.handler == signal.SIG_IGN:
             return
         try:
             if not callable(self.handler):  # a real alarm would end the process, with all its rollouts
@@ -121,8 +124,12 @@ class _Alarm:
             self.handler(signal.SIGALRM, sys._current_frames().get(self._thread.ident or 0))
         except BaseException as error:
             with self._lock:
-                if not self._cancelled.is_set() and self._thread.is_alive():
+                if self._is_wanted():
                     self._interrupt(error)
+
+    def _is_wanted(self) -> bool:
+        """An alarm ends with the job that set it, since the thread may have gone on to another rollout's work."""
+        return not self._cancelled.is_set() and self._thread.is_alive() and not (self._job and self._job.done())
 
     def _interrupt(self, error: BaseException) -> None:
         if self._task and asyncio.current_task(self._task.get_loop()) is not self._task:
@@ -138,6 +145,14 @@ class _Alarm:
 def _current_task() -> asyncio.Task[Any] | None:
     with suppress(RuntimeError):  # this thread runs no event loop
         return asyncio.current_task()
+    return None
+
+
+def _current_pool_job() -> Future[Any] | None:
+    """The job that this thread runs for a `ThreadPoolExecutor`, as under `asyncio.to_thread`. Only the stack tells."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_qualname == "_WorkItem.run":
+            return getattr(frame.f_locals.get("self"), "future", None)
     return None
 
 

@@ -136,6 +136,24 @@ def test_what_other_threads_compute_does_not_use_up_an_alarm(threads, monkeypatc
     assert threads.submit(left_after_an_hour_of_others_work).result() > 0
 
 
+def test_an_alarm_that_a_pooled_job_leaves_set_does_not_hit_the_next_job():
+    allow_alarms_in_threads()
+    left_behind = threading.Event()
+
+    def forgets_to_cancel():
+        before = set(threading.enumerate())
+        signal.signal(signal.SIGALRM, lambda *_: left_behind.wait(60) and 1 / 0)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        return [thread for thread in set(threading.enumerate()) - before if thread.name == "agl-alarm"]
+
+    def outlasts(timers):
+        left_behind.set()
+        spin(lambda: not any(timer.is_alive() for timer in timers))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(outlasts, pool.submit(forgets_to_cancel).result()).exception() is None
+
+
 def test_an_alarm_during_an_await_cancels_its_own_task_only(threads):
     async def waits():
         with limit(0.05):
