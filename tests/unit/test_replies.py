@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from agl_ray.llm_proxy.chat import ChatRequest
 from agl_ray.llm_proxy.prompts import grammar_for, prompt_text, read_reply, reply_stream
 from agl_ray.model.chat import ChatCodec, Prompt
+from agl_ray.model.chat.arguments import typed_value
 from agl_ray.model.chat.grammar import next_mask
 from agl_ray.model.chat.markup import markup_of
 from agl_ray.model.chat.replies import ReplyParser
@@ -174,3 +175,19 @@ def test_any_text_is_parsed_alike_whole_and_character_by_character(markup, calls
     assert parsed == whole.finish()[1]
     assert added_up(deltas + last)[:2] == (parsed.reasoning or "", parsed.content)
     assert all(isinstance(json.loads(call.arguments), dict) for call in parsed.calls)
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "expected"),
+    [
+        ("3.10", {"additionalProperties": {"type": "string"}}, "3.10"),
+        ("7", {"properties": {"b": {}}, "additionalProperties": {"type": "string"}}, "7"),
+        ("7", {"properties": {"a": {"type": "integer"}}, "additionalProperties": {"type": "string"}}, 7),
+        ("NaN", {"properties": {"a": {}}}, "NaN"),
+        ("Infinity", {"properties": {"a": {"type": ["string", "number"]}}}, "Infinity"),
+        ("12e4567", {"properties": {"a": {"type": ["string", "integer", "number"]}}}, "12e4567"),
+        ("[1e999]", {}, "[1e999]"),
+    ],
+)
+def test_bare_text_stays_text_where_the_schema_or_json_has_no_such_number(text, schema, expected):
+    assert typed_value(text, "a", schema) == expected

@@ -28,12 +28,11 @@ def dumps(value: Any) -> str:
 
 def typed_value(text: str, name: str, schema: dict[str, Any]) -> Any:
     """The value of the argument `name`, which was written without quotes. Only the tool's schema tells "7" from 7."""
-    options = [
-        option
-        for whole in _options(schema, schema)
-        if isinstance(properties := whole.get("properties"), dict)
-        for option in _options(properties.get(name), schema)
-    ]
+    wholes = _options(schema, schema)
+    named = [each["properties"].get(name) for each in wholes if isinstance(each.get("properties"), dict)]
+    if all(each is None for each in named):
+        named = [each.get("additionalProperties") for each in wholes]
+    options = [option for each in named for option in _options(each, schema)]
     listed = [value for option in options for value in _listed_values(option)]
     types = {_TYPE_NAMES.get(type(value)) for value in listed}
     for option in options:
@@ -97,11 +96,16 @@ def _listed_values(schema: dict[str, Any]) -> list[Any]:
 def _literal(text: str) -> Any:
     """The text as JSON, or as the Python that some templates write. If it is neither, the text itself."""
     try:
-        return json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        return _finite(json.loads(_PYTHON_WORDS.get(text.strip(), text)))
     except (ValueError, RecursionError):
         if not text.startswith(("[", "{")):
             return text
     try:
-        return json.loads(json.dumps(ast.literal_eval(text)))
+        return _finite(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
+
+
+def _finite(value: Any) -> Any:
+    """The value in JSON's types. Raises ValueError for NaN and infinity, which Python reads and JSON lacks."""
+    return json.loads(json.dumps(value, allow_nan=False))
