@@ -191,3 +191,10 @@ def test_any_text_is_parsed_alike_whole_and_character_by_character(markup, calls
 )
 def test_bare_text_stays_text_where_the_schema_or_json_has_no_such_number(text, schema, expected):
     assert typed_value(text, "a", schema) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral_v2", "mistral_large_4"])
+def test_a_conversation_goes_on_after_an_empty_reply_that_the_template_refuses(codec_of, name):
+    messages = [USER, {"role": "assistant", "content": ""}, {"role": "user", "content": "Say more"}]
+    assert "Go\n\nSay more" in codec_of(name).template.render(messages)

@@ -13,6 +13,8 @@ _SIMPLE_SCHEMA_KEYS = {"type", "description", "title", "enum"}
 def fit_messages(messages: Sequence[Message], traits: Traits) -> list[Message]:
     """The messages in roles and an order that the template takes. Those that it takes already are unchanged."""
     fitted = _with_fitting_roles(messages, traits)
+    if not traits.takes_empty_replies:
+        fitted = [message for message in fitted if not _is_empty_reply(message, traits)]
     if not traits.takes_text_beside_calls:
         fitted = [part for message in fitted for part in text_before_calls(message)]
     if not traits.calls.are_parallel:
@@ -97,6 +99,11 @@ def _with_fitting_roles(messages: Sequence[Message], traits: Traits) -> list[Mes
                 role = "user"
         fitted.append(message if role == message["role"] else message | {"role": role})
     return fitted
+
+
+def _is_empty_reply(message: Message, traits: Traits) -> bool:
+    has_thought = traits.reasoning_key and message.get("reasoning_content")
+    return message["role"] == "assistant" and not (message["content"] or message.get("tool_calls") or has_thought)
 
 
 def _place_of_call(result: Message, calls: list[dict[str, Any]]) -> int:

@@ -55,6 +55,7 @@ class Traits:
     takes_any_system: bool  # several system messages, and late ones
     must_alternate: bool
     needs_user_first: bool
+    takes_empty_replies: bool
     takes_stray_results: bool
     takes_text_beside_calls: bool
     takes_broken_arguments: bool
@@ -115,6 +116,7 @@ def probe_template(tokenizer: Any) -> Traits:
         takes_any_system=takes_any_system and not must_alternate,
         must_alternate=must_alternate,
         needs_user_first=not probe.takes_any_start(style),
+        takes_empty_replies=bool(probe.render([*HELLO, {"role": "assistant", "content": ""}, *HELLO])),
         takes_stray_results=probe.keeps("user", "tool", "assistant", "tool", "user"),
         takes_text_beside_calls=probe.takes_text_beside_calls(style, reasoning_key),
         takes_broken_arguments="{probe cut" in probe.render(broken),
