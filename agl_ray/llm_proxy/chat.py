@@ -23,6 +23,7 @@ class Caller:
     sent: CallTry | None = None
     is_large: bool = False
     notices: dict[str, str] = field(default_factory=dict)  # from reading and translating the body
+    on_part: Callable[[dict[str, Any]], None] | None = None  # of a stream: gets completions that hold what is new
 
     async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs `work`, on a thread if the request is large enough to hold up other calls."""

@@ -4,27 +4,52 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
+from agl_ray.llm_proxy.live import LiveReplies, OnPiece
 from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text
 from agl_ray.llm_proxy.replies import response_to
 from agl_ray.model.chat import ChatCodec, Prompt
 from agl_ray.model.chat.template import after, unescaped
 from agl_ray.store import LightningStore
 from agl_ray.traces.chat_spans import response_id
-from agl_ray.types.calls import FROZEN, Call, CallRecord, CallReservation, Ids, Origin, Reply, Sampling, Weights
+from agl_ray.types.calls import (
+    FROZEN,
+    Call,
+    CallRecord,
+    CallReservation,
+    Ids,
+    OnTokens,
+    Origin,
+    Reply,
+    Sampling,
+    Weights,
+)
 from agl_ray.types.statuses import Role
 
-# (prompt, sampling, the oldest weights that will do, a key that keeps related calls on one replica) -> (reply, version)
-Generate = Callable[[Ids, Sampling, Weights, str | None], Awaitable[tuple[Reply, int]]]
 AttemptKey = tuple[str, str]
 _API_TEMPERATURE = 1.0  # what a request without one means to OpenAI and Anthropic
+
+
+class Generate(Protocol):
+    """Returns a reply and the version of the weights that sampled it. `group` keeps related calls on one replica."""
+
+    def __call__(
+        self,
+        prompt: Ids,
+        sampling: Sampling,
+        at_least: Weights,
+        group: str | None,
+        on_tokens: OnTokens | None = None,
+        /,
+    ) -> Awaitable[tuple[Reply, int]]: ...
 
 
 @dataclass
@@ -38,6 +63,7 @@ class _Choice:
     began: float = field(default_factory=time.time)
     parent: int | None = None  # the earlier call whose ids its prompt begins with
     train_ids: Ids | None = None
+    id: str = field(init=False)  # of its response
     prompt: Prompt = field(init=False)
     sampling: Sampling = field(init=False)
 
@@ -69,7 +95,9 @@ class Recorder:
     def names(self) -> list[str]:
         return list(dict.fromkeys([self.model_name, *self.roles]))
 
-    async def complete(self, name: str, requests: Sequence[ChatRequest], caller: Caller) -> list[ChatResponse]:
+    async def complete(
+        self, name: str, requests: Sequence[ChatRequest], caller: Caller, on_piece: OnPiece | None = None
+    ) -> list[ChatResponse]:
         """Answers one request for each choice. Unless the agent gets them all, none is trained on."""
         attempt, origin = caller.attempt, Origin(self.roles.get(name, "policy"), caller.in_judge, caller.agent)
         undeclared = None if name in self.roles else name or None
@@ -83,7 +111,7 @@ class Recorder:
             for choice in choices:
                 await self._prepare(choice, caller)
             caller.accepted.set()
-            for choice, sampled in zip(choices, await self._sample(choices, caller), strict=True):
+            for choice, sampled in zip(choices, await self._sample(choices, caller, on_piece), strict=True):
                 responses.append(await self._record(choice, *sampled, attempt, _span_of(caller, len(responses))))
             if caller.hung_up.done():
                 raise hung_up_error()
@@ -120,6 +148,8 @@ class Recorder:
 
     async def _prepare(self, choice: _Choice, caller: Caller) -> None:
         request, codec = choice.request, self.codec
+        attempt, number = caller.attempt, choice.reservation.sequence_id
+        choice.id = response_id(attempt[1], number) if attempt else f"chatcmpl-{secrets.token_hex(12)}"
         escaped = await caller.compute(self._text, request, choice.notices)
         ids, text = await self._ids(escaped, choice, caller), unescaped(escaped)
         if len(ids) >= codec.max_context:
@@ -193,13 +223,18 @@ class Recorder:
             choice.notices["max_tokens"] = f"The agent's max_tokens {wanted} is lowered to {limit}, which is {cause}."
         return min(wanted, limit)
 
-    async def _sample(self, choices: list[_Choice], caller: Caller) -> list[tuple[Reply, int]]:
+    async def _sample(
+        self, choices: list[_Choice], caller: Caller, on_piece: OnPiece | None
+    ) -> list[tuple[Reply, int]]:
         reservation = choices[0].reservation
         weights = FROZEN if choices[0].origin.role == "frozen" else reservation.weights
-        tasks = [
-            asyncio.ensure_future(self._generate(each.prompt.ids, each.sampling, weights, reservation.group_id))
-            for each in choices
+        calls = [
+            partial(self._generate, each.prompt.ids, each.sampling, weights, reservation.group_id) for each in choices
         ]
+        if on_piece:
+            live = LiveReplies(self.codec, [(each.request, each.prompt) for each in choices], choices[0].id, on_piece)
+            calls = [partial(call, partial(live.feed, index)) for index, call in enumerate(calls)]
+        tasks = [asyncio.ensure_future(call()) for call in calls]
         try:
             await self._wait(asyncio.gather(*tasks, return_exceptions=True), reservation, caller)
         finally:
@@ -257,9 +292,8 @@ class Recorder:
             )
             if not await self.store.add_call(*attempt, record, choice.parent):
                 raise _ended()
-        name = response_id(attempt[1], sequence_id) if attempt else f"chatcmpl-{secrets.token_hex(12)}"
         thought = len(self.codec.encode(message["reasoning_content"])) if "reasoning_content" in message else 0
-        return replace(answer, id=name, reasoning_tokens=min(thought, len(reply.ids)))
+        return replace(answer, id=choice.id, reasoning_tokens=min(thought, len(reply.ids)))
 
 
 def _span_of(caller: Caller, index: int) -> str | None:

@@ -31,8 +31,12 @@ def response_to(
     return response
 
 
+def special_tokens(codec: ChatCodec, ids: list[int]) -> set[str]:
+    tokens = (codec.decode([each]) for each in set(ids))
+    return {token for token in tokens if codec.template.escaped(token) != token}  # only control tokens are escaped
+
+
 def _without_special_tokens(codec: ChatCodec, text: str, ids: list[int]) -> str:
-    for token in (codec.decode([each]) for each in set(ids)):
-        if codec.template.escaped(token) != token:  # only control tokens are escaped
-            text = text.replace(token, "")
+    for token in special_tokens(codec, ids):
+        text = text.replace(token, "")
     return text

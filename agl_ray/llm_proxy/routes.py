@@ -7,7 +7,8 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from agl_ray.llm_proxy.chat import Caller, ChatError
+from agl_ray.llm_proxy.chat import Caller, ChatError, ChatResponse
 from agl_ray.llm_proxy.formats import anthropic_messages, openai_chat, openai_completions, openai_responses
-from agl_ray.llm_proxy.formats.fields import ExtraRoute, Json, Notices, data_event, named_event, unsupported
+from agl_ray.llm_proxy.formats.anthropic_events import MessageEvents
+from agl_ray.llm_proxy.formats.chat_events import ChatEvents, CompletionEvents
+from agl_ray.llm_proxy.formats.events import EventWriter
+from agl_ray.llm_proxy.formats.fields import ExtraRoute, Json, Notices, named_event, unsupported
+from agl_ray.llm_proxy.formats.responses_events import ResponseEvents
 from agl_ray.llm_proxy.formats.schemas import without_schema
 from agl_ray.llm_proxy.hosted import HostedModels
 from agl_ray.tracer.active import ORIGIN_HEADER, read_origin
@@ -107,12 +112,18 @@ class Endpoint:
     async def _sample(self, wire_format: Any, route: str, body: Json, caller: Caller) -> Json:
         policy = self._policy_for(route, body)
         checked, requests = await caller.compute(wire_format.parse, body)
-        responses = await policy.complete(checked.model, requests, caller)
+        recorded = {RECORDED: bool(caller.attempt)}
+
+        def on_piece(index: int, piece: ChatResponse) -> None:
+            assert caller.on_part
+            caller.on_part(wire_format.part(checked, index, piece, policy.codec.decode) | recorded)
+
+        responses = await policy.complete(checked.model, requests, caller, on_piece if caller.on_part else None)
         if requests[0].top_logprobs:  # decoding them all would hold up other calls
             whole = await asyncio.to_thread(wire_format.completion, checked, responses, policy.codec.decode)
         else:
             whole = wire_format.completion(checked, responses, policy.codec.decode)
-        return whole | {RECORDED: bool(caller.attempt)}
+        return whole | recorded
 
     def _is_hosted(self, body: Json) -> bool:
         if self._policy is None:
@@ -130,12 +141,11 @@ class Endpoint:
         return self._policy
 
 
-_Replay = Callable[[Json, Json], Iterator[str]]
-_ROUTES: dict[str, tuple[Any, _Replay | None]] = {
-    "chat/completions": (Endpoint.chat_completions, openai_chat.as_events),
-    "completions": (Endpoint.completions, openai_completions.as_events),
-    "responses": (Endpoint.responses, openai_responses.as_events),
-    "messages": (Endpoint.messages, anthropic_messages.as_events),
+_ROUTES: dict[str, tuple[Any, Callable[[Json], EventWriter] | None]] = {
+    "chat/completions": (Endpoint.chat_completions, ChatEvents),
+    "completions": (Endpoint.completions, CompletionEvents),
+    "responses": (Endpoint.responses, ResponseEvents),
+    "messages": (Endpoint.messages, MessageEvents),
     "messages/count_tokens": (Endpoint.count_tokens, None),
 }
 
@@ -195,13 +205,12 @@ class _Routes:
         in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
         is_large = len(content) > _LARGE_BYTES
         caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, is_large, notices)
-        method, replay = self._routes[route]
+        method, writer = self._routes[route]
         self._calls += 1
         try:
-            work = self._call(method, body, caller)
-            if not (replay and body.get("stream")):
-                return _json(await work)
-            await _stream(request, send, asyncio.create_task(work), caller, lambda whole: replay(body, whole))
+            if not (writer and body.get("stream")):
+                return _json(await self._call(method, body, caller))
+            await _stream(request, send, lambda caller: self._call(method, body, caller), caller, writer(body))
             return None
         finally:
             self._calls -= 1
@@ -225,10 +234,19 @@ def _as_method(answer: ExtraRoute) -> Any:
 
 
 async def _stream(
-    request: Request, send: Send, work: asyncio.Task[Json], caller: Caller, replay: Callable[[Json], Iterator[str]]
+    request: Request, send: Send, answer: Callable[[Caller], Awaitable[Json]], caller: Caller, writer: EventWriter
 ) -> None:
-    """Sends keep-alives until the reply is recorded, then the reply. A request that is refused gets its status."""
-    begun = False
+    """Sends the reply as it is sampled, and its end once it is recorded. A request that is refused gets its status."""
+    begun, has_news = False, asyncio.Event()
+    parts: deque[Json] = deque()  # they wait here, so that a slow reader does not hold up the sampler
+
+    def on_part(part: Json) -> None:
+        parts.append(part)
+        has_news.set()
+
+    def new_events() -> str:
+        has_news.clear()
+        return "".join(event for _ in range(len(parts)) for event in writer.add(parts.popleft()))
 
     async def write(text: str, more: bool) -> None:
         nonlocal begun
@@ -238,16 +256,21 @@ async def _stream(
             begun = True
         await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
+    work = asyncio.ensure_future(answer(replace(caller, on_part=on_part)))
+    work.add_done_callback(lambda _: has_news.set())
     try:
-        while not (await asyncio.wait([work], timeout=KEEP_ALIVE_S))[0]:
-            if caller.accepted.is_set():
-                await write(named_event("ping") if _is_anthropic_client(request) else ": keep-alive\n\n", more=True)
-        await write("".join(replay(work.result())), more=False)
+        while not work.done():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(has_news.wait(), KEEP_ALIVE_S)
+            if not work.done() and caller.accepted.is_set():
+                keep_alive = named_event("ping") if _is_anthropic_client(request) else ": keep-alive\n\n"
+                await write(new_events() or keep_alive, more=True)
+        whole = work.result()
+        await write(new_events() + "".join(writer.finish(whole)), more=False)
     except ChatError as error:
         if not begun:
             raise
-        event_name = "event: error\n" if _is_anthropic_client(request) else ""
-        await write(event_name + data_event(_error_body(request, error)), more=False)
+        await write(writer.fail(error), more=False)
     finally:
         work.cancel()
 

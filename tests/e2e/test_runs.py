@@ -165,8 +165,9 @@ import agl_ray as agl
 @agl.rollout
 async def shout(task, llm):
     async with openai.AsyncOpenAI(base_url=llm.endpoint, api_key="dummy") as client:
-        reply = await client.chat.completions.create(model=llm.model, messages=[task])
-    return sum(map(str.isupper, reply.choices[0].message.content))
+        chunks = await client.chat.completions.create(model=llm.model, messages=[task], stream=True)
+        text = "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+    return sum(map(str.isupper, text))
 
 async def cell():
     config = {{"model": {{"name": {str(tiny())!r}, "precision": "fp32"}}, "run": {{"dir": "run"}},

@@ -128,7 +128,13 @@ async def test_thinking_and_two_tool_calls_are_recorded_alike_in_every_format(qw
 
 async def complete(one, stream, **request):
     reply = await one.client.completions.create(model="any", stream=stream, **request)
-    return [choice async for chunk in reply for choice in chunk.choices] if stream else reply.choices
+    if not stream:
+        return reply.choices
+    choices = {}
+    for choice in [choice async for chunk in reply for choice in chunk.choices]:
+        before = choices[choice.index].text if choice.index in choices else ""
+        choices[choice.index] = choice.model_copy(update={"text": before + choice.text})
+    return [choices[index] for index in sorted(choices)]
 
 
 async def test_a_greedy_call_records_the_same_ids_in_every_format_streamed_or_not(episode, store, tiny):

@@ -60,9 +60,13 @@ async def start_episode(store, folder, generate=None, timeout=None, roles=None, 
 def scripted(*replies):
     queue = list(replies)
 
-    async def generate(prompt, sampling, weights, group):
+    async def generate(prompt, sampling, weights, group, on_tokens=None):
         ids = queue.pop(0)
-        return Reply(ids, [-1.0] * len(ids), "stop" if ids[-1] == END else "length"), 0
+        reply = Reply(ids, [-1.0] * len(ids), "stop" if ids[-1] == END else "length")
+        if on_tokens:
+            for place, token in enumerate(ids, 1):
+                on_tokens(Reply([token], [-1.0], reply.finish_reason if place == len(ids) else "length"))
+        return reply, 0
 
     return generate
 

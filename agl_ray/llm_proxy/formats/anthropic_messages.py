@@ -1,7 +1,6 @@
 """Converts Anthropic's Messages API to and from chat completions."""
 
 import json
-from collections.abc import Iterator
 from itertools import takewhile
 from typing import Annotated, Any, Literal
 
@@ -17,7 +16,6 @@ from agl_ray.llm_proxy.formats.fields import (
     Notices,
     check,
     invalid,
-    named_event,
     not_applied,
     unsupported,
 )
@@ -247,27 +245,6 @@ def _tool_use(call: Json) -> Json:
     except (ValueError, TypeError):  # a hosted model's
         return {"type": "text", "text": json.dumps(function)}
     return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": arguments}
-
-
-def as_events(body: Json, message: Json) -> Iterator[str]:
-    """A finished message, replayed as server-sent events."""
-    empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-    yield named_event("message_start", message=message | empty | {"usage": message["usage"] | {"output_tokens": 0}})
-    for index, block in enumerate(message["content"]):
-        kind, deltas = block["type"], []
-        if kind == "tool_use":
-            deltas.append({"type": "input_json_delta", "partial_json": json.dumps(block["input"])})
-            block = block | {"input": {}}
-        for name in ("text", "thinking", "signature"):
-            if name in block:
-                deltas.append({"type": f"{name}_delta", name: block[name]})
-                block = block | {name: ""}
-        yield named_event("content_block_start", index=index, content_block=block)
-        yield from (named_event("content_block_delta", index=index, delta=delta) for delta in deltas)
-        yield named_event("content_block_stop", index=index)
-    ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    yield named_event("message_delta", delta=ending, usage=message["usage"])
-    yield named_event("message_stop")
 
 
 def error_body(error: ChatError) -> Json:

@@ -7,7 +7,6 @@ from agl_ray.llm_proxy.formats.fields import Json
 from agl_ray.types.calls import Reply
 
 Decode = Callable[[list[int]], str]
-MAX_TOP_LOGPROBS = 20  # OpenAI's limit, and vLLM's
 _IMPOSSIBLE = -9999.0  # OpenAI's value for a token that cannot be sampled: JSON has no infinity
 
 

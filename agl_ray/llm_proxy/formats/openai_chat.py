@@ -1,7 +1,7 @@
 """Parses and answers OpenAI's chat completions API."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool
@@ -15,15 +15,13 @@ from agl_ray.llm_proxy.formats.fields import (
     Json,
     Notices,
     check,
-    data_event,
     invalid,
     not_applied,
     unsupported,
 )
-from agl_ray.llm_proxy.formats.logprobs import MAX_TOP_LOGPROBS, Decode, chat_logprobs
+from agl_ray.llm_proxy.formats.logprobs import Decode, chat_logprobs
 from agl_ray.llm_proxy.formats.schemas import read_response_format, with_schema
-from agl_ray.traces.chat_spans import RECORDED
-from agl_ray.types.calls import Message
+from agl_ray.types.calls import MAX_TOP_LOGPROBS, Message
 
 MAX_CHOICES = 64
 _PLAIN = {"role", "content"}  # most messages have only these fields
@@ -231,6 +229,11 @@ def completion(body: Body, responses: Sequence[ChatResponse], decode: Decode) ->
     return envelope("chat.completion", body, responses, choices)
 
 
+def part(body: Body, index: int, piece: ChatResponse, decode: Decode) -> Json:
+    """A completion that holds only the next piece of one choice."""
+    return envelope("chat.completion", body, [piece], [_choice(index, piece, body, decode) | {"finish_reason": None}])
+
+
 def _choice(index: int, response: ChatResponse, body: Body, decode: Decode) -> Json:
     message, reason = response.message, str(response.reply.finish_reason)
     if "tool_calls" in message:
@@ -276,28 +279,6 @@ def envelope(kind: str, body: SamplingFields, responses: Sequence[ChatResponse],
             "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in responses)},
         },
     }
-
-
-def as_events(body: Json, whole: Json) -> Iterator[str]:
-    """A finished completion, replayed as server-sent events."""
-    parts = []
-    for choice in whole["choices"]:
-        delta = {name: value for name, value in choice["message"].items() if value is not None}
-        if calls := delta.get("tool_calls"):
-            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
-        place = {"index": choice["index"], "finish_reason": None}
-        parts.append(place | {"delta": {"role": delta.pop("role", "assistant")}})
-        parts.append(place | {"delta": delta, "logprobs": choice.get("logprobs")})
-        parts.append(place | {"delta": {}, "finish_reason": choice["finish_reason"]})
-    return chunks("chat.completion.chunk", body, whole, parts)
-
-
-def chunks(kind: str, body: Json, whole: Json, parts: Sequence[Json]) -> Iterator[str]:
-    head = {name: whole.get(name) for name in ("id", "created", "model", RECORDED)} | {"object": kind}
-    yield from (data_event(head | {"choices": [part]}) for part in parts)
-    if isinstance(options := body.get("stream_options"), dict) and options.get("include_usage"):
-        yield data_event(head | {"choices": [], "usage": whole.get("usage")})
-    yield "data: [DONE]\n\n"
 
 
 def error_body(error: ChatError) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """OpenAI's completions: a bare prompt, without the chat template."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -8,8 +8,9 @@ from pydantic import Field, StrictInt
 
 from agl_ray.llm_proxy.chat import ChatRequest, ChatResponse
 from agl_ray.llm_proxy.formats.fields import Json, check, invalid, unsupported
-from agl_ray.llm_proxy.formats.logprobs import MAX_TOP_LOGPROBS, Decode, completion_logprobs
-from agl_ray.llm_proxy.formats.openai_chat import MAX_CHOICES, SamplingFields, chunks, envelope
+from agl_ray.llm_proxy.formats.logprobs import Decode, completion_logprobs
+from agl_ray.llm_proxy.formats.openai_chat import MAX_CHOICES, SamplingFields, envelope
+from agl_ray.types.calls import MAX_TOP_LOGPROBS
 
 _Ids = list[Annotated[StrictInt, Field(ge=0)]]
 
@@ -50,15 +51,27 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
 
 
 def completion(body: Body, responses: Sequence[ChatResponse], decode: Decode) -> Json:
-    choices = []
-    for index, response in enumerate(responses):
-        prompt = body.prompts[index // (body.n or 1)] if body.echo else ""
-        choice: Json = {"index": index, "text": prompt if isinstance(prompt, str) else decode(prompt)}
-        choice["text"] += response.message["content"]
-        choice["logprobs"] = None if body.logprobs is None else completion_logprobs(response.reply, decode)
-        choices.append(choice | {"finish_reason": response.reply.finish_reason})
+    choices = [
+        {
+            "index": index,
+            "text": _echo(body, index, decode) + response.message["content"],
+            "logprobs": None if body.logprobs is None else completion_logprobs(response.reply, decode),
+            "finish_reason": response.reply.finish_reason,
+        }
+        for index, response in enumerate(responses)
+    ]
     return envelope("text_completion", body, responses, choices)
 
 
-def as_events(body: Json, whole: Json) -> Iterator[str]:
-    return chunks("text_completion", body, whole, whole["choices"])
+def part(body: Body, index: int, piece: ChatResponse, decode: Decode) -> Json:
+    """A completion that holds only the next piece of one choice. The first piece, which is empty, has the echo."""
+    has_logprobs = body.logprobs is not None and piece.reply.ids
+    logprobs = completion_logprobs(piece.reply, decode) if has_logprobs else None
+    text = piece.text or _echo(body, index, decode)
+    choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+    return envelope("text_completion", body, [piece], [choice])
+
+
+def _echo(body: Body, index: int, decode: Decode) -> str:
+    prompt = body.prompts[index // (body.n or 1)] if body.echo else ""
+    return prompt if isinstance(prompt, str) else decode(prompt)

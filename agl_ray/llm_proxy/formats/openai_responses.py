@@ -1,8 +1,7 @@
 """Converts OpenAI's Responses API to and from chat completions."""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -15,7 +14,6 @@ from agl_ray.llm_proxy.formats.fields import (
     Notices,
     check,
     invalid,
-    named_event,
     not_applied,
     unsupported,
 )
@@ -29,10 +27,6 @@ _IDLE_INCLUDES = {
     "message.input_image.image_url", "computer_call_output.output.image_url", "code_interpreter_call.outputs",
     "file_search_call.results",
 }  # fmt: skip
-_STREAMED_FIELDS = {
-    "function_call": ("arguments", "function_call_arguments"),
-    "custom_tool_call": ("input", "custom_tool_call_input"),
-}
 _INSTRUCTED = "-i"  # ends the id of a response whose first message is its instructions, which are not inherited
 _ID = re.compile(rf"resp_(?P<attempt>.+)-(?P<call>[0-9]{{1,9}})(?P<instructed>{_INSTRUCTED})?")
 
@@ -245,35 +239,3 @@ def from_chat(body: Json, completion: Json) -> Json:
             "total_tokens": usage.get("total_tokens", 0),
         },
     }
-
-
-def as_events(body: Json, response: Json) -> Iterator[str]:
-    """A finished response, replayed as server-sent events."""
-    numbers = count()
-
-    def event(kind: str, **fields: Any) -> str:
-        return named_event(f"response.{kind}", sequence_number=next(numbers), **fields)
-
-    begun: Json = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    yield event("created", response=begun)
-    yield event("in_progress", response=begun)
-    for index, item in enumerate(response["output"]):
-        place = {"output_index": index, "item_id": item["id"]}
-        field, name = _STREAMED_FIELDS.get(item["type"], (None, None))
-        empty: Json = {"content": []} if "content" in item else {}
-        if field:
-            empty[field] = ""
-        yield event("output_item.added", output_index=index, item=item | empty | {"status": "in_progress"})
-        if field:
-            yield event(f"{name}.delta", **place, delta=item[field])
-            yield event(f"{name}.done", **place, name=item["name"], **{field: item[field]})
-        for part in item.get("content", ()):
-            place["content_index"] = 0
-            logprobs = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
-            yield event("content_part.added", **place, part=part | {"text": ""} | {key: [] for key in logprobs})
-            yield event(f"{part['type']}.delta", **place, **logprobs, delta=part["text"])
-            yield event(f"{part['type']}.done", **place, **logprobs, text=part["text"])
-            yield event("content_part.done", **place, part=part)
-        yield event("output_item.done", output_index=index, item=item)
-    # Also for a reply that was cut, as its status says: the SDK's stream helper raises on any other last event.
-    yield event("completed", response=response)
