@@ -22,7 +22,7 @@ chat/completions:
     response_format stop stream stream_options tool_choice tools top_logprobs reasoning_effort messages[developer]
     messages[system] messages[user] messages[assistant] messages[tool] messages[function] developer.content
     developer.name system.content system.name user.content user.name assistant.content assistant.function_call
-    assistant.name assistant.refusal assistant.tool_calls tool.content tool.tool_call_id content[text] content[file]
+    assistant.refusal assistant.tool_calls tool.content tool.tool_call_id content[text] content[file]
     content[refusal] text.text refusal.refusal file.file file.file_data file.filename function_call.arguments
     function_call.name tool_calls[function] tool_calls[custom] function.id function.function function.content
     function.name function.arguments function.description function.parameters function.strict custom.id custom.custom
@@ -37,6 +37,7 @@ chat/completions:
     stream_options.include_obfuscation
   noticed: >
     frequency_penalty logit_bias prediction presence_penalty seed temperature top_p verbosity format[grammar]
+    assistant.name
   refused: >
     audio modalities moderation web_search_options assistant.audio content[image_url] content[input_audio]
 
