@@ -108,13 +108,13 @@ def as_chats(view: RolloutView) -> list[Json]:
 
     Each trained reply is to be imitated once, so every other message of the assistant has weight 0.
     """
-    chats: list[tuple[CallRecord, set[int]]] = []  # the last call of each, and the places of its trained replies
+    chats: list[list[CallRecord]] = []  # the trained calls of each
     for record, turn in view.calls_with_turns():
         if turn is not None:
-            continued = [places for earlier, places in chats if _continues(record, earlier)]
-            chats = [(earlier, places) for earlier, places in chats if not _continues(record, earlier)]
-            chats.append((record, {len(record.messages)}.union(*continued)))
-    return [_as_chat(record, places) for record, places in chats]
+            continued = [call for chat in chats if _continues(record, chat[-1]) for call in chat]
+            chats = [chat for chat in chats if not _continues(record, chat[-1])]
+            chats.append([*continued, record])
+    return [_as_chat(chat) for chat in chats]
 
 
 def _continues(record: CallRecord, earlier: CallRecord) -> bool:
@@ -122,11 +122,14 @@ def _continues(record: CallRecord, earlier: CallRecord) -> bool:
     return record.messages[: len(history)] == history and list(record.tools) == list(earlier.tools)
 
 
-def _as_chat(record: CallRecord, trained: set[int]) -> Json:
-    messages = [
-        message | {"weight": 0} if message["role"] == "assistant" and place not in trained else message
-        for place, message in enumerate([*record.messages, record.answer])
-    ]
+def _as_chat(calls: list[CallRecord]) -> Json:
+    record, trained = calls[-1], {len(each.messages): each.call for each in calls}
+    messages = [*record.messages, record.answer]
+    for place, message in enumerate(messages):
+        if place in trained and trained[place].finish_reason == "length":
+            messages[place] = message | {"finish_reason": "length"}
+        elif place not in trained and message["role"] == "assistant":
+            messages[place] = message | {"weight": 0}
     return {"version": record.call.version, "messages": messages, "tools": [tool.as_openai() for tool in record.tools]}
 
 

@@ -113,7 +113,7 @@ def test_an_exported_chat_gives_weight_only_to_the_replies_that_were_trained():
 
     def call(messages, text):
         record = SimpleNamespace(messages=messages, answer=said("assistant", text), tools=[])
-        record.call = SimpleNamespace(version=0)
+        record.call = SimpleNamespace(version=0, finish_reason="length" if text == "branch" else "stop")
         return record, "a turn"
 
     shots = [said("user", "1?"), said("assistant", "example"), said("user", "2?")]
@@ -122,3 +122,5 @@ def test_an_exported_chat_gives_weight_only_to_the_replies_that_were_trained():
     chats = as_chats(SimpleNamespace(calls_with_turns=lambda: calls))
     trained = [[each["content"] for each in chat["messages"][1::2] if each.get("weight", 1)] for chat in chats]
     assert trained == [["first", "second"], ["branch"]]
+    cut = [each["content"] for chat in chats for each in chat["messages"] if each.get("finish_reason") == "length"]
+    assert cut == ["branch"]

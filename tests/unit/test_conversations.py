@@ -51,6 +51,23 @@ def test_a_thought_is_trained_on_once_however_it_is_given(targets, name, reply):
     assert target in ("Hm.\n</think>\n\nDone.<|im_end|>", "Hm.\n</think>Done.<｜end▁of▁sentence｜>")
 
 
+@pytest.mark.parametrize(
+    ("name", "reply", "target"),
+    [
+        ("qwen2_5", {"content": "In the end"}, "In the end"),
+        ("qwen3_thinking_2507", {"content": "", "reasoning": "Let me"}, "Let me"),
+        ("qwen3_thinking_2507", {"content": "It is", "reasoning": "Hm."}, "Hm.\n</think>\n\nIt is"),
+    ],
+)
+def test_a_reply_that_was_cut_short_is_not_closed(targets, name, reply, target):
+    assert targets(name, USER, DONE | reply | {"finish_reason": "length"}) == [target]
+
+
+def test_text_parts_are_joined_as_the_endpoint_joins_them(targets):
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    assert "One\nTwo" in targets("qwen2_5", USER | {"content": parts}, DONE, part="prompt_ids")[0]
+
+
 def test_tools_and_arguments_may_be_objects_or_json_text(targets):
     tools = [tool.as_openai() for tool in TOOLS]
     bare = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "wait", "arguments": {"a": 1}}}]}

@@ -10,9 +10,10 @@ import numpy as np
 from agl_ray.config.tasks import is_conversation
 from agl_ray.model.chat.codec import ChatCodec, Prompt
 from agl_ray.model.chat.fitting import one_call_each, text_before_calls
+from agl_ray.model.chat.markup import Markup
 from agl_ray.model.chat.targets import write_target
 from agl_ray.model.chat.template import ChatTemplate, unescaped
-from agl_ray.types.calls import Call, CallRecord, Message, Reply, Tool
+from agl_ray.types.calls import Call, CallRecord, FinishReason, Message, Reply, Tool
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -28,19 +29,23 @@ def as_calls(codec: ChatCodec, task: Any) -> list[CallRecord]:
     messages = [_read_message(number, message) for number, message in enumerate(task["messages"], 1)]
     messages = _as_replies([_with_thought_apart(template, message) for message in messages], template)
     weights = [message.pop("weight", 1) for message in messages]
+    are_cut = [message.pop("finish_reason", None) == "length" for message in messages]
     records: list[CallRecord] = []
     for place, message in enumerate(messages):
         if message["role"] != "assistant" or place == 0 or not weights[place]:
             continue
         target = write_target(template, messages[:place], message, tools, options)
         prompt = Prompt(unescaped(target.prompt), codec.encode(target.prompt), messages[:place])
-        reply = target.reply if target.has_end else target.reply + codec.end_token
+        reply = target.reply + (target.end or codec.end_token)
+        if is_cut := are_cut[place] and not message.get("tool_calls"):
+            reply = _up_to_the_cut(template.markup, target.reply, message)
         ids = codec.encode_after(prompt.ids, reply)
         if len(prompt.ids) + len(ids) > codec.max_context:
             raise ValueError(f"it has {len(prompt.ids) + len(ids)} tokens, and the context holds {codec.max_context}")
-        call = Call(prompt.ids, ids, np.zeros(len(ids), np.float32), 1.0, 0, "stop")
-        transcript, now = codec.transcript(prompt, Reply(ids.tolist(), [], "stop")), time.time()
-        text = codec.decode_after(prompt.ids, ids[:-1].tolist())
+        finish_reason: FinishReason = "length" if is_cut else "stop"
+        call = Call(prompt.ids, ids, np.zeros(len(ids), np.float32), 1.0, 0, finish_reason)
+        transcript, now = codec.transcript(prompt, Reply(ids.tolist(), [], finish_reason)), time.time()
+        text = codec.decode_after(prompt.ids, (ids if is_cut else ids[:-1]).tolist())
         parsed = None if message == {"role": "assistant", "content": text} else message
         number = len(records) + 1
         records.append(
@@ -49,6 +54,15 @@ def as_calls(codec: ChatCodec, task: Any) -> list[CallRecord]:
     if not records:
         raise ValueError("it has no reply to train on: each has weight 0, or no message before it")
     return records
+
+
+def _up_to_the_cut(markup: Markup, reply: str, message: Message) -> str:
+    """Leaves off the closing tags, which would teach the model to stop in mid-sentence."""
+    if message["content"]:
+        return reply.rstrip().removesuffix(markup.answer_end)
+    if message.get("reasoning_content"):
+        return reply.partition(markup.thought_end)[0].rstrip()
+    raise ValueError('a reply was cut short before its first word. Give it "weight": 0')
 
 
 def _as_replies(messages: list[Message], template: ChatTemplate) -> list[Message]:
@@ -80,7 +94,7 @@ def _read_message(number: int, given: Any) -> Message:
     if not isinstance(given, dict) or given.get("role") not in _ROLES:
         raise ValueError(f"message {number} must have a role of {', '.join(_ROLES)}")
     given = {key: value for key, value in given.items() if value is not None}
-    message = {key: given[key] for key in ("role", "name", "tool_call_id", "weight") if key in given}
+    message = {key: given[key] for key in ("role", "name", "tool_call_id", "weight", "finish_reason") if key in given}
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"message {number} must have a weight of 0 or 1")
     if reasoning := given.get("reasoning_content") or given.get("reasoning") or given.get("thinking"):
@@ -101,7 +115,7 @@ def _read_text(number: int, content: Any) -> str:
     if isinstance(content, list) and all(
         isinstance(each, dict) and isinstance(each.get("text"), str) for each in content
     ):
-        return "".join(part["text"] for part in content)
+        return "\n".join(part["text"] for part in content)  # as the endpoint joins them
     raise ValueError(f"message {number} must have text as its content")
 
 

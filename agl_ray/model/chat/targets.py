@@ -12,11 +12,11 @@ from agl_ray.types.calls import Message, Tool
 
 @dataclass(frozen=True)
 class Target:
-    """A prompt and its reply, both escaped. The reply has no end token if the template writes none."""
+    """A prompt and its reply, both escaped, and the token after the reply if the template writes one."""
 
     prompt: str
     reply: str
-    has_end: bool
+    end: str | None
 
 
 def write_target(
@@ -48,7 +48,7 @@ def write_target(
         reply = reply[:place]
     if template.escaped(message["content"]).strip() not in reply:
         raise ValueError("the chat template drops part of a reply's content. Remove the reasoning tags from it")
-    return Target(prompt, reply + (end or ""), end is not None)
+    return Target(prompt, reply, end)
 
 
 def _can_think_by_default(template: ChatTemplate, options: dict[str, Any]) -> bool:
