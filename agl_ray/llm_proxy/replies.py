@@ -32,7 +32,8 @@ def response_to(
 
 
 def special_tokens(codec: ChatCodec, ids: list[int]) -> set[str]:
-    tokens = (codec.decode([each]) for each in set(ids))
+    """The control tokens among `ids`. Not the end token: it is never in the text, unless other tokens spell it."""
+    tokens = (codec.decode([each]) for each in set(ids).difference(codec.stop_ids))
     return {token for token in tokens if codec.template.escaped(token) != token}  # only control tokens are escaped
 
 

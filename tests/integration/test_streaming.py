@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from agl_ray.types.calls import Reply
 from tests.integration.test_formats import FUNCTION, THINK_AND_CALL, chat, message, respond
-from tests.support.episodes import HELLO, saying
+from tests.support.episodes import HELLO, saying, scripted
 from tests.support.models import END
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -120,6 +120,8 @@ def comparable(value):
         (chat, {"messages": HELLO, "tools": TOOLS, "logprobs": True, "stop": "</tool_call>"}),
         (chat, {"messages": HELLO, "tools": TOOLS, "logprobs": True, "parallel_tool_calls": False}),
         (chat, {"messages": HELLO, "logprobs": True, "stop": "king."}),
+        (chat, {"messages": HELLO, "logprobs": True, "stop": ["öl!", "ln"]}),
+        (message, {"messages": [*HELLO, {"role": "assistant", "content": "<think>\nSo"}], "stop_sequences": ["ö"]}),
         (respond, {"input": "hi", "tools": [{"type": "function", **FUNCTION}], "top_logprobs": 1}),
         (message, {"messages": HELLO, "tools": [{"name": "weather", "input_schema": FUNCTION["parameters"]}]}),
     ],
@@ -142,3 +144,17 @@ async def test_the_chunks_of_a_completion_have_one_id_and_all_logprobs(episode):
     for name in ("tokens", "text_offset"):
         streamed = [each for chunk in chunks for each in getattr(chunk.choices[0].logprobs, name)]
         assert streamed == getattr(whole.logprobs, name)
+
+
+def spelt(tokenizer, text):
+    """The text in ordinary tokens, even where it spells a special one."""
+    return [token for character in text for token in tokenizer.encode(character, add_special_tokens=False)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_skip_special_tokens_removes_sampled_tokens_and_keeps_a_spelt_end_token(episode, tokenizer, stream):
+    start = tokenizer.convert_tokens_to_ids("<|im_start|>")
+    ids = [*spelt(tokenizer, "Köln"), start, *spelt(tokenizer, " ends in <|im_end|> <"), END]
+    async with episode(scripted(ids), max_tokens=99) as one:
+        reply = await chat(one, stream, messages=HELLO, extra_body={"skip_special_tokens": True})
+    assert reply.choices[0].message.content == "Köln ends in <|im_end|> <"
