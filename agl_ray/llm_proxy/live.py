@@ -1,13 +1,15 @@
 """Passes the text of a request's replies on while they are sampled. What it holds back comes with the whole reply."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from agl_ray.llm_proxy.chat import ChatRequest, ChatResponse
+from agl_ray.llm_proxy.formats.events import unsent
 from agl_ray.llm_proxy.prompts import reply_stream
 from agl_ray.llm_proxy.replies import special_tokens
 from agl_ray.model.chat import ChatCodec, Prompt
 from agl_ray.model.chat.replies import partial_length
-from agl_ray.types.calls import Reply
+from agl_ray.types.calls import Message, Reply
 
 # Gets a choice's index and its next piece: new reasoning or new content, with the tokens since the last piece.
 # The first piece of each choice has neither text nor tokens.
@@ -24,6 +26,7 @@ class LiveReplies:
         self._readers = [_Reader(codec, request, prompt) for request, prompt in choices]
         self._prompt_tokens = [len(prompt.ids) for _, prompt in choices]
         self._id, self._on_piece, self._has_begun = response_id, on_piece, False
+        self._sent: list[dict[str, str]] = [defaultdict(str) for _ in choices]  # by field
 
     def feed(self, index: int, run: Reply) -> None:
         for field, text, tokens in self._readers[index].read(run):
@@ -33,7 +36,13 @@ class LiveReplies:
                     self._send(each, "content", "", _NO_TOKENS)
             self._send(index, field, text, tokens)
 
+    def check(self, index: int, message: Message) -> None:
+        """Raises if the stream cannot be completed to `message`, since the agent would never get that reply."""
+        for field, sent in self._sent[index].items():
+            unsent(message.get(field, ""), sent)
+
     def _send(self, index: int, field: str, text: str, tokens: Reply) -> None:
+        self._sent[index][field] += text
         self._on_piece(index, ChatResponse(tokens, text, {field: text}, None, self._prompt_tokens[index], self._id))
 
 

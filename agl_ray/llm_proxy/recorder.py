@@ -111,8 +111,12 @@ class Recorder:
             for choice in choices:
                 await self._prepare(choice, caller)
             caller.accepted.set()
-            for choice, sampled in zip(choices, await self._sample(choices, caller, on_piece), strict=True):
-                responses.append(await self._record(choice, *sampled, attempt, _span_of(caller, len(responses))))
+            prompts = [(each.request, each.prompt) for each in choices]
+            live = LiveReplies(self.codec, prompts, choices[0].id, on_piece) if on_piece else None
+            for index, sampled in enumerate(await self._sample(choices, caller, live)):
+                responses.append(await self._record(choices[index], *sampled, attempt, _span_of(caller, index)))
+                if live:
+                    live.check(index, responses[index].message)
             if caller.hung_up.done():
                 raise hung_up_error()
             return responses
@@ -224,15 +228,14 @@ class Recorder:
         return min(wanted, limit)
 
     async def _sample(
-        self, choices: list[_Choice], caller: Caller, on_piece: OnPiece | None
+        self, choices: list[_Choice], caller: Caller, live: LiveReplies | None
     ) -> list[tuple[Reply, int]]:
         reservation = choices[0].reservation
         weights = FROZEN if choices[0].origin.role == "frozen" else reservation.weights
         calls = [
             partial(self._generate, each.prompt.ids, each.sampling, weights, reservation.group_id) for each in choices
         ]
-        if on_piece:
-            live = LiveReplies(self.codec, [(each.request, each.prompt) for each in choices], choices[0].id, on_piece)
+        if live:
             calls = [partial(call, partial(live.feed, index)) for index, call in enumerate(calls)]
         tasks = [asyncio.ensure_future(call()) for call in calls]
         try:

@@ -158,3 +158,14 @@ async def test_skip_special_tokens_removes_sampled_tokens_and_keeps_a_spelt_end_
     async with episode(scripted(ids), max_tokens=99) as one:
         reply = await chat(one, stream, messages=HELLO, extra_body={"skip_special_tokens": True})
     assert reply.choices[0].message.content == "Köln ends in <|im_end|> <"
+
+
+async def test_a_reply_that_contradicts_its_stream_is_not_trained_on(episode, tokenizer):
+    (start, text_of, is_end), engine = FORMATS["chat"], Paused(tokenizer)
+    async with episode(engine) as one, await start(one) as stream:
+        await first(stream, text_of)
+        engine.ids = engine.ids[::-1]
+        engine.go_on.set()
+        with pytest.raises(openai.APIError, match="not the start"):
+            await first(stream, is_end)
+        assert await one.calls() == []
