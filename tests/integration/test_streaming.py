@@ -169,3 +169,40 @@ async def test_a_reply_that_contradicts_its_stream_is_not_trained_on(episode, to
         with pytest.raises(openai.APIError, match="not the start"):
             await first(stream, is_end)
         assert await one.calls() == []
+
+
+def sections(*channels_and_texts):
+    """A reply in the format of gpt-oss, which may go back to reasoning after text."""
+    parts = [f"<|channel|>{channel}<|message|>{text}" for channel, text in channels_and_texts]
+    return "<|end|><|start|>assistant".join(parts)
+
+
+async def history_by_responses(one, stream):
+    reply = await respond(one, stream, input=HELLO)
+    await respond(one, stream, input=[*HELLO, *reply.output, *HELLO])
+
+
+async def history_by_messages(one, stream):
+    reply = await message(one, stream, messages=HELLO)
+    await message(one, stream, messages=[*HELLO, {"role": "assistant", "content": reply.content}, *HELLO])
+
+
+@pytest.mark.parametrize("converse", [history_by_responses, history_by_messages])
+@pytest.mark.parametrize("begins_with_thought", [False, True])
+async def test_reasoning_after_text_comes_back_as_the_unstreamed_reply(episode, shaped, converse, begins_with_thought):
+    opening = [("analysis", "One. ")] if begins_with_thought else []
+    text = sections(*opening, ("commentary", "Wait. "), ("analysis", "Two."), ("final", "Done."))
+    engine = saying(AutoTokenizer.from_pretrained(shaped("gptoss")), *[text] * 4)
+    async with episode(engine, shaped("gptoss"), max_tokens=400) as one:
+        for stream in (False, True):
+            await converse(one, stream)
+        _, unstreamed, _, streamed = await one.calls()
+    assert unstreamed.messages[1]["content"] == "Wait. Done."
+    assert streamed.messages == unstreamed.messages
+
+
+async def test_the_items_of_two_responses_stay_two_messages(episode, tokenizer):
+    async with episode(saying(tokenizer, "a", "b", "c")) as one:
+        replies = [await respond(one, True, input=HELLO) for _ in range(2)]
+        await respond(one, True, input=[*HELLO, *replies[0].output, *replies[1].output, *HELLO])
+        assert [each["content"] for each in (await one.calls())[-1].messages[1:-1]] == ["a", "b"]

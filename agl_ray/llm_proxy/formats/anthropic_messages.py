@@ -114,9 +114,11 @@ def _this_turn(messages: list[_Message]) -> list[_Message]:
 
 def _reply(blocks: list[Json], param: str) -> Json:
     message: Json = {"role": "assistant"}
-    texts = []
+    texts: list[str] = []
     for index, block in enumerate(blocks):
         match block:
+            case {"type": "text", "text": str(text)} if texts and blocks[index - 1]["type"] == "thinking":
+                texts[-1] += text  # a stream splits one text where the model went back to reasoning
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "thinking", "thinking": str(thought)}:

@@ -29,6 +29,8 @@ _IDLE_INCLUDES = {
 }  # fmt: skip
 _INSTRUCTED = "-i"  # ends the id of a response whose first message is its instructions, which are not inherited
 _ID = re.compile(rf"resp_(?P<attempt>.+)-(?P<call>[0-9]{{1,9}})(?P<instructed>{_INSTRUCTED})?")
+PART = "-part"  # with a number, ends the id of a streamed item that continues the reasoning or text of an earlier one
+_ITEM_ID = re.compile(rf"(rs|msg)_(?P<reply>.+?)({PART}[0-9]+)?")
 
 
 class _Reasoning(Fields):
@@ -152,16 +154,19 @@ def _messages(items: list[Json]) -> list[Message]:
 
     for index, item in enumerate(items):
         param = f"input.{index}"
+        continues = index > 0 and _are_of_one_reply(items[index - 1], item)
         match {"type": "message"} | item:
             case {"type": "message", "role": "assistant", "content": content}:
-                reply("content", "tool_calls")["content"] = _content(content, param)
+                message = reply() if continues else reply("content", "tool_calls")
+                _extend(message, "content", _content(content, param))
             case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
                 messages.append({"role": role, "content": _content(content, param)})
             case {"type": "message"}:
                 raise invalid(param, "a message needs content, and the role user, assistant, system or developer")
             case {"type": "reasoning"}:
                 thought = _content(item.get("content") or item.get("summary") or "", param)
-                reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+                message = reply() if continues else reply("reasoning_content", "content", "tool_calls")
+                _extend(message, "reasoning_content", thought)
             case {"type": kind} if kind in CALLS:
                 reply().setdefault("tool_calls", []).append(read_call(item, param))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
@@ -175,6 +180,22 @@ def _messages(items: list[Json]) -> list[Message]:
             case _:
                 raise invalid(param, "it must be a whole message, reasoning, or a call or output of the agent's tools")
     return messages
+
+
+def _are_of_one_reply(first: Json, second: Json) -> bool:
+    """By their ids, since a stream has an item for each change between reasoning and text, in any order."""
+    one, other = (_ITEM_ID.fullmatch(str(item.get("id"))) for item in (first, second))
+    return bool(one and other and one["reply"] == other["reply"] and first["id"] != second["id"])
+
+
+def _extend(message: Message, field: str, content: Any) -> None:
+    before = message.get(field) or ""
+    if isinstance(before, str) and isinstance(content, str):
+        message[field] = before + content
+    elif before:
+        raise invalid("input", "the items of one reply must hold only text")
+    else:
+        message[field] = content
 
 
 def _result(item: Json, content: Any) -> Message:

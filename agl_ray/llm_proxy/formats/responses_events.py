@@ -8,7 +8,7 @@ from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.formats.events import token_logprobs, unsent
 from agl_ray.llm_proxy.formats.fields import Json, named_event
 from agl_ray.llm_proxy.formats.openai_chat import error_body
-from agl_ray.llm_proxy.formats.openai_responses import from_chat
+from agl_ray.llm_proxy.formats.openai_responses import PART, from_chat
 
 _STREAMED_FIELDS = {
     "function_call": ("arguments", "function_call_arguments"),
@@ -83,7 +83,7 @@ class ResponseEvents:
         yield from self._close()
         part = item["content"][0] | {"text": ""} | ({"logprobs": []} if item["type"] == "message" else {})
         if self._sent[item["type"]]:  # a model may go back to reasoning, and each item needs an id of its own
-            item = item | {"id": f"{item['id']}_{len(self._output)}"}
+            item = item | {"id": f"{item['id']}{PART}{len(self._output)}"}
         self._open = item | {"content": [part]}
         yield self._added(item | {"content": []})
         yield self._event("content_part.added", **self._place(item), content_index=0, part=part)
