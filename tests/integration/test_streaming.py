@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from agl_ray.types.calls import Reply
 from tests.integration.test_formats import FUNCTION, THINK_AND_CALL, chat, message, respond
-from tests.support.episodes import HELLO, saying
+from tests.support.episodes import HELLO, saying, scripted
 from tests.support.models import END
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -120,6 +120,8 @@ def comparable(value):
         (chat, {"messages": HELLO, "tools": TOOLS, "logprobs": True, "stop": "</tool_call>"}),
         (chat, {"messages": HELLO, "tools": TOOLS, "logprobs": True, "parallel_tool_calls": False}),
         (chat, {"messages": HELLO, "logprobs": True, "stop": "king."}),
+        (chat, {"messages": HELLO, "logprobs": True, "stop": ["öl!", "ln"]}),
+        (message, {"messages": [*HELLO, {"role": "assistant", "content": "<think>\nSo"}], "stop_sequences": ["ö"]}),
         (respond, {"input": "hi", "tools": [{"type": "function", **FUNCTION}], "top_logprobs": 1}),
         (message, {"messages": HELLO, "tools": [{"name": "weather", "input_schema": FUNCTION["parameters"]}]}),
     ],
@@ -142,3 +144,65 @@ async def test_the_chunks_of_a_completion_have_one_id_and_all_logprobs(episode):
     for name in ("tokens", "text_offset"):
         streamed = [each for chunk in chunks for each in getattr(chunk.choices[0].logprobs, name)]
         assert streamed == getattr(whole.logprobs, name)
+
+
+def spelt(tokenizer, text):
+    """The text in ordinary tokens, even where it spells a special one."""
+    return [token for character in text for token in tokenizer.encode(character, add_special_tokens=False)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_skip_special_tokens_removes_sampled_tokens_and_keeps_a_spelt_end_token(episode, tokenizer, stream):
+    start = tokenizer.convert_tokens_to_ids("<|im_start|>")
+    ids = [*spelt(tokenizer, "Köln"), start, *spelt(tokenizer, " ends in <|im_end|> <"), END]
+    async with episode(scripted(ids), max_tokens=99) as one:
+        reply = await chat(one, stream, messages=HELLO, extra_body={"skip_special_tokens": True})
+    assert reply.choices[0].message.content == "Köln ends in <|im_end|> <"
+
+
+async def test_a_reply_that_contradicts_its_stream_is_not_trained_on(episode, tokenizer):
+    (start, text_of, is_end), engine = FORMATS["chat"], Paused(tokenizer)
+    async with episode(engine) as one, await start(one) as stream:
+        await first(stream, text_of)
+        engine.ids = engine.ids[::-1]
+        engine.go_on.set()
+        with pytest.raises(openai.APIError, match="not the start"):
+            await first(stream, is_end)
+        assert await one.calls() == []
+
+
+def sections(*channels_and_texts):
+    """A reply in the format of gpt-oss, which may go back to reasoning after text."""
+    parts = [f"<|channel|>{channel}<|message|>{text}" for channel, text in channels_and_texts]
+    return "<|end|><|start|>assistant".join(parts)
+
+
+async def history_by_responses(one, stream):
+    reply = await respond(one, stream, input=HELLO)
+    await respond(one, stream, input=[*HELLO, *reply.output, *HELLO])
+
+
+async def history_by_messages(one, stream):
+    reply = await message(one, stream, messages=HELLO)
+    await message(one, stream, messages=[*HELLO, {"role": "assistant", "content": reply.content}, *HELLO])
+
+
+@pytest.mark.parametrize("converse", [history_by_responses, history_by_messages])
+@pytest.mark.parametrize("begins_with_thought", [False, True])
+async def test_reasoning_after_text_comes_back_as_the_unstreamed_reply(episode, shaped, converse, begins_with_thought):
+    opening = [("analysis", "One. ")] if begins_with_thought else []
+    text = sections(*opening, ("commentary", "Wait. "), ("analysis", "Two."), ("final", "Done."))
+    engine = saying(AutoTokenizer.from_pretrained(shaped("gptoss")), *[text] * 4)
+    async with episode(engine, shaped("gptoss"), max_tokens=400) as one:
+        for stream in (False, True):
+            await converse(one, stream)
+        _, unstreamed, _, streamed = await one.calls()
+    assert unstreamed.messages[1]["content"] == "Wait. Done."
+    assert streamed.messages == unstreamed.messages
+
+
+async def test_the_items_of_two_responses_stay_two_messages(episode, tokenizer):
+    async with episode(saying(tokenizer, "a", "b", "c")) as one:
+        replies = [await respond(one, True, input=HELLO) for _ in range(2)]
+        await respond(one, True, input=[*HELLO, *replies[0].output, *replies[1].output, *HELLO])
+        assert [each["content"] for each in (await one.calls())[-1].messages[1:-1]] == ["a", "b"]
