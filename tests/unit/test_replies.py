@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from agl_ray.llm_proxy.chat import ChatRequest
 from agl_ray.llm_proxy.prompts import grammar_for, prompt_text, read_reply, reply_stream
-from agl_ray.model.chat import ChatCodec, Prompt
+from agl_ray.model.chat import ChatCodec, Prompt, ReplyStream
 from agl_ray.model.chat.arguments import typed_value
 from agl_ray.model.chat.grammar import next_mask
 from agl_ray.model.chat.markup import markup_of
@@ -157,7 +157,13 @@ def test_a_stream_keeps_the_spaces_and_characters_of_sentencepiece(tmp_path):
     PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="<|im_end|>", chat_template=CHATML).save_pretrained(
         tmp_path
     )
-    assert answer(ChatCodec(tmp_path), "a  a日本🙂 a")[1] == " a  a日本🙂 a"
+    codec = ChatCodec(tmp_path)
+    assert answer(codec, "a  a日本🙂 a")[1] == " a  a日本🙂 a"
+
+    prompt, ids = Prompt("a", np.array([1]), []), [1, *(3 + byte for byte in "🙂🙂".encode()[:-2])]
+    stream = ReplyStream(codec, prompt, ReplyParser(markup_of(""), codec.template.traits.calls.parser, tools=()))
+    deltas = [delta for token in ids for delta in stream.feed([token])] + stream.finish()
+    assert "".join(delta.text for delta in deltas) == codec.read_reply(prompt, Reply(ids, [], "length"), [])[1]
 
 
 MARKUPS = [markup_of(source) for source in ("", "<think>", "<|channel|>analysis<|message|>", "<|channel>thought")]

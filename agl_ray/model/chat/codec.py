@@ -125,6 +125,10 @@ class ChatCodec:
         head, whole = self.decode(context), self.decode([*context, *ids])
         return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
 
+    def is_byte(self, token: int) -> bool:
+        """Whether it is a byte of SentencePiece, which decodes a run of those as a whole or not at all."""
+        return str(self._tokenizer.convert_ids_to_tokens(token)).startswith("<0x")
+
     def find_continued(self, text: str, earlier: Mapping[int, Transcript]) -> int | None:
         """The longest of the earlier calls whose prompt and reply `text` begins with."""
         longest_first = sorted(earlier, key=lambda call: (earlier[call].length, call), reverse=True)

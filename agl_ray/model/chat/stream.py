@@ -20,7 +20,7 @@ class ReplyStream:
         self.has_ended = False  # an end token or a stop string has come: sampling can stop, and more ids are ignored
         self._codec, self._parser, self._stops = codec, parser, stops
         self._before = prompt.ids  # the ids that were decoded last
-        self._waiting: list[int] = []  # ids that end in half a character
+        self._waiting: list[int] = []  # ids whose text the next one may still change
         self._held = ""  # may be the start of a stop string
         self._stop_string: str | None = None
 
@@ -47,6 +47,6 @@ class ReplyStream:
         self._stop_string = min((stop for stop in self._stops if stop in text), key=text.index, default=None)
         if self._stop_string is not None:
             self._held, self._waiting, self.has_ended = text[: text.index(self._stop_string)], [], True
-        elif not text.endswith(_HALF_CHARACTER):
+        elif not (text.endswith(_HALF_CHARACTER) or self._codec.is_byte(token)):
             self._before = np.array(self._waiting, np.int32)
             self._held, self._waiting = text, []
