@@ -43,7 +43,10 @@ def spec_without_training(
     """For `agl dev` and `agl eval`. The agent is first asked whether it can use the data sets in `checked`."""
     agent = agent_of(config, folders)
     if not agent:
-        raise InputError("agent: missing. Name the agent, as in agent=my_agent.py:solve.")
+        raise InputError(
+            "agent: missing. Name the agent, as in agent=my_agent.py:solve. "
+            'For SFT without an agent, each task must be {"messages": [...]}, and end with the assistant.'
+        )
     built = resolve_agent(agent)
     check_for_agent(built, checked)
     overrides = {} if config.algorithm.agent_match else {"algorithm.agent_match": built.trained_agents}

@@ -216,7 +216,7 @@ def export(
     chats: Annotated[Path | None, typer.Option(metavar="FILE", help="Training conversations, as JSON lines.")] = None,
     step: Annotated[str | None, typer.Option(metavar="N|best", help="Another checkpoint than the newest.")] = None,
 ) -> None:
-    """Write a run's model as a Hugging Face folder, or its rollouts."""
+    """Write a run's model as a Hugging Face folder, or its rollouts or chats."""
     from agl_ray.cli.export import export_run, read_step
 
     export_run(run, model, rollouts, adapter, chats, read_step(step))

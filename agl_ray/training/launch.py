@@ -152,7 +152,8 @@ def _with_final_config(algorithm: TrainingAlgorithm, spec: RunSpec, run: RunFold
     if spec.worker is None and expects_agent and _needs_runners(algorithm, spec):
         raise InputError(
             "agent: missing. Name the agent as module:attribute, such as my_agent:solve. "
-            "For outside runners, set store.url or store.port instead."
+            "For outside runners, set store.url or store.port instead. "
+            'For SFT without an agent, each task must be {"messages": [...]}, and end with the assistant.'
         )
     worker = spec.worker.with_concurrency(config.rollout.concurrency) if spec.worker else None
     return replace(spec, config=config, worker=worker, samples=bool(spec.swarm) or _needs_runners(algorithm, spec))

@@ -125,6 +125,7 @@ async def test_settings_that_would_bias_training_are_overridden_with_a_notice(ep
     [
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"n": 65}, "n: "),
+        ({"stop": list("abcdefghijklmnopq")}, "at most 16"),
         ({"extra_body": {"guided_regex": "a"}}, "guided_regex"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),

@@ -91,6 +91,7 @@ def test_calls_are_split_for_a_model_that_makes_one_at_a_time(targets):
     ("reply", "fields", "reason"),
     [
         ({"weight": 0}, {}, "no reply to train on"),
+        ({"wieght": 0}, {}, "Name it 'weight'"),
         ({"weight": 0.5}, {}, "weight of 0 or 1"),
         ({"reasoning_content": "Hm."}, {}, "no place for that"),
         ({"tool_calls": [tool_call("wait", "{cut")]}, {}, "not a JSON object"),

@@ -97,7 +97,8 @@ def check(kind: type[F], fields: Any, where: str = "") -> F:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        problem = max(error.errors(), key=lambda problem: len(problem["loc"]))  # of a union, the nearest miss
+        # Of a union's problems, the nearest miss: the deepest, and then one whose type was right.
+        problem = max(error.errors(), key=lambda problem: (len(problem["loc"]), not problem["type"].endswith("_type")))
         path = [part for part in map(str, problem["loc"]) if "[" not in part and part != "str"]
         reason = "it must be an object" if problem["type"] == "model_type" else problem["msg"]
         raise invalid(".".join(filter(None, [where, *path])) or "body", reason) from None

@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -95,6 +96,9 @@ def _read_message(number: int, given: Any) -> Message:
         raise ValueError(f"message {number} must have a role of {', '.join(_ROLES)}")
     given = {key: value for key, value in given.items() if value is not None}
     message = {key: given[key] for key in ("role", "name", "tool_call_id", "weight", "finish_reason") if key in given}
+    # Data sets have many keys of their own, but ignoring this one would train on what was meant to be left out.
+    if "weight" not in given and (misspelt := get_close_matches("weight", list(map(str, given)), cutoff=0.8)):
+        raise ValueError(f"message {number} has the key {misspelt[0]!r}. Name it 'weight', or remove it")
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"message {number} must have a weight of 0 or 1")
     if reasoning := given.get("reasoning_content") or given.get("reasoning") or given.get("thinking"):
