@@ -95,7 +95,7 @@ def test_every_command_and_snippet_is_well_formed(page, monkeypatch):
         ("README.md", 0, "hello", ["1"]),
         ("docs/agents.md", 0, "solve", [{"question": "Why?", "answer": "e"}]),
         ("docs/agents.md", 1, "Guesser", [7]),
-        ("docs/agents.md", 5, "agent", [{}]),
+        ("docs/agents.md", 6, "agent", [{}]),
     ],
 )
 async def test_the_agents_of_the_docs_train(fit, page, place, name, tasks):

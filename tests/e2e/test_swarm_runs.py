@@ -5,7 +5,6 @@ import sqlite3
 import sys
 from contextlib import closing
 
-import psutil
 import pytest
 
 from agl_ray.runs.view import FolderView
@@ -78,8 +77,10 @@ def test_hello_learns_through_two_clients_of_which_one_is_killed(smol, tmp_path)
     with serve(tmp_path, port, ROOT / "configs/hello.yaml", f"run.dir={run}", env=env) as server:
         wait_until(lambda: (run / "metrics.jsonl").exists() and read_lines(run / "metrics.jsonl"))
         with started(command, tmp_path / "steady.log", env) as steady:
-            with started(command, tmp_path / "killed.log", env) as killed:
-                wait_until(lambda: FolderView(run).status()["step"] == 2 and _calls_in_flight(killed) > 8)
+            (steady_id,) = wait_until(lambda: _open_episodes(run))
+            with started(command, tmp_path / "killed.log", env):
+                wait_until(lambda: FolderView(run).status()["step"] >= 2)
+                wait_until(lambda: any(n > 8 for client, n in _open_episodes(run).items() if client != steady_id))
             with started(command, tmp_path / "restarted.log", env) as restarted:
                 assert [process.wait(1400) for process in (server, steady, restarted)] == [0, 0, 0]
     steps = read_lines(run / "metrics.jsonl")
@@ -95,5 +96,6 @@ def test_hello_learns_through_two_clients_of_which_one_is_killed(smol, tmp_path)
     assert (len(finished), min(finished) > 0, max(cut_off) > 0) == (3, True, True)
 
 
-def _calls_in_flight(process):
-    return sum(connection.status == psutil.CONN_ESTABLISHED for connection in process.net_connections())
+def _open_episodes(run):
+    with closing(sqlite3.connect(run / "store.db")) as db:
+        return dict(db.execute("SELECT client_id, count(*) FROM episodes WHERE NOT usable GROUP BY client_id"))

@@ -46,7 +46,7 @@ def config_of(tmp_path, text, *overrides):
 @pytest.mark.parametrize("bomb", BOMBS)
 def test_a_config_that_would_explode_is_refused_under_a_cap_on_memory_and_time(tmp_path, bomb):
     (tmp_path / "c.yaml").write_text(MODEL + BOMBS[bomb])
-    load = "import sys; from agl_ray.config import load_config; load_config(sys.argv[1])"
+    load = "import sys; from tests.support.configs import load_config; load_config(sys.argv[1])"
     command = ["prlimit", f"--data={2**29}", "--cpu=20", sys.executable, "-c", load, tmp_path / "c.yaml"]
     assert "InputError: With its" in subprocess.run(command, capture_output=True, text=True).stderr
 
