@@ -36,6 +36,25 @@ def smol():
 
 
 @pytest.fixture
+def compiler(monkeypatch):
+    """Makes the CPU kernels come from the compiler that it is given."""
+    from agl_ray.model.cpu import library
+
+    def use(command):
+        monkeypatch.setenv("CXX", command)
+        for name in ("_library", "why_no_kernels"):
+            monkeypatch.setattr(library, name, functools.cache(getattr(library, name).__wrapped__))
+
+    return use
+
+
+@pytest.fixture(params=["kernels", "torch alone"])
+def with_and_without_kernels(request, compiler):
+    if request.param == "torch alone":
+        compiler("no-such-compiler")
+
+
+@pytest.fixture
 def store(tmp_path):
     from agl_ray.store import SqliteLightningStore
 

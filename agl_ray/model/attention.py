@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 OWN_ATTENTION = "agl"
 
 
-def _attention(
+def own_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     if "agl_attend" not in options or key.shape != value.shape:
@@ -23,12 +23,12 @@ def _attention(
     if extras := [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {extras[0]}")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2).contiguous().float() * scale
+    grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2).float() * scale
     output = options["agl_attend"](module.layer_idx, grouped, key[0], value[0])
     return output.transpose(0, 1).flatten(1, 2)[None], None
 
 
-AttentionInterface.register(OWN_ATTENTION, _attention)
+AttentionInterface.register(OWN_ATTENTION, own_attention)
 
 
 def attention_in_use(config: Any) -> str:

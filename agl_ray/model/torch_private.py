@@ -1,11 +1,12 @@
 """Every use of a private name of torch. tests/compat/test_private_torch.py fails if one moves or changes meaning."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 _TYPICAL_ROWS = 64  # of a decoding pass
 
@@ -27,27 +28,15 @@ def new_process_group(store: dist.Store, rank: int, size: int, timeout: timedelt
     return backend(store, rank, size, options)
 
 
-class PackedLinear(nn.Module):
-    """A linear layer with its weight in oneDNN's layout. A plain layer rearranges the weight again in every pass."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
-        self.bias = layer.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
-
-
-def pack_linear_layers(model: nn.Module) -> None:
-    """Speeds up decoding on a CPU. Does nothing where torch has no oneDNN, or oneDNN lacks the model's precision."""
+def can_pack(dtype: torch.dtype) -> bool:
+    """Whether torch has oneDNN, and oneDNN has this precision here."""
     if not torch.backends.mkldnn.is_available():
-        return
-    if next(model.parameters()).dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if type(layer) is nn.Linear:
-                setattr(parent, name, PackedLinear(layer))
-    for parameter in model.parameters():  # one that stayed mapped would keep the whole file in memory
-        parameter.data = parameter.data.clone()
+        return False
+    return dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear layer with copies of these, the weight in oneDNN's layout."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+    bias = None if bias is None else bias.detach().clone()
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")

@@ -17,8 +17,9 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from agl_ray.model.loading import load_model, pick_device, pick_dtype
 from agl_ray.training.learner.costs import matmul_rate, useful_flops
+from agl_ray.training.learner.lone_rank import WholeWeights
 from agl_ray.training.learner.policy import Policy, skip_empty_blocks, why_no_trees
-from agl_ray.training.learner.sharding import Rank, gather_weights, join_ranks, reshard, shard
+from agl_ray.training.learner.sharding import Rank, join_ranks
 from agl_ray.training.rl.packs import Sample, plan_packs
 from agl_ray.training.sampler import EngineSettings, start_engine
 from agl_ray.types.calls import Call, Sampling
@@ -71,11 +72,11 @@ def learn(folder: str, samples: list[Sample], tree: bool) -> tuple[torch.Tensor,
         if reason := why_no_trees(policy):
             sys.exit(f"FAILED: this model gets no trees: {reason}")
         skip_empty_blocks(policy, DEVICE)
-    shard(policy, DEVICE, DTYPE)
+    masters = WholeWeights(policy, DEVICE, DTYPE).masters().values()
     (packs,) = plan_packs(samples, tree=tree, pack_tokens=PACK_TOKENS, ranks=1)
     for _ in range(2):
-        reshard(policy)
-        policy.zero_grad()
+        for weights in masters:
+            weights.grad = None
         began, gaps = time.perf_counter(), []
         for pack in packs:
             logprobs, targets = policy(pack).logprobs, pack.targets
@@ -83,8 +84,6 @@ def learn(folder: str, samples: list[Sample], tree: bool) -> tuple[torch.Tensor,
             gaps.append((logprobs.detach() - torch.from_numpy(targets.sampled_logprobs).to(DEVICE)).abs())
         gap = float(torch.cat(gaps).mean())  # which also waits for the device
         seconds = time.perf_counter() - began
-    reshard(policy)
-    gradients = gather_weights({name: each.grad for name, each in policy.named_parameters()}, torch.float32)
     rate, nodes = useful_flops(policy, samples) / seconds, sum(pack.nodes for pack in packs)
     figures = {"seconds": seconds, "tokens_s": nodes / seconds, "logprob_gap": gap}
     figures["share_of_matmul"] = rate / matmul_rate(DEVICE, DTYPE)
@@ -92,7 +91,7 @@ def learn(folder: str, samples: list[Sample], tree: bool) -> tuple[torch.Tensor,
         figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         if peak := PEAK_FLOPS.get(torch.cuda.get_device_name()):
             figures["share_of_peak"] = rate / peak
-    return torch.cat([each.flatten() for each in gradients.values()]), figures
+    return torch.cat([weights.grad.flatten().cpu() for weights in masters]), figures
 
 
 def norm(vector: torch.Tensor) -> float:

@@ -1,6 +1,5 @@
 """The private names of torch and transformers that we use still exist, and mean what we take them to mean."""
 
-import copy
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from transformers import GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import agl_ray
 from agl_ray.model.attention import OWN_ATTENTION, attention_in_use, supports_flex_attention
-from agl_ray.model.torch_private import PackedLinear, new_process_group, pack_linear_layers, softmax_backward
+from agl_ray.model.torch_private import can_pack, new_process_group, packed_linear, softmax_backward
 
 
 def test_softmax_backward_is_the_gradient_of_a_softmax():
@@ -24,15 +23,13 @@ def test_softmax_backward_is_the_gradient_of_a_softmax():
     torch.testing.assert_close(softmax_backward(gradient, probabilities.detach()), scores.grad)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", list(filter(can_pack, [torch.float32, torch.bfloat16])))
+@pytest.mark.parametrize("bias", [True, False])
 @torch.no_grad()
-def test_packed_layers_compute_what_plain_ones_do(dtype):
+def test_packed_layers_compute_what_plain_ones_do(dtype, bias):
     torch.manual_seed(0)
-    plain = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.Linear(48, 16, bias=False)).to(dtype)
-    packed, inputs = copy.deepcopy(plain), torch.randn(1, 7, 32).to(dtype)
-    pack_linear_layers(packed)
-    assert dtype == torch.bfloat16 or all(isinstance(layer, PackedLinear) for layer in packed)
+    plain, inputs = torch.nn.Linear(32, 48, bias).to(dtype), torch.randn(1, 7, 32).to(dtype)
+    packed = packed_linear(plain.weight, plain.bias)
     tolerance = 1e-5 if dtype == torch.float32 else 0.02
     torch.testing.assert_close(packed(inputs), plain(inputs), atol=tolerance, rtol=0)
 

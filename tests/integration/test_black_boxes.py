@@ -186,6 +186,6 @@ async def test_a_tree_of_calls_trains_each_on_the_ids_that_it_was_sampled_from(e
                 call.logprobs, plain_logprobs(plain, call.prompt_ids, call.output_ids), atol=1e-3
             )
         (-logprobs[np.arange(len(logprobs)), call.output_ids.tolist()].sum()).backward()
-    ours = learner.policy.model.get_input_embeddings().weight.grad.full_tensor()
+    ours = learner.policy.model.get_input_embeddings().weight.grad
     expected = plain.get_input_embeddings().weight.grad
     assert (ours - expected).norm() < 1e-3 * expected.norm()

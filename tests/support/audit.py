@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import SqliteLightningStore
-from agl_ray.training.learner.sharding import Rank, gather_weights
+from agl_ray.training.learner.sharding import Rank
 from tests.support.configs import learner_of, load_config
 from tests.support.runs import read_lines
 
@@ -64,9 +64,8 @@ def assert_weights_follow_from_the_history(run, config):
     learner = learner_of(load_config(config, ["learner.ranks=1"]), Rank())
 
     def weights():
-        learner.policy.reshard()
-        state = gather_weights(learner.policy.model.state_dict(keep_vars=True), torch.float32)
-        return torch.cat([state[name].flatten() for name in saved])
+        state = learner.actor.trained()
+        return torch.cat([state[name].detach().cpu().flatten() for name in saved])
 
     async def replay(store):
         nonlocal before_last

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from agl_ray.types.calls import Call
 from agl_ray.types.training import Credit, Trajectory
@@ -83,9 +84,12 @@ def plain_gradient(folder, trajectories, credits, kl_coef=0.0, entropy_coef=0.0,
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+
+
 def gradient_of(learner):
-    trained = {name: each for name, each in learner.policy.model.named_parameters() if each.requires_grad}
-    return {name: parameter.grad.full_tensor().cpu() for name, parameter in trained.items()}
+    return {name: whole(weights.grad) for name, weights in learner.actor.trained().items()}
 
 
 def relative_error(actual, expected):

@@ -24,6 +24,7 @@ _ARCHITECTURES = {
     "long": ("llama", {}),
     "smallest": ("llama", {"tie_word_embeddings": True, "hidden_size": 8, "intermediate_size": 8, "head_dim": 4}),
     "windowed": ("qwen3", {"use_sliding_window": True, "tie_word_embeddings": False, **_WINDOWED}),
+    "experts": ("mixtral", {"num_local_experts": 3}),
     "capped": ("gemma2", {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0, **_WINDOWED}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "dropout": ("llama", {"attention_dropout": 0.5}),

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from agl_ray.model.attention import _attention
+from agl_ray.model.attention import own_attention
+from agl_ray.model.cpu.library import has_kernels
 from agl_ray.training.learner.tree_attention import TreeAttention
-from agl_ray.training.sampler.shared_batch import _Reader, plan_attention_groups
+from agl_ray.training.sampler.cache_attention import GroupedAttention, KernelAttention
 
 LENGTH = 100
 
@@ -21,16 +22,18 @@ def in_the_learner(layer, query, key, value):
 
 def in_the_engine(layer, query, key, value):
     cache = torch.stack([key.transpose(0, 1), value.transpose(0, 1)], 1)
-    (group,) = plan_attention_groups([np.arange(LENGTH)], [0])
-    return _Reader(group, torch.arange(LENGTH), cache[None]).attend(query, cache, None)
+    if has_kernels(cache.device):
+        return KernelAttention([np.arange(LENGTH)], [0], {None})(query, cache, None)
+    return GroupedAttention([np.arange(LENGTH)], [0], torch.arange(LENGTH), cache[None])(query, cache, None)
 
 
 @pytest.mark.parametrize("attend", [in_the_learner, in_the_engine])
+@pytest.mark.usefixtures("with_and_without_kernels")
 def test_large_scores_are_not_rounded(attend):
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, LENGTH, 32).bfloat16()
     query[..., 0], key[..., 0] = 40, 40  # so every score is near 280, where bf16 has steps of 2
     expected = scaled_dot_product_attention(query.double(), key.double(), value.double(), is_causal=True)
-    output, _ = _attention(SimpleNamespace(layer_idx=0), query, key, value, None, agl_attend=attend)
+    output, _ = own_attention(SimpleNamespace(layer_idx=0), query, key, value, None, agl_attend=attend)
     assert output.dtype == torch.bfloat16
     assert (output.transpose(1, 2) - expected).norm() / expected.norm() < 0.01

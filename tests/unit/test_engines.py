@@ -274,6 +274,28 @@ class TestTorchEngine:
             assert_plain(plain_model(tiny(kind)), prompt, reply)
         assert any("one by one" in notice for notice in engine.notices) != shares
 
+    @pytest.mark.parametrize("kind", ["llama", "windowed"])
+    async def test_without_a_compiler_it_says_so_and_is_still_right(self, tiny, compiler, kind):
+        compiler("no-such-compiler")
+        engine, prompts = start(tiny(kind)), [ids(150), ids(150), ids(20), ids(3, 1)]
+        replies = await asyncio.gather(*(engine.generate(p, sampling(9, seed=n)) for n, p in enumerate(prompts)))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_plain(plain_model(tiny(kind)), prompt, reply)
+        (notice,) = engine.notices
+        assert "C++ compiler" in notice
+
+    # transformers stores a model's experts one by one, and joins them as it builds the model.
+    @pytest.mark.parametrize(("kind", "is_kept"), [("llama", True), ("windowed", True), ("experts", False)])
+    @pytest.mark.usefixtures("with_and_without_kernels")
+    async def test_new_weights_go_into_the_model_that_it_has(self, tiny, tmp_path, kind, is_kept):
+        engine, other = start(tiny(kind)), write_tiny_model(tmp_path, kind, seed=1)
+        before = engine._model
+        await engine.sleep()
+        assert all(parameter.is_meta for parameter in before.parameters())
+        await engine.load(str(other))
+        assert_plain(plain_model(other), ids(30), await engine.generate(ids(30), sampling()))
+        assert (engine._model is before) == is_kept
+
     async def test_separate_requests_stream_with_top_logprobs(self, tiny):
         replica, streams = Replica(start(tiny("capped")), "unused"), [[] for _ in range(10)]  # more than run at once
         asked = [replace(sampling(4, seed=seed), top_logprobs=2) for seed in range(10)]

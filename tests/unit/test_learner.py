@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from agl_ray.model.loading import load_model
 from agl_ray.training.learner import policy, tree_attention
-from agl_ray.training.learner.sharding import Rank, gather_weights
+from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.rl.packs import Sample, flat_pack, samples_of, tree_pack
 from agl_ray.types.training import Trajectory
 from tests.support.batches import (
@@ -35,9 +35,8 @@ def start(folder, *overrides, checkpoint=None):
 
 
 def weights_of(learner):
-    learner.policy.reshard()
-    state = gather_weights(learner.policy.model.state_dict(keep_vars=True), torch.float32)
-    return {name: tensor.clone() for name, tensor in state.items()}
+    state = learner.policy.model.state_dict() | learner.actor.trained()
+    return {name: tensor.detach().cpu().float().clone() for name, tensor in state.items()}
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +70,9 @@ def test_recomputed_activations_and_chunked_logits_change_nothing(tiny, batch, e
 
 @pytest.mark.parametrize("kind", ["llama", "windowed"])
 @pytest.mark.parametrize("block", [1, 7])
+@pytest.mark.usefixtures("with_and_without_kernels")
 def test_attention_and_scores_in_small_blocks_change_nothing(tiny, monkeypatch, kind, block):
+    monkeypatch.setattr(tree_attention, "BLOCK_TOKENS", block)
     monkeypatch.setattr(tree_attention, "BLOCK_NODES", block)
     monkeypatch.setattr(policy, "CPU_LOGITS_AT_ONCE", block * 320)
     batch, learner = mixed_batch(tiny(kind)), start(tiny(kind), "algorithm.entropy_coef=0.2")

@@ -71,7 +71,7 @@ def test_the_gradients_of_policy_and_critic_are_the_plain_ones(tiny, batch, tmp_
     assert relative_error(gradient_of(learner), gradients(policy)) < EXACT
     assert relative_error(gradients(learner.critic.head.cpu()), gradients(head)) < EXACT
     if kind == "separate":
-        ours = {name: each.grad.full_tensor().cpu() for name, each in learner.critic.network.trained().items()}
+        ours = {name: each.grad.cpu() for name, each in learner.critic.network.trained().items()}
         assert (
             relative_error(ours, {name: each for name, each in gradients(critic).items() if each is not None}) < EXACT
         )

@@ -3,7 +3,8 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
-from agl_ray.training.sampler.shared_batch import Cached, PrefixCache, plan_attention_groups
+from agl_ray.training.sampler.cache_attention import plan_attention_groups
+from agl_ray.training.sampler.shared_batch import Cached, PrefixCache
 
 SIZE = 24
 arrivals = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=8), st.integers(0, 3))

@@ -62,7 +62,8 @@ def flat(folder):
 
 def unrounded(learner):
     """The weights that the learner's fp32 parameters stand for, with any adapters merged."""
-    state = {name: each.full_tensor().detach().double() for name, each in learner.policy.model.named_parameters()}
+    parameters = dict(learner.policy.model.named_parameters()) | learner.actor.trained()
+    state = {name: each.detach().double() for name, each in parameters.items()}
     merged = {name.replace(".base_layer", ""): each for name, each in state.items() if ".lora_" not in name}
     for layer in (name.removesuffix(".lora_A.default.weight") for name in state if ".lora_A." in name):
         merged[f"{layer}.weight"] += (

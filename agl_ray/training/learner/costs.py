@@ -24,7 +24,11 @@ if TYPE_CHECKING:  # the GPU benchmark runs without pydantic
 
 _ACTIVATIONS_SHARE = {"cpu": 0.15, "cuda": 0.6}  # of what the weights leave; a CPU also holds the sampler and Ray
 _LARGEST_PACK = {"cpu": 4096, "cuda": 32768}  # larger ones are no quicker
-_PACK_COST = 256  # gathering weights and adding up gradients take about as long as this many tokens
+_SMALL_PACKS = (512, 1024, 2048)  # a CPU's matrix products are at full speed from the first of these
+# Costs, counted in the time of one token.
+_PACK_COST = 256  # of gathering weights and adding up gradients
+_LONE_PACK_COST = 16  # a lone rank on a CPU does neither
+_ROOM_COST = 0.15  # of memory for one more token in a CPU's largest pack, whose pages are faulted in at every step
 
 
 class Costs:
@@ -34,6 +38,7 @@ class Costs:
         self, config: LearnerConfig, networks: list[Network], dtype: torch.dtype, device: torch.device, oom_retries: int
     ) -> None:
         self._config, self._ranks, self._oom_retries = config, dist.get_world_size(), oom_retries
+        self._is_lone_cpu = device.type == "cpu" and self._ranks == 1
         self._may_recompute = config.activation_checkpointing is not False
         model = networks[0].module.config
         self._layers = max(1, len(networks[0].module.blocks))
@@ -43,6 +48,8 @@ class Costs:
         trained = sum(network.optimizer is not None for network in networks)
         # What the backward pass keeps: norms in fp32, attention's inputs and output, and the gated feed-forward.
         self._block_bytes = trained * (8 * width + (8 * width + 4 * inner) * dtype.itemsize)
+        if networks[0].is_fused:  # our kernels keep only their inputs
+            self._block_bytes = trained * (2 * width + (6 * width + 3 * inner) * dtype.itemsize)
         self._pair_bytes = 0
         if attention_in_use(model) == "eager":  # which keeps a score and a weight for each pair of tokens
             self._pair_bytes = trained * getattr(model, "num_attention_heads", 0) * (4 + 2 * dtype.itemsize)
@@ -71,8 +78,10 @@ class Costs:
             least = min(fitting, self._largest)
             most = max(self._most, longest + (longest // 16 >> self._oom_retries))  # the longest must be held anyway
             sizes = {least, *(max(least, min(each * longest, most)) for each in (2, 4))}
+        if self._is_lone_cpu and not self._config.pack_tokens:
+            sizes |= {size for size in _SMALL_PACKS if longest <= size < min(sizes)}
         plans = [plan_packs(samples, tree=tree, pack_tokens=size, ranks=self._ranks) for size in sorted(sizes)]
-        return min(plans, key=lambda plan: sum(map(self._cost, plan[0])))
+        return min(plans, key=lambda plan: self._cost(plan[0]))
 
     def recomputed_blocks(self, pack: Pack) -> int:
         """How many of the model's blocks must compute their activations again for the pack to fit."""
@@ -86,8 +95,11 @@ class Costs:
         needed = max(1, math.ceil(excess / block))
         return needed if needed < 0.8 * self._layers else self._layers  # the last few would cost much and save little
 
-    def _cost(self, pack: Pack) -> float:
-        return _PACK_COST + pack.tokens.size * (1 + self.recomputed_blocks(pack) / self._layers / 3)
+    def _cost(self, packs: list[Pack]) -> float:
+        work = sum(pack.tokens.size * (1 + self.recomputed_blocks(pack) / self._layers / 3) for pack in packs)
+        if not self._is_lone_cpu:
+            return work + _PACK_COST * len(packs)
+        return work + _LONE_PACK_COST * len(packs) + _ROOM_COST * max(pack.tokens.size for pack in packs)
 
 
 class Meter:
@@ -124,12 +136,13 @@ class Meter:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's peak FLOPs a second, as the best of five products of square matrices."""
+    """The device's peak FLOPs a second, as the best of ten products of square matrices."""
     size = 8192 if device.type == "cuda" else 1024
     matrix, seconds = torch.randn(size, size, device=device).to(dtype), []
-    for _ in range(5):
+    product = torch.zeros_like(matrix)
+    for _ in range(10):
         began = _now(device)
-        torch.mm(matrix, matrix)
+        torch.mm(matrix, matrix, out=product)
         seconds.append(_now(device) - began)
     return 2 * size**3 / min(seconds)
 

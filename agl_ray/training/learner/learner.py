@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from agl_ray.config import Config
 from agl_ray.model.chat.grammar import Grammars
+from agl_ray.model.cpu.library import kernel_notices
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.training.learner.costs import Costs, Meter, useful_flops
@@ -43,18 +44,20 @@ class Learner:
         self.version = 0  # calls from older weights get importance weights, and do not count in the logprob gap
         self.packs_done = 0
         join_ranks(rank, self._device)
-        self._actor = Network(config, "policy", config.learner.packing == "tree", checkpoint)
-        self.policy, reason = self._actor.module, self._actor.why_no_trees
+        self.actor = Network(config, "policy", config.learner.packing == "tree", checkpoint)
+        self.policy, reason = self.actor.module, self.actor.why_no_trees
         self._tree = config.learner.packing == "tree" and not reason
-        self.notices = [f"The learner packs flat rows, not prefix trees, for this model: {reason}."] if reason else []
+        self.notices = kernel_notices(self._device)
+        if reason:
+            self.notices.append(f"The learner packs flat rows, not prefix trees, for this model: {reason}.")
         # With LoRA, the reference is the policy without its adapters.
-        has_reference = (objective.needs_reference or config.algorithm.kl_coef) and not self._actor.lora
+        has_reference = (objective.needs_reference or config.algorithm.kl_coef) and not self.actor.lora
         self._reference = Network(config, "reference", self._tree) if has_reference else None
         self.critic = None
         if objective.critic:
             width = self.policy.model.get_output_embeddings().in_features
             self.critic = Critic(config, width, self._tree, checkpoint / "critic" if checkpoint else None)
-        networks = self._actor, self._reference, self.critic.network if self.critic else None
+        networks = self.actor, self._reference, self.critic.network if self.critic else None
         self._networks = [network for network in networks if network]
         self._dtype = pick_dtype(config.model.precision, self._device)
         self._costs = Costs(config.learner, self._networks, self._dtype, self._device, oom_retries)
@@ -113,11 +116,11 @@ class Learner:
 
     def export(self, folder: Path) -> None:
         """Writes the weights for the sampler, in the precision that it computes in."""
-        self._actor.write_model(folder)
+        self.actor.write_model(folder)
 
     def save(self, folder: Path) -> None:
-        self._actor.save(folder)
-        if self._rank.index == 0 and not self._actor.lora:
+        self.actor.save(folder)
+        if self._rank.index == 0 and not self.actor.lora:
             AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
         if self.critic:
             self.critic.save(folder / "critic")
@@ -153,10 +156,10 @@ class Learner:
         metrics, norms = self.backward(samples), {}
         with self._meter.timing("optimizer"):
             if metrics["tokens/computed"] and not self._warming_up:
-                before = self._actor.some_weights()
-                norms["train/grad_norm"] = self._actor.update()
+                before = self.actor.some_weights()
+                norms["train/grad_norm"] = self.actor.update()
                 if math.isfinite(norms["train/grad_norm"]):
-                    changed = self._actor.some_weights() != before
+                    changed = self.actor.some_weights() != before
                     metrics["train/weights_changed"] = float(changed.float().mean())
             if metrics["tokens/computed"] and self.critic:
                 norms["critic/grad_norm"] = self.critic.update()
@@ -260,8 +263,8 @@ class Learner:
     def _reference_logprobs(self, pack: Pack, masks: Tensor | None) -> Tensor:
         if self._reference:
             return self._reference.module(pack, masks).logprobs
-        assert self._actor.lora
-        with self._actor.lora.switched_off():
+        assert self.actor.lora
+        with self.actor.lora.switched_off():
             return self.policy(pack, masks).logprobs
 
     def _plan(self, samples: Sequence[Sample]) -> list[list[Pack]]:
@@ -305,4 +308,5 @@ def _with_replacements(batches: dict[int, list[Sample]], changed: Mapping[Sample
 
 
 def _newest_sample(samples: Sequence[Sample]) -> list[Sample]:
-    return sorted(samples, key=lambda sample: (sample.call.off_policy, -sample.call.version))[:1]
+    """Of several, the one that is quickest to score."""
+    return sorted(samples, key=lambda sample: (sample.call.off_policy, -sample.call.version, len(sample.inputs)))[:1]

@@ -11,24 +11,27 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from agl_ray.config import Config
+from agl_ray.model.cpu.layers import fuse_layers
+from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import load_model, pick_device, pick_dtype, save_model
+from agl_ray.training.learner.lone_rank import WholeWeights
 from agl_ray.training.learner.lora import Lora
 from agl_ray.training.learner.policy import Policy, check_head, skip_empty_blocks, why_no_trees
 from agl_ray.training.learner.rounding import add_dither, add_remainder, own_shard, remainder_of
-from agl_ray.training.learner.sharding import gather_weights, reshard, shard
+from agl_ray.training.learner.sharding import ShardedWeights, gather_weights
 from agl_ray.training.rl.packs import Pack
 
 Role = Literal["policy", "critic", "reference"]
 
 
 class Network:
-    """A sharded model with its optimiser: the policy, a separate critic, or the frozen reference."""
+    """A model with its optimiser: the policy, a separate critic, or the frozen reference."""
 
     def __init__(self, config: Config, role: Role, tree: bool, checkpoint: Path | None = None) -> None:
         device, adapted = pick_device(), role != "reference" and config.model.lora_rank > 0
         folder = checkpoint / "model" if checkpoint and not adapted else model_folder(config.model.name)
-        # For a GPU, the file's own precision spares host memory; `shard` widens it.
+        # For a GPU, the file's own precision spares host memory; the master weights are widened later.
         self.module = module = Policy(load_model(folder, "auto" if device.type == "cuda" else torch.float32))
         module.requires_grad_(role != "reference")
         if role == "critic":  # it has no use for the output layer, unless that is also its embedding
@@ -42,14 +45,16 @@ class Network:
         if adapted:
             saved = checkpoint / "adapter" if checkpoint else None
             self.lora = Lora(module.model, config.model, config.run.seed, saved)
+        self.is_fused = has_kernels(device) and fuse_layers(module)
         if tree and not self.why_no_trees:
             skip_empty_blocks(module, device)
         self.dtype = pick_dtype(config.model.precision, device)
-        shard(module, device, self.dtype)
+        self._weights = (WholeWeights if dist.get_world_size() == 1 else ShardedWeights)(module, device, self.dtype)
         # Adapters start at random or at zero, and so lose nothing to rounding.
         self._is_rounded = self.dtype == torch.bfloat16 and role != "reference" and not adapted
         if self._is_rounded:
             self._start_master_weights(checkpoint)
+            self._weights.follow_masters()
         self.optimizer = None
         if role != "reference":
             lr = config.critic.lr if role == "critic" else config.train.lr
@@ -76,8 +81,8 @@ class Network:
         return sum(each.numel() * (18 if each.requires_grad else 6) for each in self.module.parameters())
 
     def trained(self) -> dict[str, Tensor]:
-        reshard(self.module)
-        return {name: each for name, each in self.module.model.named_parameters() if each.requires_grad}
+        """The master weights, in fp32, which also hold the gradient."""
+        return self._weights.masters()
 
     def some_weights(self) -> Tensor:
         """Copies the same few trained weights each time: the start of this rank's shard of several matrices."""
@@ -86,8 +91,9 @@ class Network:
 
     def update(self) -> float:
         assert self.optimizer
-        reshard(self.module)
-        return self.optimizer.update()
+        norm = self.optimizer.update()
+        self._weights.follow_masters()
+        return norm
 
     def save(self, folder: Path) -> None:
         """Writes `model/` as it is sampled or `adapter/`, and what else training needs, for any number of ranks."""
@@ -102,14 +108,12 @@ class Network:
 
     def write_model(self, folder: Path) -> None:
         """Writes the weights that the learner computes with. They are sampled, validated and exported as they are."""
-        reshard(self.module)
-        if state := gather_weights(self.module.model.state_dict(keep_vars=True), self.dtype):
+        if state := gather_weights(self._weights.state(), self.dtype):
             save_model(self.module.model, self.lora.merged(state) if self.lora else state, self.dtype, folder)
         dist.barrier()
 
     def move(self, device: torch.device) -> None:
-        reshard(self.module)
-        self.module.to(device)
+        self._weights.move(device)
         for state in self.optimizer.state().values() if self.optimizer else ():
             state.update({name: tensor.to(device) for name, tensor in state.items()})
 

@@ -46,24 +46,41 @@ def join_ranks(rank: Rank, device: torch.device) -> None:
     dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.count, timeout=_COLLECTIVE_TIMEOUT)
 
 
-def shard(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+class ShardedWeights:
     """Shards fp32 master weights over the ranks. The arithmetic runs in `dtype`, and gradients add up in fp32."""
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*policy.blocks, policy]:
-        # One block at a time, so that no rank ever holds the whole model in fp32.
-        for parameter in module.parameters():
-            if parameter.requires_grad and not isinstance(parameter, DTensor):
-                parameter.data = parameter.data.float()
-        # A lone rank has nothing to gather, and so keeps its cast of the weights for the backward pass.
-        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=None if mesh.size() > 1 else False)
 
+    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+        self._policy = policy
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*policy.blocks, policy]:
+            # One block at a time, so that no rank ever holds the whole model in fp32.
+            for parameter in module.parameters():
+                if parameter.requires_grad and not isinstance(parameter, DTensor):
+                    parameter.data = parameter.data.float()
+            fully_shard(module, mesh=mesh, mp_policy=precision)
 
-def reshard(policy: Policy) -> None:
-    """Drops the weights that a forward pass has left gathered."""
-    module: Any
-    for module in [*policy.blocks, policy]:
-        module.reshard()
+    def masters(self) -> dict[str, torch.Tensor]:
+        self._reshard()
+        return {name: each for name, each in self._policy.model.named_parameters() if each.requires_grad}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        self._reshard()
+        return self._policy.model.state_dict(keep_vars=True)
+
+    def follow_masters(self) -> None:
+        """Makes the next pass gather the weights afresh."""
+        self._reshard()
+
+    def move(self, device: torch.device) -> None:
+        self._reshard()
+        self._policy.to(device)
+
+    def _reshard(self) -> None:
+        """Drops the weights that a forward pass has left gathered."""
+        module: Any
+        for module in [*self._policy.blocks, self._policy]:
+            module.reshard()
 
 
 def gather_weights(shards: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
 from agl_ray.model.attention import attention_in_use, attention_windows, layer_kinds
+from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
+from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.torch_private import softmax_backward
 
-BLOCK_NODES = 128
+BLOCK_NODES = 128  # without the kernel
 
 
 def tree_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.dtype) -> Any:
@@ -58,28 +60,43 @@ class TreeAttention:
     """One pack's `agl_attend`. It works a block of nodes at a time, and reads only the keys that the block sees."""
 
     def __init__(self, config: Any, subtree_end: Tensor, depths: Tensor) -> None:
-        plans = {kind: _blocks(subtree_end, depths, window) for kind, window in attention_windows(config).items()}
+        plan = _with_kernel if has_kernels(depths.device) else _with_torch
+        plans = {kind: plan(subtree_end, depths, window) for kind, window in attention_windows(config).items()}
         self._plans = [plans[kind] for kind in layer_kinds(config)]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _Attention.apply(query, key, value, self._plans[layer])
+        return self._plans[layer](query, key, value)
 
 
-def _blocks(subtree_end: Tensor, depths: Tensor, window: int | None) -> list[_Block]:
-    sees = _visibility(subtree_end, depths, window)
-    blocks, every = [], torch.arange(len(depths), device=depths.device)
-    for first in range(0, len(every), BLOCK_NODES):
-        nodes = every[first : first + BLOCK_NODES, None]
+def _with_kernel(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
+    blocks = _keys_of_blocks(subtree_end, depths, window, BLOCK_TOKENS)
+    return BlockAttention(Block(keys.numpy(), visible.numpy()) for _, keys, visible in blocks)
+
+
+def _with_torch(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
+    blocks = []
+    for nodes, keys, visible in _keys_of_blocks(subtree_end, depths, window, BLOCK_NODES):
+        seen_by_all = int(visible.all(0)[:-1].cumprod(0).sum())  # these leading keys need no mask
+        hidden = ~visible[:, None, seen_by_all:]
+        blocks.append(
+            _Block(nodes, keys, torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf))
+        )
+    return lambda query, key, value: _Attention.apply(query.contiguous(), key, value, blocks)
+
+
+def _keys_of_blocks(
+    subtree_end: Tensor, depths: Tensor, window: int | None, size: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each run of `size` nodes, the keys that any of them sees, and which of them sees which."""
+    sees, every = _visibility(subtree_end, depths, window), torch.arange(len(depths), device=depths.device)
+    for first in range(0, len(every), size):
+        nodes = every[first : first + size, None]
         keys = (subtree_end[: first + len(nodes)] > first).nonzero()[:, 0]
         visible = sees(None, None, nodes, keys)
         if window:
             wanted = visible.any(0)
             keys, visible = keys[wanted], visible[:, wanted]
-        seen_by_all = int(visible.all(0)[:-1].cumprod(0).sum())  # these leading keys need no mask
-        visible = visible[:, seen_by_all:]
-        mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill_(~visible, -torch.inf)
-        blocks.append(_Block(slice(first, first + len(nodes)), keys, mask[:, None]))
-    return blocks
+        yield slice(first, first + len(nodes)), keys, visible
 
 
 def _weights(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from agl_ray.model.chat.grammar import Grammars
+from agl_ray.model.cpu.layers import fuse_layers
+from agl_ray.model.cpu.library import has_kernels, kernel_notices
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
-from agl_ray.model.torch_private import pack_linear_layers
 from agl_ray.training.sampler.base import EngineSettings
 from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
+from agl_ray.training.sampler.weights import drop_weights, map_weights, speed_up_linear_layers
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling
 from agl_ray.utils.concurrency import settle
 
@@ -32,10 +34,10 @@ class TorchEngine:
     """An `Engine` that does continuous batching over a transformers model, on a CPU or a GPU."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self.notices: list[str] = []
         self.seconds: Counter[str] = Counter()
         self._settings = settings
         self._device = pick_device()
+        self.notices = kernel_notices(self._device)
         self._dtype = pick_dtype(settings.precision, self._device)
         self._thread = ThreadPoolExecutor(1, "torch-engine")  # the model and the batch are touched only there
         self._waiting: deque[Request] = deque()
@@ -143,7 +145,9 @@ class TorchEngine:
         try:
             with torch.inference_mode():
                 expected = self._model(torch.tensor(np.stack(prompts), device=self._device).long()).logits[:, -1]
-                self._pack()
+            self._fuse()
+            self._speed_up()
+            with torch.inference_mode():
                 batch = SharedBatch(self._model, _CHECK_BYTES)
                 for prompt in prompts:
                     batch.admit(Request(prompt, Sampling(1, 1.0, 0, ())))
@@ -155,21 +159,33 @@ class TorchEngine:
         except (RuntimeError, AttributeError, TypeError) as error:
             self.notices.append(f"The torch engine decodes this model's requests one by one, which is slow: {error}.")
             self._can_share_pass = False
-            self._load(folder)
-        else:
-            self.batch = self._new_batch()
-
-    def _load(self, folder: str) -> None:
-        self._model = load_model(folder, self._dtype).to(self._device)
-        self._pack()
+            self._build(folder)
         self.batch = self._new_batch()
 
-    def _pack(self) -> None:
+    def _load(self, folder: str) -> None:
+        if not (self._model and map_weights(self._model, folder, self._device)):
+            self._build(folder)
+        self._speed_up()
+        self.batch = self._new_batch()
+
+    def _build(self, folder: str) -> None:
+        self._model = None
+        gc.collect()  # so that two models are never held at once
+        self._model = load_model(folder, self._dtype).to(self._device)
+        self._fuse()
+
+    def _fuse(self) -> None:
+        if self._can_share_pass and has_kernels(self._device):
+            fuse_layers(self._model)
+
+    def _speed_up(self) -> None:
         if self._can_share_pass and self._device.type == "cpu":
-            pack_linear_layers(self._model)
+            speed_up_linear_layers(self._model)
 
     def _unload(self) -> None:
-        self._model = self.batch = None
+        self.batch = None
+        if self._model:
+            drop_weights(self._model)
         if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()

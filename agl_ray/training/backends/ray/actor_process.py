@@ -1,6 +1,5 @@
 """What an actor does with its process: its share of cores and memory, and its HTTP server."""
 
-import ctypes
 import http.client
 import os
 from contextlib import closing
@@ -12,12 +11,14 @@ import ray
 
 from agl_ray.training.backends.ray.context import Heartbeat
 from agl_ray.utils import access
+from agl_ray.utils.heap import keep_freed_memory
 from agl_ray.utils.http import HttpServer
 
 
 def take_cores(sharers: int) -> None:
     """Ray gives a fractional CPU one thread. The node's cores are divided among those that work at the same time."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # with huge pages torch spends a tenth less of a step on faults
+    keep_freed_memory()
     import torch
 
     here = ray.get_runtime_context().get_node_id()
@@ -25,12 +26,6 @@ def take_cores(sharers: int) -> None:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
     cores = int(min(cpus, allowed, psutil.cpu_count(logical=False) or 1))
     torch.set_num_threads(max(1, cores // sharers))
-
-
-def return_free_memory() -> None:
-    """glibc keeps what a process has freed. The components take turns, so each hands it back as its turn ends."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def serve_http(

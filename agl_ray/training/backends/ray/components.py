@@ -22,6 +22,7 @@ from agl_ray.training.spec import RunSpec
 from agl_ray.types.training import Metrics
 from agl_ray.utils import access
 from agl_ray.utils.access import LOOPBACK
+from agl_ray.utils.heap import huge_page_variables
 
 _RESTARTED_BY_RAY = {"max_restarts": -1, "max_task_retries": -1}  # the watchdog sets the limit
 
@@ -97,7 +98,14 @@ class Components:
             0.5 if self._layout.shares_gpus else int(self._layout.gpus),
         )
         arguments = self._config, self._objective, index, self._actors_store
-        return self._start(LearnerActor, place, arguments, num_cpus=MODEL_CPU, num_gpus=gpus)
+        return self._start(
+            LearnerActor,
+            place,
+            arguments,
+            num_cpus=MODEL_CPU,
+            num_gpus=gpus,
+            runtime_env={"env_vars": huge_page_variables()},
+        )
 
     def _start_proxy(self, index: int, node: str) -> Any:
         settings = self._spec.proxy

@@ -19,13 +19,14 @@ from ray.exceptions import RayError
 from agl_ray.config import Config
 from agl_ray.runs.checkpoints import Checkpoints, step_of
 from agl_ray.store import LightningStore
-from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
+from agl_ray.training.backends.ray.actor_process import take_cores
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.watchdog import Deaths, as_run_error, is_death, is_out_of_memory, plain_text
 from agl_ray.training.rl.objective import Objective
 from agl_ray.training.rl.updates import Update
 from agl_ray.types.calls import Channel
 from agl_ray.types.training import Metrics, Trajectory
+from agl_ray.utils.heap import return_free_memory
 from agl_ray.utils.imports import collector_paused
 
 _BATCH_WAIT_S = 5  # longer means that its node has gone

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from agl_ray.runs.folder import RunFolder
 from agl_ray.training.backends.ray import private_api
-from agl_ray.training.backends.ray.actor_process import return_free_memory, take_cores
+from agl_ray.training.backends.ray.actor_process import take_cores
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.placement import DRIVER_BUNDLE, MODEL_CPU, Layout
 from agl_ray.training.backends.ray.sampler_calls import (
@@ -36,6 +36,7 @@ from agl_ray.training.spec import RunSpec
 from agl_ray.types import RunError
 from agl_ray.types.calls import FROZEN, Channel, Ids, OnTokens, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
+from agl_ray.utils.heap import return_free_memory
 from agl_ray.utils.imports import collector_paused
 
 LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder

@@ -20,7 +20,6 @@ from agl_ray.runner.alarms import allow_alarms_in_threads
 from agl_ray.runner.network import bypass_web_proxies, share_default_certificates
 from agl_ray.runner.pool import DIED, DONE, REPLACE, WorkerPool
 from agl_ray.store import LightningStore
-from agl_ray.training.backends.ray.actor_process import return_free_memory
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.proxy import Proxies
 from agl_ray.training.backends.ray.user_code import PickledWorkerSpec
@@ -28,6 +27,7 @@ from agl_ray.training.backends.ray.watchdog import Deaths, as_run_error, is_deat
 from agl_ray.types import AttemptedRollout
 from agl_ray.types.training import Trajectory
 from agl_ray.utils import access
+from agl_ray.utils.heap import return_free_memory
 from agl_ray.utils.processes import reap_after_this_process
 
 _REPORT_EVERY_S = 0.25

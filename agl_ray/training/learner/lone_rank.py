@@ -1,0 +1,84 @@
+"""The weights of a learner with one rank. It has nothing to gather, so it computes on them where they lie."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agl_ray.model.cpu.linear import linear
+from agl_ray.training.learner.policy import Policy
+
+
+class WholeWeights:
+    """In fp32 the model's parameters are the master weights. In bf16 they are a copy, renewed once per update."""
+
+    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+        self._policy, self._masters = policy, dict[str, Tensor]()
+        for name, parameter in policy.model.named_parameters():
+            loaded = parameter.data  # which may be a mapped file
+            parameter.data = loaded.to(device, dtype, copy=True)
+            if parameter.requires_grad and dtype == torch.float32:
+                self._masters[name] = parameter
+            elif parameter.requires_grad:
+                self._masters[name] = master = loaded.to(device, torch.float32, copy=True).requires_grad_()
+                parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+        policy.to(device)
+        if device.type == "cpu" and dtype == torch.float32:
+            _keep_gradient_buffers(policy)
+
+    def masters(self) -> dict[str, Tensor]:
+        return self._masters
+
+    def state(self) -> dict[str, Tensor]:
+        return self._policy.model.state_dict(keep_vars=True)
+
+    @torch.no_grad()
+    def follow_masters(self) -> None:
+        for name, parameter in self._policy.model.named_parameters():
+            if self._masters.get(name, parameter) is not parameter:
+                parameter.copy_(self._masters[name])
+
+    def move(self, device: torch.device) -> None:
+        self._policy.to(device)
+        for master in self._masters.values():
+            master.data = master.data.to(device)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """So that the packs' gradients add up in fp32."""
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
+
+
+def _keep_gradient_buffers(policy: Policy) -> None:
+    """Linear layers hold nearly all weights. Each gets memory for its gradient, for good, and adds to it in place."""
+    for layer in policy.modules():
+        if type(layer) is nn.Linear and layer.weight.requires_grad:
+            buffer = torch.empty_like(layer.weight)
+            layer.forward = functools.partial(_linear, layer, buffer)  # type: ignore[method-assign]
+
+
+def _linear(layer: nn.Linear, buffer: Tensor, inputs: Tensor) -> Tensor:
+    return _Linear.apply(inputs, layer.weight, layer.bias, buffer)
+
+
+class _Linear(torch.autograd.Function):
+    """Autograd would write each pack's gradient of the weight to fresh memory, and then add it."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
+        context.save_for_backward(inputs)
+        context.weight, context.buffer = weight, buffer
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+        (inputs,), weight, rows = context.saved_tensors, context.weight, gradient.flatten(0, -2)
+        if weight.grad is None:
+            weight.grad = torch.mm(rows.T, inputs.flatten(0, -2), out=context.buffer)
+        else:
+            weight.grad.addmm_(rows.T, inputs.flatten(0, -2))
+        for_inputs, _, for_bias, _ = context.needs_input_grad
+        return gradient @ weight if for_inputs else None, None, rows.sum(0) if for_bias else None, None

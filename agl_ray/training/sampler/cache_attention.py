@@ -1,0 +1,142 @@
+"""Attention over the torch engine's KV cache, for one pass: with our CPU kernel, or else with batched products.
+
+The tokens of a pass are those of each sequence from its start on, one sequence after another. A layer's cache is
+[slot, key or value, head, dim].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
+from agl_ray.types.calls import shared_length
+
+Slots = NDArray[np.int64]
+_PREFILL_BLOCK = 128
+_GROUP_COST = 1000  # a group's calls into torch take about as long as reading this many slots
+
+
+class KernelAttention:
+    """Reads keys and values where they lie. Those that sequences share stay in the processor's cache meanwhile."""
+
+    def __init__(self, sequences: Sequence[Slots], starts: Sequence[int], windows: set[int | None]) -> None:
+        self._by_window = {window: BlockAttention(_blocks(sequences, starts, window)) for window in windows}
+
+    def __call__(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        return self._by_window[window].over_cache(query, cache)
+
+
+def _blocks(sequences: Sequence[Slots], starts: Sequence[int], window: int | None) -> Iterator[Block]:
+    for slots, start in zip(sequences, starts, strict=True):
+        reach = window or len(slots)
+        for first in range(start, len(slots), BLOCK_TOKENS):
+            end, oldest = min(first + BLOCK_TOKENS, len(slots)), max(0, first + 1 - reach)
+            distance = np.arange(first, end)[:, None] - np.arange(oldest, end)
+            yield Block(slots[oldest:end], (distance >= 0) & (distance < reach))
+
+
+class GroupedAttention:
+    """Gathers keys and values for groups of queries, and a shared prefix only once."""
+
+    def __init__(self, sequences: Sequence[Slots], starts: Sequence[int], positions: Tensor, kv: Tensor) -> None:
+        self._readers = [_Reader(group, positions, kv) for group in plan_attention_groups(sequences, starts)]
+
+    def __call__(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        output = cache.new_empty(query.shape)
+        for reader in self._readers:
+            output.index_copy_(1, reader.tokens, reader.attend(query, cache, window))
+        return output
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionGroup:
+    """Queries that attend in one batched product. Each row's keys are the `shared` slots, followed by its `own`."""
+
+    tokens: NDArray[np.int64]  # [rows, queries]: places in the pass
+    shared: Slots
+    own: Slots  # [rows, longest]; a short row repeats its last, which no position of it can see
+
+
+class _Reader:
+    """Computes one attention group's output from the cache. It keeps the indices and masks that all layers share."""
+
+    def __init__(self, group: AttentionGroup, positions: Tensor, kv: Tensor) -> None:
+        heads, device = kv.shape[3], kv.device
+        places = torch.from_numpy(group.tokens).to(device)
+        self.tokens, self._positions = places.flatten(), positions[places]
+        self._shared_length = len(group.shared)
+        # The rows to gather from a layer's cache, in the order [key or value, head, slot].
+        offsets = torch.arange(2 * heads, device=device)[:, None]
+        self._shared, self._own = (
+            (torch.tensor(slots, device=device).flatten() * 2 * heads + offsets).flatten()
+            for slots in (group.shared, group.own)
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        """Query heads that share a KV head are treated as extra queries of it, so that each key is read once."""
+        (heads, _, group, dim), (rows, queries) = query.shape, self._positions.shape
+        query, cache = query.index_select(1, self.tokens), cache.view(-1, dim)
+        keys, values = cache.index_select(0, self._own).view(2, heads * rows, -1, dim)
+        scores = torch.bmm(query.view(heads * rows, -1, dim), keys.float().mT).view(heads, rows * queries * group, -1)
+        if split := self._shared_length:
+            shared_keys, shared_values = cache.index_select(0, self._shared).view(2, heads, -1, dim)
+            scores = torch.cat([torch.bmm(query.view(heads, -1, dim), shared_keys.float().mT), scores], -1)
+        if window not in self._masks:
+            first = 0 if window else int(self._positions.min())  # every query sees the keys before it
+            distance = self._positions.view(-1, 1, 1) - torch.arange(first, scores.shape[-1], device=query.device)
+            hidden = (distance < 0) | (distance >= (window or scores.shape[-1]))
+            self._masks[window] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
+        mask = self._masks[window]
+        scores.view(heads, rows * queries, group, -1)[..., -mask.shape[-1] :].add_(mask)
+        weights = scores.softmax(-1).to(values.dtype)
+        output = torch.bmm(weights[..., split:].reshape(heads * rows, queries * group, -1), values).view(heads, -1, dim)
+        if split:
+            output += torch.bmm(weights[..., :split], shared_values)
+        return output.view_as(query)
+
+
+def plan_attention_groups(sequences: Sequence[Slots], starts: Sequence[int]) -> list[AttentionGroup]:
+    groups, decoding, at = [], [], 0
+    for slots, start in zip(sequences, starts, strict=True):
+        if len(slots) - start == 1:
+            decoding.append((at, slots))
+        else:
+            for first in range(start, len(slots), _PREFILL_BLOCK):
+                end = min(first + _PREFILL_BLOCK, len(slots))
+                groups.append(AttentionGroup(np.arange(first, end)[None] + at - start, slots[:0], slots[None, :end]))
+        at += len(slots) - start
+    decoding.sort(key=lambda row: row[1].astype(">u4").tobytes())  # so rows that share slots are neighbours
+    for rows, shared in _decoding_runs([slots for _, slots in decoding]):
+        places, members = zip(*decoding[rows], strict=True)
+        columns = np.arange(shared, max(map(len, members)))
+        own = np.stack([slots.take(columns, mode="clip") for slots in members])
+        groups.append(AttentionGroup(np.array(places)[:, None], members[0][:shared], own))
+    return groups
+
+
+def _decoding_runs(rows: Sequence[Slots]) -> list[tuple[slice, int]]:
+    """The cheapest way to cut the rows into runs, each with the length of the prefix that it reads only once."""
+    lengths = np.array([len(row) for row in rows])
+    links = np.array([shared_length(a, b) for a, b in pairwise(rows)], np.int64)
+    costs = np.zeros(len(rows) + 1)
+    choices = []
+    for end in range(1, len(rows) + 1):  # over the runs of 1, 2, ... rows that end here
+        longest = np.maximum.accumulate(lengths[:end][::-1])
+        shared = np.append(0, np.minimum.accumulate(links[: end - 1][::-1]))
+        counts = np.arange(1, end + 1)
+        shared[(counts - 1) * shared < _GROUP_COST] = 0
+        options = costs[:end][::-1] + _GROUP_COST + shared + counts * (longest - shared)
+        best = int(options.argmin())
+        costs[end] = options[best]
+        choices.append((slice(end - 1 - best, end), int(shared[best])))
+    runs, end = [], len(rows)
+    while end:
+        runs.append(choices[end - 1])
+        end = runs[-1][0].start
+    return runs

@@ -1,0 +1,56 @@
+"""Changes the weights of the torch engine's model, without building the model again."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from agl_ray.model.cpu.library import has_kernels
+from agl_ray.model.cpu.linear import linear
+from agl_ray.model.torch_private import can_pack, packed_linear
+
+
+def drop_weights(model: nn.Module) -> None:
+    """Frees their memory, and keeps their names, shapes and types."""
+    for layer in model.modules():
+        _drop_own_weights(layer)
+        if type(layer) is nn.Linear:
+            vars(layer).pop("forward", None)  # it holds them too
+
+
+def map_weights(model: Any, folder: str, device: torch.device) -> bool:
+    """Gives a model its weights back. On a CPU they stay in the files' pages, which the whole machine shares.
+
+    Returns False if the files name or shape them otherwise. transformers converts those as it builds a model.
+    """
+    wanted, stored = model.state_dict(), dict[str, torch.Tensor]()
+    for file in Path(folder).glob("model*.safetensors"):
+        stored |= load_file(file)
+    if not all(name in wanted and tensor.shape == wanted[name].shape for name, tensor in stored.items()):
+        return False
+    state = {name: tensor.to(device, wanted[name].dtype) for name, tensor in stored.items()}
+    model.load_state_dict(state, strict=False, assign=True)
+    model.tie_weights()
+    return not any(parameter.is_meta for parameter in model.parameters())
+
+
+def speed_up_linear_layers(model: Any) -> None:
+    """For decoding on a CPU, where a plain layer rearranges its weight again in every pass."""
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    if model.dtype == torch.float32 and has_kernels(model.device):
+        for layer in layers:
+            layer.forward = functools.partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
+    elif can_pack(model.dtype):
+        for layer in layers:
+            layer.forward = packed_linear(layer.weight, layer.bias)  # type: ignore[method-assign, assignment]
+            _drop_own_weights(layer)
+        for parameter in model.parameters():  # one that stayed mapped would keep the whole file in memory
+            parameter.data = parameter.data.clone()
+
+
+def _drop_own_weights(layer: nn.Module) -> None:
+    for name, parameter in layer.named_parameters(recurse=False):
+        setattr(layer, name, nn.Parameter(parameter.to("meta"), requires_grad=False))
