@@ -23,7 +23,7 @@ from agl_ray.types.calls import Sampling
 
 FOLDER = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
 REPLY = 24
-# PlacementGroups, their size, tokens that all share, tokens that a group shares, and turns.
+# Groups, their size, tokens that all share, tokens that a group shares, and turns.
 LOADS = {"groups": (16, 4, 32, 12, 1), "chats": (1, 8, 32, 568, 8)}
 SAMPLING = {"max_new_tokens": REPLY, "min_new_tokens": REPLY, "do_sample": True, "top_k": 0, "pad_token_id": 0}
 

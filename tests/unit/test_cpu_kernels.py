@@ -99,8 +99,8 @@ def test_attention(vectors, sizes, heads, group, dim, density, dtype):
     tokens = sum(sizes)
     visible = (torch.rand(tokens, tokens) < density) | torch.eye(tokens, dtype=torch.bool)
     blocks = [
-        Block(keys := np.flatnonzero(rows.any(0)), rows[:, keys])
-        for rows in np.split(visible.numpy(), np.cumsum(sizes)[:-1])
+        Block(rows, keys := np.flatnonzero(visible[rows].any(0)), visible.numpy()[rows][:, keys])
+        for rows in np.split(torch.randperm(tokens).numpy(), np.cumsum(sizes)[:-1])
     ]
 
     def plain(query, key, value):
@@ -115,7 +115,7 @@ def test_attention(vectors, sizes, heads, group, dim, density, dtype):
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_diverged_weights_still_show_as_nan(vectors, dtype, tokens):
     broken, ones = torch.full((1, tokens, 8), torch.nan, dtype=dtype), torch.ones(1, tokens, 8, dtype=dtype)
-    attend = BlockAttention([Block(np.arange(tokens), np.ones((tokens, tokens), bool))])
+    attend = BlockAttention([Block(np.arange(tokens), np.arange(tokens), np.ones((tokens, tokens), bool))])
     outputs = swiglu(broken, ones), rms_norm(broken, ones[0, 0], 1e-6), attend(ones[:, :, None].float(), broken, ones)
     assert all(output.isnan().all() for output in outputs)
 

@@ -9,7 +9,8 @@ constexpr int KEYS_AT_ONCE = 8;  // their sums do not wait for one another
 
 // The fields of `_Problem` in attention.py.
 struct Problem {
-    const int64_t* token_starts;  // [blocks + 1]
+    const int64_t* token_starts;  // [blocks + 1], into the next
+    const int32_t* tokens;
     const int64_t* key_starts;    // [blocks + 1], into the next two
     const int32_t* slots;
     const uint32_t* seen_by;
@@ -19,6 +20,7 @@ struct Problem {
     void* output;     // as the query
     float* log_sums;  // [token, head, group]: the logarithm of the softmax's denominator
     Index blocks, heads, group, dim, slot_stride, is_bf16;
+    Index continues;  // whether `output` and `log_sums` already hold the result for other keys of these lone tokens
 };
 
 // A thread's own matrix, with room for whole tiles.
@@ -72,7 +74,7 @@ template <class T> struct Block {
 
     // Where a query is among those of all tokens and heads.
     Index place(Index query) const {
-        return ((first_token + query / problem.group) * problem.heads + head) * problem.group + query % problem.group;
+        return (problem.tokens[first_token + query / problem.group] * problem.heads + head) * problem.group + query % problem.group;
     }
 
     template <class Number> void read_rows(const Number* all, const Matrix& rows) const {
@@ -175,6 +177,11 @@ template <class T> static void forward_one_token(const Block<T>& block) {
     if (keys.width > dim) keys.clear(CHUNK);
     std::fill_n(highest, queries, -1e30f);
     std::fill_n(sums, queries, 0.f);
+    if (block.problem.continues) {
+        block.read_rows((const T*)block.problem.output, output);
+        for (Index q = 0; q < queries; q++) highest[q] = block.problem.log_sums[block.place(q)];
+        std::fill_n(sums, queries, 1.f);
+    }
 
     for (Index first = block.first_key; first < block.end_key; first += CHUNK) {
         Index count = std::min(CHUNK, block.end_key - first);

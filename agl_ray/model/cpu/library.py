@@ -15,6 +15,7 @@ from torch import Tensor
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fPIC")
+_TO_C: dict[type, Any] = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_float}
 
 
 @functools.cache
@@ -44,15 +45,11 @@ def kernel_notices(device: torch.device) -> list[str]:
 
 def run_kernel(name: str, *arguments: Any) -> None:
     """A kernel sees only where a tensor starts, so each must be contiguous and of the type that the kernel takes."""
-    getattr(_library(), name)(*map(_for_c, arguments))
+    getattr(_library(), name)(*[_TO_C.get(type(argument), _address)(argument) for argument in arguments])
 
 
-def _for_c(argument: Any) -> Any:
-    if isinstance(argument, Tensor):
-        return ctypes.c_void_p(argument.data_ptr())
-    if isinstance(argument, int):
-        return ctypes.c_int64(argument)
-    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.byref(argument)
+def _address(holder: Tensor | ctypes.Structure) -> ctypes.c_void_p:
+    return ctypes.c_void_p(holder.data_ptr() if isinstance(holder, Tensor) else ctypes.addressof(holder))
 
 
 def _cache_folder() -> Path:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
@@ -70,7 +71,9 @@ class TreeAttention:
 
 def _with_kernel(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
     blocks = _keys_of_blocks(subtree_end, depths, window, BLOCK_TOKENS)
-    return BlockAttention(Block(keys.numpy(), visible.numpy()) for _, keys, visible in blocks)
+    return BlockAttention(
+        Block(np.arange(nodes.start, nodes.stop), keys.numpy(), visible.numpy()) for nodes, keys, visible in blocks
+    )
 
 
 def _with_torch(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:

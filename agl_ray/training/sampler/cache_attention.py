@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
+from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, CacheAttention
 from agl_ray.types.calls import shared_length
 
 Slots = NDArray[np.int64]
@@ -22,22 +22,46 @@ _GROUP_COST = 1000  # a group's calls into torch take about as long as reading t
 
 
 class KernelAttention:
-    """Reads keys and values where they lie. Those that sequences share stay in the processor's cache meanwhile."""
+    """Reads keys and values where they lie, and a long shared prefix only once."""
 
     def __init__(self, sequences: Sequence[Slots], starts: Sequence[int], windows: set[int | None]) -> None:
-        self._by_window = {window: BlockAttention(_blocks(sequences, starts, window)) for window in windows}
+        self._by_window = {window: _plan_for_kernel(sequences, starts, window) for window in windows}
 
     def __call__(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
-        return self._by_window[window].over_cache(query, cache)
+        return self._by_window[window](query, cache)
 
 
-def _blocks(sequences: Sequence[Slots], starts: Sequence[int], window: int | None) -> Iterator[Block]:
+def _plan_for_kernel(sequences: Sequence[Slots], starts: Sequence[int], window: int | None) -> CacheAttention:
+    blocks, own_keys, decoding, at = list[Block](), list[Block](), [], 0
     for slots, start in zip(sequences, starts, strict=True):
-        reach = window or len(slots)
-        for first in range(start, len(slots), BLOCK_TOKENS):
-            end, oldest = min(first + BLOCK_TOKENS, len(slots)), max(0, first + 1 - reach)
-            distance = np.arange(first, end)[:, None] - np.arange(oldest, end)
-            yield Block(slots[oldest:end], (distance >= 0) & (distance < reach))
+        if len(slots) - start == 1 and not window:
+            decoding.append((at, slots))
+        else:
+            blocks += _causal_blocks(at, slots, start, window or len(slots))
+        at += len(slots) - start
+    for places, members, shared in _sharing_runs(decoding):
+        rests = [_open_block([place], slots[shared:]) for place, slots in zip(places, members, strict=True)]
+        if shared:
+            firsts = range(0, len(places), BLOCK_TOKENS)
+            blocks += [_open_block(places[first : first + BLOCK_TOKENS], members[0][:shared]) for first in firsts]
+            own_keys += rests
+        else:
+            blocks += rests
+    return CacheAttention(blocks, own_keys)
+
+
+def _causal_blocks(at: int, slots: Slots, start: int, window: int) -> Iterator[Block]:
+    """For a sequence's tokens from `start` on, the first of which is at `at` in the pass."""
+    for first in range(start, len(slots), BLOCK_TOKENS):
+        end, oldest = min(first + BLOCK_TOKENS, len(slots)), max(0, first + 1 - window)
+        positions = np.arange(first, end)
+        distance = positions[:, None] - np.arange(oldest, end)
+        yield Block(positions - start + at, slots[oldest:end], (distance >= 0) & (distance < window))
+
+
+def _open_block(places: Sequence[int], slots: Slots) -> Block:
+    """Every token sees every key."""
+    return Block(np.array(places), slots, np.ones((len(places), len(slots)), bool))
 
 
 class GroupedAttention:
@@ -111,13 +135,19 @@ def plan_attention_groups(sequences: Sequence[Slots], starts: Sequence[int]) -> 
                 end = min(first + _PREFILL_BLOCK, len(slots))
                 groups.append(AttentionGroup(np.arange(first, end)[None] + at - start, slots[:0], slots[None, :end]))
         at += len(slots) - start
-    decoding.sort(key=lambda row: row[1].astype(">u4").tobytes())  # so rows that share slots are neighbours
-    for rows, shared in _decoding_runs([slots for _, slots in decoding]):
-        places, members = zip(*decoding[rows], strict=True)
+    for places, members, shared in _sharing_runs(decoding):
         columns = np.arange(shared, max(map(len, members)))
         own = np.stack([slots.take(columns, mode="clip") for slots in members])
         groups.append(AttentionGroup(np.array(places)[:, None], members[0][:shared], own))
     return groups
+
+
+def _sharing_runs(decoding: list[tuple[int, Slots]]) -> Iterator[tuple[Sequence[int], Sequence[Slots], int]]:
+    """The places and slots of each run of decoding rows, and how many leading slots they share."""
+    decoding = sorted(decoding, key=lambda row: row[1].astype(">u4").tobytes())  # so rows that share are neighbours
+    for rows, shared in _decoding_runs([slots for _, slots in decoding]):
+        places, members = zip(*decoding[rows], strict=True)
+        yield places, members, shared
 
 
 def _decoding_runs(rows: Sequence[Slots]) -> list[tuple[slice, int]]:
