@@ -13,9 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from agl_ray.model.attention import OWN_ATTENTION
 from agl_ray.model.cpu import layers, library
 from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
+from agl_ray.model.cpu.decoding import DENSE_FAMILIES, WholeBlock
 from agl_ray.model.cpu.elementwise import rms_norm, rotate, swiglu
 from agl_ray.model.cpu.linear import linear
 from agl_ray.training.learner.tree_attention import TreeAttention
+from agl_ray.training.sampler.weights import speed_up_decoding
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 CPU = torch.device("cpu")
@@ -142,6 +144,11 @@ def test_a_fused_model_gives_the_logits_and_gradients_of_the_stock_one(family):
         each.square().mean().backward()
     for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-3)
+
+    with torch.no_grad():
+        speed_up_decoding(fused)
+        assert isinstance(fused.model.layers[0].forward, WholeBlock) == (family in DENSE_FAMILIES)
+        torch.testing.assert_close(fused(ids, use_cache=False, agl_attend=chain).logits, logits[1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

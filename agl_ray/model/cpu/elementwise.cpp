@@ -1,4 +1,5 @@
 // What lies between a block's matrix products, each in one pass over memory where torch makes five to twelve.
+// The output of a forward kernel may be its first input.
 #include "vectors.h"
 
 constexpr Index NUMBERS_PER_TASK = 1 << 14;

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from agl_ray.model.cpu.library import has_kernels, run_kernel
 
-_MOST_ROWS = 512  # with more, it pays torch to rearrange the weight first
+MOST_ROWS = 512  # with more, it pays torch to rearrange the weight first
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -13,7 +13,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     outputs, width = weight.shape
     rows = inputs.numel() // width
     fits = inputs.dtype == weight.dtype == torch.float32 and inputs.shape[-1] == width and weight.is_contiguous()
-    if not (fits and rows <= _MOST_ROWS and has_kernels(weight.device)):
+    if not (fits and rows <= MOST_ROWS and has_kernels(weight.device)):
         return torch.nn.functional.linear(inputs, weight, bias)
     output = inputs.new_empty(*inputs.shape[:-1], outputs)
     run_kernel("linear", inputs.contiguous(), weight, output, rows, width, outputs)

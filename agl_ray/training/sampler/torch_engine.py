@@ -18,7 +18,7 @@ from agl_ray.model.loading import device_memory, load_model, pick_device, pick_d
 from agl_ray.training.sampler.base import EngineSettings
 from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
-from agl_ray.training.sampler.weights import drop_weights, map_weights, speed_up_linear_layers
+from agl_ray.training.sampler.weights import drop_weights, map_weights, speed_up_decoding
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling
 from agl_ray.utils.concurrency import settle
 
@@ -180,7 +180,7 @@ class TorchEngine:
 
     def _speed_up(self) -> None:
         if self._can_share_pass and self._device.type == "cpu":
-            speed_up_linear_layers(self._model)
+            speed_up_decoding(self._model)
 
     def _unload(self) -> None:
         self.batch = None

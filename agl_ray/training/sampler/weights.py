@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from agl_ray.model.cpu.decoding import WholeBlock, can_decode_whole
 from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.cpu.linear import linear
 from agl_ray.model.torch_private import can_pack, packed_linear
@@ -17,7 +18,7 @@ def drop_weights(model: nn.Module) -> None:
     """Frees their memory, and keeps their names, shapes and types."""
     for layer in model.modules():
         _drop_own_weights(layer)
-        if type(layer) is nn.Linear:
+        if type(layer) is nn.Linear or isinstance(layer.forward, WholeBlock):
             vars(layer).pop("forward", None)  # it holds them too
 
 
@@ -37,12 +38,14 @@ def map_weights(model: Any, folder: str, device: torch.device) -> bool:
     return not any(parameter.is_meta for parameter in model.parameters())
 
 
-def speed_up_linear_layers(model: Any) -> None:
-    """For decoding on a CPU, where a plain layer rearranges its weight again in every pass."""
+def speed_up_decoding(model: Any) -> None:
+    """For a CPU, where a plain linear layer rearranges its weight again in every pass."""
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
     if model.dtype == torch.float32 and has_kernels(model.device):
         for layer in layers:
             layer.forward = functools.partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
+        for block in filter(can_decode_whole, model.modules()):
+            block.forward = WholeBlock(block)
     elif can_pack(model.dtype):
         for layer in layers:
             layer.forward = packed_linear(layer.weight, layer.bias)  # type: ignore[method-assign, assignment]
