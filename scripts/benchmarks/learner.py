@@ -8,6 +8,7 @@ from shapes import groups
 from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.training.learner.costs import matmul_rate, useful_flops
 from agl_ray.training.learner.sharding import Rank
+from agl_ray.utils.heap import keep_freed_memory
 from tests.support.configs import learner_of, load_config
 
 SHAPES = {
@@ -17,6 +18,7 @@ SHAPES = {
 
 
 def main() -> None:
+    keep_freed_memory()  # as a run's learner does
     learner, device = learner_of(load_config("configs/hello.yaml"), Rank()), pick_device()
     learner.backward(groups(1, 2, 45, 1, 24, 0, seed=0))  # the first pass is slower
     shares, rates = {name: [] for name in SHAPES}, []

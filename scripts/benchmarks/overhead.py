@@ -18,6 +18,7 @@ from agl_ray.training.learner.sharding import Rank
 from agl_ray.training.sampler import EngineSettings, start_engine
 from agl_ray.types.calls import Sampling
 from agl_ray.types.training import Credit, Trajectory
+from agl_ray.utils.heap import keep_freed_memory
 from tests.support.configs import learner_of, load_config
 
 CONFIG = "configs/hello.yaml"
@@ -56,6 +57,7 @@ async def in_one_process(steps: dict[int, list[dict]], folder: Path) -> float:
 
 
 def main() -> None:
+    keep_freed_memory()  # as a run's learner does
     pairs = []
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as name:

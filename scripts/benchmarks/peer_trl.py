@@ -58,5 +58,7 @@ def train(
             disable_tqdm=True,
         )
         tasks = Dataset.from_list(rows)
-        GRPOTrainer(config.model.name, reward, arguments, tasks, callbacks=[Stopwatch()], **options).train()
+        trainer = GRPOTrainer(config.model.name, reward, arguments, tasks, callbacks=[Stopwatch()], **options)
+        trainer.train()
+        trainer.save_model()
     result.write_text(json.dumps({"rewards": rewards, "seconds": seconds}))

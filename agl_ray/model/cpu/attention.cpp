@@ -11,7 +11,7 @@ constexpr int KEYS_AT_ONCE = 8;  // their sums do not wait for one another
 struct Problem {
     const int64_t* token_starts;  // [blocks + 1], into the next
     const int32_t* tokens;
-    const int64_t* key_starts;    // [blocks + 1], into the next two
+    const int64_t* key_starts;  // [blocks + 1], into the next two
     const int32_t* slots;
     const uint32_t* seen_by;
     const float* query;  // [token, head, group, dim], scaled
@@ -51,7 +51,8 @@ static inline void multiply_tile(Mode mode, float* result, Index stride, Left le
 // result[rows] = left[rows, depth] right[depth], or the same with the transpose of left[depth, rows].
 // Rows are computed in whole tiles; those past the end hold nothing of use.
 template <bool TRANSPOSE>
-static void multiply(Mode mode, const Matrix& result, const Matrix& left, const Matrix& right, Index rows, Index depth) {
+static void multiply(Mode mode, const Matrix& result, const Matrix& left, const Matrix& right, Index rows,
+                     Index depth) {
     for (Index column = 0; column < result.width; column += PANEL)
         for (Index first = 0; first < rows; first += TILE_ROWS) {
             auto number = [&](int row, Index k) { return TRANSPOSE ? left[k][first + row] : left[first + row][k]; };
@@ -63,26 +64,33 @@ static void multiply(Mode mode, const Matrix& result, const Matrix& left, const 
 }
 
 // The queries of one block that share one KV head.
-template <class T> struct Block {
+template <class T>
+struct Block {
     const Problem& problem;
     Index head, first_token, queries, first_key, end_key;
 
     Block(const Problem& p, Index number, Index head)
-        : problem(p), head(head), first_token(p.token_starts[number]),
-          queries((p.token_starts[number + 1] - first_token) * p.group), first_key(p.key_starts[number]),
+        : problem(p),
+          head(head),
+          first_token(p.token_starts[number]),
+          queries((p.token_starts[number + 1] - first_token) * p.group),
+          first_key(p.key_starts[number]),
           end_key(p.key_starts[number + 1]) {}
 
     // Where a query is among those of all tokens and heads.
     Index place(Index query) const {
-        return (problem.tokens[first_token + query / problem.group] * problem.heads + head) * problem.group + query % problem.group;
+        return (problem.tokens[first_token + query / problem.group] * problem.heads + head) * problem.group +
+               query % problem.group;
     }
 
-    template <class Number> void read_rows(const Number* all, const Matrix& rows) const {
+    template <class Number>
+    void read_rows(const Number* all, const Matrix& rows) const {
         rows.clear(queries);
         for (Index q = 0; q < queries; q++) copy_row(all + place(q) * problem.dim, rows[q], problem.dim);
     }
 
-    template <class Number> void write_rows(const Matrix& rows, Number* all) const {
+    template <class Number>
+    void write_rows(const Matrix& rows, Number* all) const {
         for (Index q = 0; q < queries; q++) copy_row(rows[q], all + place(q) * problem.dim, problem.dim);
     }
 
@@ -100,7 +108,8 @@ template <class T> struct Block {
 
     // Slots lie too far apart for the processor to foresee, so each is fetched a few keys ahead.
     void read_chunk(Index first, Index count, const Matrix& keys, const Matrix& values) const {
-        const T *all_keys = (const T*)problem.key + head * problem.dim, *all_values = (const T*)problem.value + head * problem.dim;
+        const T *all_keys = (const T*)problem.key + head * problem.dim,
+                *all_values = (const T*)problem.value + head * problem.dim;
         Index dim = problem.dim;
         for (Index each = 0; each < count; each++) {
             Index offset = problem.slots[first + each] * problem.slot_stride;
@@ -121,7 +130,8 @@ static void transpose(const Matrix& from, const Matrix& to, Index rows, Index co
         for (Index column = 0; column < columns; column++) to[column][row] = from[row][column];
 }
 
-template <class T> static void forward(const Block<T>& block) {
+template <class T>
+static void forward(const Block<T>& block) {
     static thread_local Buffer buffers[9];
     Index dim = block.problem.dim, queries = block.queries;
     Matrix rows(buffers[0], queries, dim), query(buffers[1], dim, queries), output(buffers[2], dim, queries);
@@ -166,7 +176,8 @@ template <class T> static void forward(const Block<T>& block) {
 }
 
 // A decoded token has too few queries to fill the lanes, so here its scores lie as [query, key]. It sees all its keys.
-template <class T> static void forward_one_token(const Block<T>& block) {
+template <class T>
+static void forward_one_token(const Block<T>& block) {
     static thread_local Buffer buffers[7];
     Index dim = block.problem.dim, queries = block.queries;
     Matrix query(buffers[0], queries, dim), output(buffers[1], queries, dim), scores(buffers[2], queries, CHUNK);
@@ -191,7 +202,8 @@ template <class T> static void forward_one_token(const Block<T>& block) {
             for (Index key = 0; key < count; key += KEYS_AT_ONCE) {
                 Floats products[KEYS_AT_ONCE] = {};
                 for (Index d = 0; d < keys.width; d += LANES)
-                    for (int each = 0; each < KEYS_AT_ONCE; each++) products[each] += load(query[q] + d) * load(keys[key + each] + d);
+                    for (int each = 0; each < KEYS_AT_ONCE; each++)
+                        products[each] += load(query[q] + d) * load(keys[key + each] + d);
                 for (int each = 0; each < KEYS_AT_ONCE; each++) scores[q][key + each] = sum_of(products[each]);
             }
             std::fill(scores[q] + count, scores[q] + CHUNK, -INFINITY);
@@ -225,7 +237,8 @@ static void backward(const Block<T>& block, const T* all_of_output, float* all_o
     static thread_local Buffer buffers[14];
     const Problem& problem = block.problem;
     Index dim = problem.dim, queries = block.queries;
-    Matrix query_rows(buffers[0], queries, dim), of_output_rows(buffers[1], queries, dim), rows(buffers[2], queries, dim);
+    Matrix query_rows(buffers[0], queries, dim), of_output_rows(buffers[1], queries, dim),
+        rows(buffers[2], queries, dim);
     Matrix query(buffers[3], dim, queries), of_output(buffers[4], dim, queries), of_query(buffers[5], dim, queries);
     Matrix keys(buffers[6], CHUNK, dim), values(buffers[7], CHUNK, dim), of_chunk(buffers[8], CHUNK, dim);
     Matrix weights(buffers[9], CHUNK, queries), of_scores(buffers[10], CHUNK, queries);
@@ -250,7 +263,8 @@ static void backward(const Block<T>& block, const T* all_of_output, float* all_o
         Index count = std::min(CHUNK, block.end_key - first);
         auto add_chunk_to = [&](Index key_or_value) {
             for (Index key = 0; key < count; key++) {
-                float* to = all_of_pairs + ((Index(problem.slots[first + key]) * 2 + key_or_value) * problem.heads + block.head) * dim;
+                float* to = all_of_pairs +
+                            ((Index(problem.slots[first + key]) * 2 + key_or_value) * problem.heads + block.head) * dim;
                 for (Index d = 0; d < dim; d++) to[d] += of_chunk[key][d];
             }
         };
@@ -284,7 +298,8 @@ extern "C" void attention(const Problem* p) {
 }
 
 // Blocks share keys, so each of `parts` sets of blocks adds to its own of_pairs[part, slot, key or value, head, dim].
-extern "C" void attention_backward(const Problem* p, const void* of_output, float* of_query, float* of_pairs, Index parts, Index slots) {
+extern "C" void attention_backward(const Problem* p, const void* of_output, float* of_query, float* of_pairs,
+                                   Index parts, Index slots) {
     with_type(p->is_bf16, [&](auto number) {
         using T = decltype(number);
         in_parallel(p->heads * parts, [&](Index task) {

@@ -61,7 +61,8 @@ extern "C" void before_attention(const Weights* w, float* hidden, float* cos, fl
 extern "C" void after_attention(const Weights* w, float* hidden, float* attended, float* output, Index rows) {
     static thread_local Buffer buffers[3];
     Index width = w->second_norm.width, inner = w->gate.outputs;
-    float *scratch = buffers[0].of(rows * width), *gate = buffers[1].of(rows * inner), *up = buffers[2].of(rows * inner);
+    float *scratch = buffers[0].of(rows * width), *gate = buffers[1].of(rows * inner),
+          *up = buffers[2].of(rows * inner);
     w->output(attended, output, rows);
     add(hidden, output, rows * width);
     w->second_norm(output, scratch, rows);

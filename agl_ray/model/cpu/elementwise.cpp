@@ -4,7 +4,8 @@
 
 constexpr Index NUMBERS_PER_TASK = 1 << 14;
 
-template <class Work> static void for_each_row(Index rows, Index width, Work work) {
+template <class Work>
+static void for_each_row(Index rows, Index width, Work work) {
     Index step = std::max<Index>(1, NUMBERS_PER_TASK / width);
     in_parallel(round_up(rows, step) / step, [&](Index task) {
         for (Index row = task * step; row < std::min(rows, (task + 1) * step); row++) work(row * width);
@@ -12,13 +13,15 @@ template <class Work> static void for_each_row(Index rows, Index width, Work wor
 }
 
 // 1 over the root of the mean square.
-template <class T> static float norm_scale(const T* row, Index width, float epsilon) {
+template <class T>
+static float norm_scale(const T* row, Index width, float epsilon) {
     Floats squares = {};
     for (Index at = 0; at < width; at += LANES) squares += load(row + at, width - at) * load(row + at, width - at);
     return 1 / std::sqrt(sum_of(squares) / width + epsilon);
 }
 
-extern "C" void rms_norm(void* input, void* weight, void* output, Index rows, Index width, Index is_bf16, float epsilon) {
+extern "C" void rms_norm(void* input, void* weight, void* output, Index rows, Index width, Index is_bf16,
+                         float epsilon) {
     with_type(is_bf16, [&](auto number) {
         using T = decltype(number);
         for_each_row(rows, width, [&](Index start) {
@@ -49,7 +52,8 @@ extern "C" void rms_norm_backward(void* input, void* weight, void* of_output, vo
                 }
                 float mean = sum_of(products) / width;
                 for (Index at = 0, left = width; left > 0; at += LANES, left -= LANES)
-                    store(dx + at, scale * (load(dy + at, left) * load(w + at, left) - load(x + at, left) * scale * mean), left);
+                    store(dx + at,
+                          scale * (load(dy + at, left) * load(w + at, left) - load(x + at, left) * scale * mean), left);
             }
         });
     });
@@ -96,7 +100,8 @@ extern "C" void rotate(void* input, void* cos, void* sin, void* output, Index to
         for_each_row(tokens, heads * dim, [&](Index start) {
             Index half = dim / 2;
             for (Index at = 0, left = half; left > 0; at += LANES, left -= LANES) {
-                Floats c = load((T*)cos + start / heads + at, left), s = direction * load((T*)sin + start / heads + at, left);
+                Floats c = load((T*)cos + start / heads + at, left),
+                       s = direction * load((T*)sin + start / heads + at, left);
                 for (Index first = start + at; first < start + heads * dim; first += dim) {
                     Floats x = load((T*)input + first, left), y = load((T*)input + first + half, left);
                     store((T*)output + first, x * c - y * s, left);

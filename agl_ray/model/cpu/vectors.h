@@ -30,7 +30,10 @@ struct Bf16 {
 };
 
 // Calls `kernel` with a number of the tensors' type. All arithmetic is in fp32 either way.
-template <class Kernel> void with_type(Index is_bf16, Kernel kernel) { is_bf16 ? kernel(Bf16{}) : kernel(float{}); }
+template <class Kernel>
+void with_type(Index is_bf16, Kernel kernel) {
+    is_bf16 ? kernel(Bf16{}) : kernel(float{});
+}
 
 inline Index round_up(Index count, Index step) { return (count + step - 1) / step * step; }
 
@@ -46,21 +49,24 @@ inline void store(Bf16* to, Floats vector) {
 }
 
 // These two touch only the first `count` numbers, for the end of a row.
-template <class T> inline Floats load(const T* from, Index count) {
+template <class T>
+inline Floats load(const T* from, Index count) {
     if (count >= LANES) return load(from);
     T padded[LANES] = {};
     std::copy_n(from, count, padded);
     return load(padded);
 }
 
-template <class T> inline void store(T* to, Floats vector, Index count) {
+template <class T>
+inline void store(T* to, Floats vector, Index count) {
     if (count >= LANES) return store(to, vector);
     T padded[LANES];
     store(padded, vector);
     std::copy_n(padded, count, to);
 }
 
-template <class From, class To> inline void copy_row(const From* from, To* to, Index count) {
+template <class From, class To>
+inline void copy_row(const From* from, To* to, Index count) {
     Index at = 0;
     for (; at + LANES <= count; at += LANES) store(to + at, load(from + at));
     if (at < count) store(to + at, load(from + at, count - at), count - at);
@@ -123,7 +129,8 @@ class Buffer {
 extern "C" int32_t torch_parallel_for(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void*);
 
 // Runs `task` for each number below `count`. A thread takes the next when it is free, so a slow core holds up little.
-template <class Task> void in_parallel(Index count, Task task) {
+template <class Task>
+void in_parallel(Index count, Task task) {
     std::atomic<Index> next{0};
     auto work = [&] {
         for (Index number; (number = next++) < count;) task(number);
