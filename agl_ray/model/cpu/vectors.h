@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -135,5 +136,7 @@ void in_parallel(Index count, Task task) {
     auto work = [&] {
         for (Index number; (number = next++) < count;) task(number);
     };
-    torch_parallel_for(0, count, 1, [](Index, Index, void* own) { (*(decltype(work)*)own)(); }, &work);
+    auto in_thread = [](Index, Index, void* own) { (*(decltype(work)*)own)(); };
+    // A task fails only if memory runs out. Going on would leave the result half written.
+    if (torch_parallel_for(0, count, 1, in_thread, &work) != 0) std::abort();
 }
