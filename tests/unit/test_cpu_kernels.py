@@ -1,7 +1,6 @@
 """Our C++ kernels against plain torch in fp64, and the layers that use them against transformers' own."""
 
 import copy
-import shutil
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from agl_ray.model.cpu.linear import linear
 from agl_ray.training.learner.tree_attention import TreeAttention
 from agl_ray.training.sampler.weights import speed_up_decoding
 
-pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 CPU = torch.device("cpu")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 0.03}
