@@ -10,6 +10,7 @@ from agl_ray.config.schema import HostedModelConfig
 from agl_ray.llm_proxy.formats.fields import ExtraRoute
 from agl_ray.llm_proxy.hosted import HostedModels, HostedSettings, ModelConfig
 from agl_ray.model.files import model_folder
+from agl_ray.model.without_torch import context_length
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError, ProxyLLM
 from agl_ray.utils.access import LOOPBACK
@@ -56,6 +57,11 @@ def read_model(name: str, max_context: int | None) -> "ChatCodec":
         from agl_ray.model.chat import ChatCodec
 
         return ChatCodec(folder, max_context)
+
+
+def read_max_context(name: str, max_context: int | None) -> int:
+    """What `read_model` would give as `max_context`, or raise. It spares this process the import of torch."""
+    return context_length(model_folder(name, weights=False), max_context)
 
 
 def policy_app(

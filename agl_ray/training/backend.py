@@ -50,8 +50,11 @@ class Backend(Protocol):
     def started(self, console: RunConsole) -> AbstractContextManager[None]:
         """Starts the components, and ends them all on the way out."""
 
-    async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
-        """Runs `training` once the components are up, and keeps them up. Raises RunError if it cannot."""
+    async def supervise(self, training: Callable[[], Awaitable[None]], on_up: Callable[[], None]) -> None:
+        """Runs `training` as soon as rollouts can run, and keeps the components up. Raises RunError if it cannot.
+
+        It calls `on_up` once all of them are up, which for the learner may be after the first rollouts.
+        """
 
     async def roll_out(self) -> None:
         """Has the workers run all that is queued. It returns in a moment, and they go on."""

@@ -1,8 +1,10 @@
 """From a run's description to its running loop. `launch` trains, and `sample_only` only runs rollouts."""
 
+import importlib
 import signal
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -33,6 +35,7 @@ from agl_ray.utils import access
 from agl_ray.utils.access import LOOPBACK
 from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import HttpServer, listen
+from agl_ray.utils.imports import collector_paused
 
 
 def launch(algorithm: TrainingAlgorithm, spec: RunSpec, controls: RunControls | None = None) -> RunFolder:
@@ -166,10 +169,18 @@ def _check_ports(spec: RunSpec) -> None:
 
 
 def _check_models(algorithm: TrainingAlgorithm, spec: RunSpec) -> None:
-    codec = spec.codec  # refuses a model that cannot be used
+    """Reading the model refuses one that cannot be used."""
+    if spec.backend or _has_demonstrations(algorithm, spec):
+        _ = spec.codec  # this process will tokenise
+    else:
+        model_folder(spec.config.model.name, weights=False)  # on this thread, where Ctrl-C can stop a download
+        with ThreadPoolExecutor(1) as pool, collector_paused():  # another process reads it, while this one imports Ray
+            reading = pool.submit(lambda: spec.max_context)
+            importlib.import_module("agl_ray.training.backends.ray.backend")
+            reading.result()
     algorithm.check_losses()
     if _has_demonstrations(algorithm, spec):
-        check_demonstrations(spec.tasks, codec)
+        check_demonstrations(spec.tasks, spec.codec)
         if spec.config.train.max_staleness:
             raise InputError("train.max_staleness: nothing is sampled for given conversations. Leave the key out.")
     for key, name in spec.memory.models.items() if spec.memory else ():
@@ -206,7 +217,6 @@ def _run_to_the_end(
 
     async def training() -> None:
         context = RunContext(config, algorithm.traits, run, backend, console, spec.val_tasks, controls.finish)
-        controls.began.set()
         await train_on_source(algorithm, spec, context)
 
     def stop_at_once() -> bool:
@@ -225,7 +235,7 @@ def _run_to_the_end(
         logging_to_services(run, config, console),
         _sigterm_sets(controls.finish),
     ):
-        run_coroutine(backend.supervise(training), stop_at_once)
+        run_coroutine(backend.supervise(training, controls.began.set), stop_at_once)
     if controls.finish.is_set() and not is_finished():
         if saved := run.checkpoints.newest_step():
             console.say(f"Stopped, with a checkpoint of step {saved}.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from agl_ray.config import Config
 from agl_ray.llm_proxy import LLMProxy, ModelConfig
-from agl_ray.llm_proxy.policy_endpoint import ProxySettings, read_model
+from agl_ray.llm_proxy.policy_endpoint import ProxySettings, read_max_context, read_model
 from agl_ray.runner.pool import WorkerSpec
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
@@ -57,13 +57,17 @@ class RunSpec:
     def codec(self) -> "ChatCodec":
         return read_model(self.config.model.name, self.config.sampler.max_context)
 
+    @cached_property
+    def max_context(self) -> int:
+        return read_max_context(self.config.model.name, self.config.sampler.max_context)
+
     def engine_settings(self, kind: Literal["vllm", "torch"], shares_gpu: bool) -> EngineSettings:
         model, sampler = self.config.model, self.config.sampler
         return EngineSettings(
             kind=kind,
             model=self.weights or model.name,
             precision=model.precision,
-            max_context=self.codec.max_context,
+            max_context=self.max_context,
             gpu_memory=sampler.gpu_memory,
             shares_gpu=shares_gpu,
             tensor_parallel=sampler.tensor_parallel,

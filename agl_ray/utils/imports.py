@@ -1,16 +1,22 @@
-"""Imports what a config names, and keeps Python's garbage collector out of the way of large imports."""
+"""Imports what a config names, and makes large imports cheaper or keeps them out of this process."""
 
 import difflib
 import gc
 import importlib
+import os
+import pickle
+import subprocess
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from agl_ray.types import InputError
+from agl_ray.types import InputError, RunError
+
+T = TypeVar("T")
+_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _answer_call; _answer_call()"
 
 
 @contextmanager
@@ -23,6 +29,34 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def call_without_importing(module: str, function: Callable[..., T], *arguments: Any) -> T:
+    """Calls `function` in a process of its own, unless this one has `module` already. Passes on its InputError."""
+    if module in sys.modules:
+        return function(*arguments)
+    command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
+    child = subprocess.run(command, input=pickle.dumps((function, arguments)), capture_output=True)
+    output = child.stderr.decode(errors="replace")
+    if child.returncode:
+        raise RunError(f"The process for {function.__name__} ended with code {child.returncode}.\n{output}".strip())
+    sys.stderr.write(output)
+    if isinstance(result := pickle.loads(child.stdout), InputError):
+        raise result
+    return result
+
+
+def _answer_call() -> None:
+    gc.disable()
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # so that nothing printed gets into the answer
+        function, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            pickle.dump(function(*arguments), answer)
+        except InputError as error:
+            pickle.dump(error, answer)
+    sys.stdout.flush()
+    os._exit(0)  # the caller is waiting, and Python would first take apart all that was imported
 
 
 def import_named(key: str, name: str, folders: Sequence[Path] = ()) -> Any:

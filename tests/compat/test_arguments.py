@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -135,7 +134,7 @@ def test_verl_keys_that_ask_for_what_we_do_anyway_change_nothing():
 @pytest.fixture
 def handed_on(monkeypatch):
     """What VERL gives to the training that all algorithms share: its config, and the two data sets."""
-    monkeypatch.setattr(interface, "read_model", lambda *_: SimpleNamespace(max_context=10**6))
+    monkeypatch.setattr(interface, "read_max_context", lambda *_: 10**6)
 
     def hand_on(algorithm, val=None):
         spec = algorithm.prepare_run(RunSpec(algorithm.config, list(range(64)), val))

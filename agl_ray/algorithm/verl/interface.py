@@ -13,7 +13,7 @@ from agl_ray.config import ConfigSource
 from agl_ray.config.load import read_tree, search_folders, with_overrides
 from agl_ray.config.tasks import check_tasks
 from agl_ray.contrib import EnvAgentLightningTrainer, EnvAgentModeDaemon
-from agl_ray.llm_proxy.policy_endpoint import read_model
+from agl_ray.llm_proxy.policy_endpoint import read_max_context
 from agl_ray.runs.folder import lasting_folder
 from agl_ray.training.backend import MemoryHandle, MemorySpec
 from agl_ray.training.launch import with_tasks_of_config
@@ -90,7 +90,7 @@ class VERL(WeightTraining):
                 steps = min(steps, config.train.steps)
             changes["train.steps"] = steps
         if wanted := config.sampler.max_context:  # verl's lengths are limits, which a smaller model need not reach
-            changes["sampler.max_context"] = min(wanted, read_model(config.model.name, None).max_context)
+            changes["sampler.max_context"] = min(wanted, read_max_context(config.model.name, None))
         self.config = with_overrides(config, changes)
         return super().prepare_run(replace(spec, tasks=_WithIds(tasks, "train")))
 

@@ -5,12 +5,14 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig, AutoTokenizer
+
+if TYPE_CHECKING:  # the proxy compiles grammars, and has no torch
+    from torch import Tensor
 
 Mask = NDArray[np.uint8]  # one bit for each token of the vocabulary, lowest first
 Marker = Callable[[str], str]  # turns text into grammar symbols; parts of it may be special tokens
@@ -88,7 +90,7 @@ def next_mask(matcher: Any) -> Mask:
     return np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
 
 
-def mask_logits(logits: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+def mask_logits(logits: "Tensor", masks: "Tensor") -> "Tensor":
     """Rules out the tokens that `masks` forbid. `logits` is [rows, vocabulary] in fp32, with a `Mask` for each row."""
-    bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
+    bits = masks[:, :, None] >> masks.new_tensor(range(8)) & 1
     return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, _FORBIDDEN)

@@ -16,7 +16,7 @@ from agl_ray.algorithm.weight_training import WeightTraining, algorithm_of_tree
 from agl_ray.config import Config
 from agl_ray.config.load import read_tree, search_folders, with_overrides, with_values
 from agl_ray.config.schema import UNTIL_STOPPED
-from agl_ray.llm_proxy.policy_endpoint import read_model
+from agl_ray.llm_proxy.policy_endpoint import read_max_context
 from agl_ray.runs.folder import lasting_folder
 from agl_ray.swarm.job import AgentJetJob, JobValues
 from agl_ray.training.sources.swarm import ServedRun, SwarmState
@@ -76,7 +76,7 @@ class Settings:
             elif all(_get(self._tree, key) is None for key in counts):
                 unset |= counts
             if job.max_model_len is None and job.max_prompt_length:
-                limit = read_model(config.model.name, None).max_context
+                limit = read_max_context(config.model.name, None)
                 replies = job.max_response_length or AgentJetJob().max_response_length
                 chosen["sampler.max_context"] = min(limit, job.max_prompt_length + replies)
         chosen |= {key: value for key, value in unset.items() if _get(self._tree, key) is None}

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray.util.metrics import Gauge
 
+from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import policy_resource
 from agl_ray.model.files import has_weights, model_folder
 from agl_ray.runner import LitAgentRunner
@@ -33,6 +34,7 @@ from agl_ray.types.calls import Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import url_of
+from agl_ray.utils.imports import call_without_importing
 
 
 def _clear_nodes(context: ActorContext) -> None:
@@ -41,6 +43,12 @@ def _clear_nodes(context: ActorContext) -> None:
         await asyncio.gather(*(on_node(node, ActorContext.clear_node, context) for node in others))
 
     run_coroutine(clear())
+
+
+def _check_fits(folder: Path, config: Config) -> None:
+    from agl_ray.model.loading import check_fits
+
+    check_fits(folder, config)
 
 
 class RayBackend:
@@ -60,9 +68,7 @@ class RayBackend:
         self._components = Components(spec)
         folder = model_folder(self._config.model.name, weights=False)
         if not has_weights(folder) and _is_one_machine():
-            from agl_ray.model.loading import check_fits
-
-            check_fits(folder, self._config)
+            call_without_importing("torch", _check_fits, folder, self._config.shared())
         model_folder(self._config.model.name)
         self._updated, self._version = False, 0
         self._served: list[str | None] = [None]  # the paths of the weights that have been published, oldest first
@@ -97,15 +103,28 @@ class RayBackend:
             stack.callback(console.activity, "stopping")
             yield
 
-    async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
+    async def supervise(self, training: Callable[[], Awaitable[None]], on_up: Callable[[], None]) -> None:
+        can_train = asyncio.Event()
+
         async def start_and_train() -> None:
             await self._start()
+            can_train.set()
             await training()
 
+        async def keep_learner_running() -> None:
+            await self._start_learner()
+            await can_train.wait()
+            on_up()
+            if not self._layout.shares_gpus:  # there it can come back only in its own turn
+                await self._learners.keep_running()
+
         watchdog = Watchdog(self._run, self._config.run, self._deaths, self._console)
-        watchers = [watchdog.watch(), self._workers.keep_running(), keep_uploaded(self._components.environment)]
-        if not self._layout.shares_gpus:  # there it can come back only in its own turn
-            watchers.append(self._learners.keep_running())
+        watchers = [
+            watchdog.watch(),
+            self._workers.keep_running(),
+            keep_learner_running(),
+            keep_uploaded(self._components.environment),
+        ]
         main, *others = map(asyncio.ensure_future, [start_and_train(), *watchers])
         try:
             for next_to_end in asyncio.as_completed([main, *others]):
@@ -118,23 +137,38 @@ class RayBackend:
             await asyncio.gather(main, *others, return_exceptions=True)
 
     async def _start(self) -> None:
-        if self._layout.samples:
-            await self._start_with_sampler()
-        else:
-            await self._wait_until_up(self._components.ready())
+        """Returns when the loop can begin. That needs the learner only if nothing is sampled, or to resume."""
+        if not self._layout.samples:
+            await self._wait_until_up({**self._components.ready(), "learner": self._learners.ready()})
             self._version = self._run.checkpoints.newest_step()
-        for notices in [self._learners.notices, *await self._tell_replicas("notices")]:
-            for notice in notices:
-                self._console.warn_once(notice, notice)
+            return
+        await self._start_with_sampler()
+        for notices in await self._tell_replicas("notices"):
+            self._show(notices)
+
+    async def _start_learner(self) -> None:
+        """The first rollouts do not need it, so it leaves the cores to what they need, and starts beside the sampler."""
+        if self._layout.samples and not self._run.checkpoints.newest_step():
+            await asyncio.gather(*self._components.ready().values())
+        await self._learners.ready()
+        self._show(self._learners.notices)
+
+    def _show(self, notices: Sequence[str]) -> None:
+        for notice in notices:
+            self._console.warn_once(notice, notice)
 
     async def _start_with_sampler(self) -> None:
         if self._layout.shares_gpus:  # the sampler measures the free memory as it starts
             await self._learners.call("offload")
-        deployed = self._sampler.deploy(self._spec, self._layout, self._components.groups.main)
-        await self._wait_until_up({"sampler": deployed, **self._components.ready()})
+        components: dict[str, Awaitable[Any]] = {
+            "sampler": self._sampler.deploy(self._spec, self._layout, self._components.groups.main)
+        }
+        if resumed_at := self._run.checkpoints.newest_step():
+            components["learner"] = self._learners.ready()
+        await self._wait_until_up(components | self._components.ready())
         llm = policy_resource(self._config, await self._components.proxies.driver_node_url())
         await self.store.update_resources(self._run.id, {"main_llm": llm} | self._spec.resources)
-        if resumed_at := self._run.checkpoints.newest_step():
+        if resumed_at:
             await self._hand_device_to_learner()
             self._updated = True
         await self.publish(resumed_at)

@@ -68,7 +68,7 @@ class Components:
         self.workers = RolloutWorkers(self._start_worker, count, several_nodes, self.proxies, self.store, deaths)
 
     def ready(self) -> dict[str, Awaitable[Any]]:
-        """By name, what to await until each is up."""
+        """By name, what to await until each is up. The learner starts when it is first called."""
 
         async def of(name: str) -> None:
             with as_run_error(f"The {name}"):
@@ -77,7 +77,7 @@ class Components:
         named: dict[str, Awaitable[Any]] = {name: of(name) for name in self._named}
         if self._layout.samples:
             named |= {"proxy": self.proxies.driver_node_url(), "workers": self.workers.ready()}
-        return {**named, "learner": self.learners.call("node")}
+        return named
 
     async def take_store_times(self) -> Metrics:
         return await self._named["store"].take_times.remote() if "store" in self._named else {}

@@ -143,11 +143,14 @@ class Learners:
         self.notices: list[str] = []
         self._start_actor, self._count, self._sharers = start_actor, count, sharers
         self._checkpoints, self._deaths = checkpoints, deaths
-        self._ranks = [start_actor(index) for index in range(count)]
+        self._ranks: list[Any] = []  # started by the first call
         self._loaded = False
         self._oom_retries = 0  # how often a step has run out of memory
         self._unsaved: dict[int, Sequence[Update]] = {}  # by the version that they were applied to
         self._turn = asyncio.Lock()
+
+    async def ready(self) -> None:
+        await self.call("node")
 
     async def step(self, batches: list[Any], updates: Sequence[Update], version: int) -> Metrics:
         metrics = await self.call("step", batches, updates, version)
@@ -193,11 +196,12 @@ class Learners:
         """Finds a death between steps, so that the ranks are back by the time that they are needed."""
         while True:
             await asyncio.sleep(_IDLE_CHECK_S)
-            await self.call("node")
+            await self.ready()
 
     async def _load(self) -> None:
         if self._loaded:
             return
+        self._ranks = self._ranks or [self._start_actor(index) for index in range(self._count)]
         rendezvous: Any = f"rendezvous-{secrets.token_hex(4)}"
         if len(set(await self._on_all("node"))) > 1:
             (rendezvous,) = await self._on_all("listen", ranks=1)
@@ -220,7 +224,7 @@ class Learners:
             self._oom_retries += 1
             news = "ran out of memory, and starts again with half as much for activations."
         self._deaths.note("learner", loss.index, loss.error, news=news)
-        self._ranks, self._loaded = [self._start_actor(index) for index in range(self._count)], False
+        self._ranks, self._loaded = [], False
 
     async def _on_all(self, method: str, *arguments: Any, ranks: int | None = None) -> list[Any]:
         """The first failure is raised at once, since the others would wait for that rank."""

@@ -1,16 +1,18 @@
 """All that we use of Ray's private API. pyproject.toml caps Ray's version for it, and a test fails when it moves."""
 
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray._private import auto_init_hook, ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.node import Node
 from ray._private.runtime_env.packaging import pin_runtime_env_uri
 from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
 from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
@@ -18,30 +20,64 @@ from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 from agl_ray.utils.access import LOOPBACK
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head node has
-NO_TASK_EVENTS = {"_system_config": {"task_events_report_interval_ms": 0}}  # only Ray's dashboard would read them
+LEAN_NODE = {
+    "_system_config": {
+        "task_events_report_interval_ms": 0,  # only Ray's dashboard would read them
+        "enable_worker_prestart": False,  # or each core gets an idle process
+        "prestart_worker_first_driver": False,
+    }
+}
+# The autoscaler, the dashboard's server and the forwarding of logs. A private node uses none, and `ray.init` has no
+# argument to leave them out. Together they take 180 MiB, and three seconds to start.
+_UNUSED_SERVICES = "start_monitor", "start_api_server", "start_log_monitor"
+_AGENT_COMMANDS = "--dashboard_agent_command=", "--runtime_env_agent_command="  # arguments of the raylet
 _PARENT_DEATH = Path(__file__).with_name("parent_death.py")
 
 
 @contextmanager
-def starting_a_private_node(environment: Mapping[str, str]) -> Iterator[None]:
-    """A node that starts inside this gets these variables, listens on 127.0.0.1, and has its own process groups."""
+def starting_a_private_node(environment: Mapping[str, str], actors_home: Path) -> Iterator[None]:
+    """A node that starts inside this gets these variables, listens on 127.0.0.1, and has its own process groups.
+
+    It runs only the services that a run needs. Its actors have `actors_home` as their HOME.
+    """
     environment = {**environment, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
     earlier = {name: os.environ.get(name) for name in environment}
-    was_cluster, popen = ray_constants.ENABLE_RAY_CLUSTER, services.ConsolePopen
+    replacements = [
+        (ray_constants, "ENABLE_RAY_CLUSTER", False),  # Ray read that variable when it was imported
+        (services, "ConsolePopen", _with_actors_home(_in_own_process_group(services.ConsolePopen), actors_home)),
+        *((Node, start, lambda *_, **__: None) for start in _UNUSED_SERVICES),
+    ]
     os.environ.update(environment)
-    # Ray read that variable when it was imported, so this process needs the constant set too.
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    vars(services)["ConsolePopen"] = _in_own_process_group(popen)
     try:
-        yield
+        with ExitStack() as stack:
+            for owner, name, replacement in replacements:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, replacement)
+            yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
-        vars(services)["ConsolePopen"] = popen
         for name, value in earlier.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def _with_actors_home(popen: Any, home: Path) -> Any:
+    """Actors inherit HOME from the raylet. So do its two agents, which are told to keep the node's.
+
+    The public way is a runtime environment, but in one of those each actor's process imports Ray twice.
+    """
+
+    def start(command: list[str], env: dict[str, str], **options: Any) -> Any:
+        if any(argument.startswith(_AGENT_COMMANDS) for argument in command):
+            keep = subprocess.list2cmdline(["env", f"HOME={env['HOME']}"])
+            command = [
+                each.replace("=", f"={keep} ", 1) if each.startswith(_AGENT_COMMANDS) else each for each in command
+            ]
+            env = env | {"HOME": str(home)}
+        return popen(command, env=env, **options)
+
+    return start
 
 
 def _in_own_process_group(popen: Any) -> Any:

@@ -7,6 +7,7 @@ import ray
 
 from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, policy_app
+from agl_ray.model.without_torch import import_tokenizers_only
 from agl_ray.store import LightningStore
 from agl_ray.training.backend import MemorySpec, memory_routes
 from agl_ray.training.backends.ray.actor_process import serve_http
@@ -36,6 +37,7 @@ class ProxyActor:
         with collector_paused():
             from agl_ray.training.backends.ray.sampler import Sampler
 
+            import_tokenizers_only()
             sampler = Sampler(context, config.sampler.replicas)
             routes = memory_routes(memory, ActorMemory(context)) if memory else None
             app = policy_app(config, settings, store, context.run_id, sampler.generate, routes, sampler.last_outage)

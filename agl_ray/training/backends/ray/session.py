@@ -17,6 +17,7 @@ import ray
 
 from agl_ray.training.backends.ray import private_api
 from agl_ray.types import RunError
+from agl_ray.utils.imports import call_without_importing
 from agl_ray.utils.processes import kill_all, with_descendants
 
 
@@ -37,6 +38,10 @@ def count_gpus() -> int:
     if joins_a_cluster():
         with ray_session():
             return int(ray.cluster_resources().get("GPU", 0))
+    return call_without_importing("torch", _count_local_gpus)
+
+
+def _count_local_gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
@@ -103,9 +108,8 @@ def _private_cluster() -> Iterator[None]:
             **_auth_token(),
         }
         try:
-            with private_api.starting_a_private_node(environment):
-                runtime_env = {"env_vars": {"HOME": str(user_home)}}
-                _init("local", include_dashboard=False, runtime_env=runtime_env, **private_api.NO_TASK_EVENTS)
+            with private_api.starting_a_private_node(environment, user_home):
+                _init("local", include_dashboard=False, **private_api.LEAN_NODE)
             started = set(psutil.Process().children()) - older
         except BaseException:
             _end(set(psutil.Process().children()) - older)

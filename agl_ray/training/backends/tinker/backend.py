@@ -30,9 +30,10 @@ class TinkerBackend(LocalBackend):
         super().__init__(spec, run)
         self._base_url, self._settings, self._updated = base_url, settings, False
 
-    async def supervise(self, training: Callable[[], Awaitable[None]]) -> None:
+    async def supervise(self, training: Callable[[], Awaitable[None]], on_up: Callable[[], None]) -> None:
         """The pool looks after the workers, and the other components are in this process."""
         await self.publish(self._run.checkpoints.newest_step())
+        on_up()
         await training()
 
     async def take_times(self) -> Metrics:
