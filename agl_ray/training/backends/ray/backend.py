@@ -23,7 +23,7 @@ from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.backends.ray.components import Components
 from agl_ray.training.backends.ray.context import ActorContext
 from agl_ray.training.backends.ray.placement import check_engine, fit_to_cluster, release, reserve
-from agl_ray.training.backends.ray.sampler import LEARNER_HAS_GPU, Sampler
+from agl_ray.training.backends.ray.sampler import LEARNER_HAS_GPU, Sampler, serve_starting
 from agl_ray.training.backends.ray.session import joins_a_cluster, ray_session
 from agl_ray.training.backends.ray.user_code import check_runtime_env, keep_uploaded
 from agl_ray.training.backends.ray.watchdog import Deaths, Watchdog, as_run_error, on_node
@@ -91,6 +91,8 @@ class RayBackend:
                 _clear_nodes(context)
                 stack.callback(_clear_nodes, context)
             self._layout = fit_to_cluster(config, self._spec.samples)
+            if self._layout.samples:
+                stack.enter_context(serve_starting())
             console.say(self._layout.describe(config))
             groups = stack.enter_context(reserve(config, self._layout, f"{context.tag}-{context.launch}"))
             self._deaths = Deaths(self._run, console)

@@ -5,9 +5,11 @@ import functools
 import logging
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
@@ -32,12 +34,14 @@ from agl_ray.training.backends.ray.sampler_calls import (
 )
 from agl_ray.training.sampler import EngineSettings, start_replica
 from agl_ray.training.sampler.resuming import ResumableStream
-from agl_ray.training.spec import RunSpec
 from agl_ray.types import RunError
 from agl_ray.types.calls import FROZEN, Channel, Ids, OnTokens, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.heap import return_free_memory
 from agl_ray.utils.imports import collector_paused
+
+if TYPE_CHECKING:  # replicas import this module, and need little of what that one imports
+    from agl_ray.training.spec import RunSpec
 
 LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
 MAX_IN_FLIGHT = 4096  # Serve's default of 5 would starve the batch
@@ -208,7 +212,7 @@ class Sampler:
                 if name.startswith(self._context.tag):
                     serve.delete(name)
 
-    async def deploy(self, spec: RunSpec, layout: Layout, group: PlacementGroup) -> None:
+    async def deploy(self, spec: "RunSpec", layout: Layout, group: PlacementGroup) -> None:
         """Returns when every replica is up."""
         config, run = spec.config, self._context.run
         gpus = config.sampler.tensor_parallel if layout.gpus and not layout.shares_gpus else 0
@@ -246,14 +250,27 @@ class Sampler:
             await asyncio.sleep(0.2)
 
     def _submit(self, app: Any) -> None:
-        logging.getLogger("ray.serve").addFilter(_errors_only)  # Serve resets the level itself
+        _start_serve()
         with _SERVE_LOCK:
-            serve.start(proxy_location="Disabled")
             serve.run_many(
                 [serve.RunTarget(app, self.name, route_prefix=None)],
                 wait_for_ingress_deployment_creation=False,
                 wait_for_applications_running=False,
             )
+
+
+@contextmanager
+def serve_starting() -> Iterator[None]:
+    """Has Serve's controller start ahead of the other actors, since the replicas cannot start until it is up."""
+    with ThreadPoolExecutor(1, "agl-serve-starter") as pool:
+        pool.submit(_start_serve)  # if it fails, `Sampler.deploy` tries again, and raises
+        yield
+
+
+def _start_serve() -> None:
+    logging.getLogger("ray.serve").addFilter(_errors_only)  # Serve resets the level itself
+    with _SERVE_LOCK:
+        serve.start(proxy_location="Disabled")
 
 
 def _count_placed(run: RunFolder) -> int:

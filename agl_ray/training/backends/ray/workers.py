@@ -126,6 +126,9 @@ class RolloutWorkers:
         self._step = 0
 
     async def keep_running(self) -> None:
+        """They start after the proxy, which they need, and so leave more of a small machine to the sampler's start."""
+        if self._up:
+            await self._proxies.driver_node_url()
         await WorkerPool(self._start, len(self._up), self._store).keep_running()
 
     async def ready(self) -> None:
