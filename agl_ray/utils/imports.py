@@ -31,6 +31,14 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For the imports of an actor's process. The collector never scans what exists at the end of this, or frees it."""
+    with collector_paused():
+        yield
+        gc.freeze()
+
+
 def call_without_importing(module: str, function: Callable[..., T], *arguments: Any) -> T:
     """Calls `function` in a process of its own, unless this one has `module` already. Passes on its InputError."""
     if module in sys.modules:

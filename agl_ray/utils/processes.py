@@ -7,13 +7,14 @@
 import ctypes
 import os
 import secrets
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import psutil
@@ -21,7 +22,7 @@ import psutil
 SUBREAPER = (sys.executable, "-P", __file__, "subreaper")
 NOT_STARTED = 127  # a shell's exit code for a command that it cannot find
 MAX_OUTPUT_BYTES = 2**20
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _LAST_OUTPUT_S = 10  # how long to wait for the end of the output: an unrelated process may hold the pipe open
 _POLL_S = 0.1
 
@@ -47,6 +48,18 @@ def kill_tree(pid: int | None) -> None:
         kill_all(with_descendants([psutil.Process(pid)]))
 
 
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Meanwhile, on Linux, a descendant that loses its parent becomes a child of this process, and not of init."""
+    prctl, before = getattr(ctypes.CDLL(None), "prctl", lambda *_: None), ctypes.c_int()
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, before.value, 0, 0, 0)
+
+
 def reap_after_this_process() -> None:
     """Starts the reaper beside this process.
 
@@ -67,6 +80,8 @@ def _reaper(worker: psutil.Process, mark: int) -> int:
     if os.fork():  # it must be no child of the worker, or whoever ends the worker's tree would end it too
         return 0
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    with suppress(OSError, AttributeError):  # an older kernel or Python has no such descriptor, and is polled below
+        select.select([os.pidfd_open(worker.pid)], [], [])
     with suppress(psutil.NoSuchProcess):
         while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_POLL_S)
@@ -82,9 +97,8 @@ def _has_mark(process: psutil.Process, mark: int) -> bool:
     return False
 
 
+@adopting_orphans()  # such as a daemon
 def _subreaper(command: list[str]) -> int:
-    with suppress(AttributeError):  # Linux: a daemon that leaves its parent becomes our child, not init's
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True

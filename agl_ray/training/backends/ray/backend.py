@@ -149,7 +149,7 @@ class RayBackend:
             self._show(notices)
 
     async def _start_learner(self) -> None:
-        """The first rollouts do not need it, so it leaves the cores to what they need, and starts beside the sampler."""
+        """The first rollouts do not need it. So it lets the small actors go first, and starts beside the sampler."""
         if self._layout.samples and not self._run.checkpoints.newest_step():
             await asyncio.gather(*self._components.ready().values())
         await self._learners.ready()

@@ -27,7 +27,7 @@ from agl_ray.training.rl.updates import Update
 from agl_ray.types.calls import Channel
 from agl_ray.types.training import Metrics, Trajectory
 from agl_ray.utils.heap import return_free_memory
-from agl_ray.utils.imports import collector_paused
+from agl_ray.utils.imports import collector_paused, lasting_objects
 
 _BATCH_WAIT_S = 5  # longer means that its node has gone
 _LOST_PEER = re.compile("gloo|nccl|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
@@ -60,7 +60,7 @@ class LearnerActor:
         self, rendezvous: str | tuple[str, int], checkpoint: Path | None, sharers: int, oom_retries: int
     ) -> list[str]:
         """`rendezvous` is a fresh name if all ranks are on one node. Returns what the learner has to announce."""
-        with collector_paused():
+        with lasting_objects():
             take_cores(sharers)
             from agl_ray.training.learner.learner import Learner
             from agl_ray.training.learner.sharding import Rank

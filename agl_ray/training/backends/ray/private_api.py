@@ -27,9 +27,6 @@ LEAN_NODE = {
         "prestart_worker_first_driver": False,
     }
 }
-# The autoscaler, the dashboard's server and the forwarding of logs. A private node uses none, and `ray.init` has no
-# argument to leave them out. Together they take 180 MiB, and three seconds to start.
-_UNUSED_SERVICES = "start_monitor", "start_api_server", "start_log_monitor"
 _AGENT_COMMANDS = "--dashboard_agent_command=", "--runtime_env_agent_command="  # arguments of the raylet
 _PARENT_DEATH = Path(__file__).with_name("parent_death.py")
 
@@ -45,7 +42,10 @@ def starting_a_private_node(environment: Mapping[str, str], actors_home: Path) -
     replacements = [
         (ray_constants, "ENABLE_RAY_CLUSTER", False),  # Ray read that variable when it was imported
         (services, "ConsolePopen", _with_actors_home(_in_own_process_group(services.ConsolePopen), actors_home)),
-        *((Node, start, lambda *_, **__: None) for start in _UNUSED_SERVICES),
+        # `ray.init` has no argument to leave these out. Together they take 180 MiB, and three seconds to start.
+        (Node, "start_monitor", lambda node: None),  # the autoscaler
+        (Node, "start_log_monitor", lambda node: None),  # sends actors' output to the driver
+        (Node, "start_api_server", _publish_no_dashboard),
     ]
     os.environ.update(environment)
     try:
@@ -60,6 +60,12 @@ def starting_a_private_node(environment: Mapping[str, str], actors_home: Path) -
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def _publish_no_dashboard(node: Node, **_: Any) -> None:
+    """The node's agent logs an error every second until the dashboard has an address. Nothing can listen on port 0."""
+    key, address = ray_constants.DASHBOARD_ADDRESS.encode(), f"{LOOPBACK}:0".encode()
+    node.get_gcs_client().internal_kv_put(key, address, True, ray_constants.KV_NAMESPACE_DASHBOARD)
 
 
 def _with_actors_home(popen: Any, home: Path) -> Any:

@@ -15,7 +15,7 @@ from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.memory import ActorMemory
 from agl_ray.training.backends.ray.watchdog import as_run_error
 from agl_ray.utils import access
-from agl_ray.utils.imports import collector_paused
+from agl_ray.utils.imports import lasting_objects
 
 
 class ProxyActor:
@@ -34,7 +34,7 @@ class ProxyActor:
         heartbeat = Heartbeat(context, "proxy", index)
         access.adopt(token)
         context.adopt_model(weights=False)
-        with collector_paused():
+        with lasting_objects():
             from agl_ray.training.backends.ray.sampler import Sampler
 
             import_tokenizers_only()

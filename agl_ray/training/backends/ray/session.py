@@ -18,7 +18,7 @@ import ray
 from agl_ray.training.backends.ray import private_api
 from agl_ray.types import RunError
 from agl_ray.utils.imports import call_without_importing
-from agl_ray.utils.processes import kill_all, with_descendants
+from agl_ray.utils.processes import adopting_orphans, kill_all, with_descendants
 
 
 def _init(address: str, **options: Any) -> None:
@@ -131,8 +131,9 @@ def _auth_token() -> dict[str, str]:
 def _end(ray_processes: set[psutil.Process]) -> None:
     """Shuts Ray down. It returns before its workers are gone, and knows nothing of what agents have started."""
     ours = with_descendants(ray_processes)
-    try:
-        ray.shutdown()
-    finally:
-        kill_all(ours)
-        psutil.wait_procs(ours, timeout=2)
+    with adopting_orphans():  # or this would wait for init to reap them, which in a container can take seconds
+        try:
+            ray.shutdown()
+        finally:
+            kill_all(ours)
+            psutil.wait_procs(ours, timeout=2)

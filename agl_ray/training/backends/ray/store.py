@@ -17,6 +17,7 @@ from agl_ray.training.backends.ray.context import ActorContext, Heartbeat, actor
 from agl_ray.types.training import Metrics
 from agl_ray.utils import access
 from agl_ray.utils.concurrency import RequestBatcher, settle
+from agl_ray.utils.imports import lasting_objects
 
 _Batcher = RequestBatcher[asyncio.Future[bytes]]
 
@@ -26,7 +27,8 @@ class StoreActor:
 
     def __init__(self, context: ActorContext, address: tuple[str, int] | str, token: str | None) -> None:
         """`address` is where to listen, or the URL of an outside store that it only passes requests to."""
-        from agl_ray.store.routes import store_app
+        with lasting_objects():
+            from agl_ray.store.routes import store_app
 
         heartbeat = Heartbeat(context, "store")
         access.adopt(token)

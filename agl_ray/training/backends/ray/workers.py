@@ -28,12 +28,14 @@ from agl_ray.types import AttemptedRollout
 from agl_ray.types.training import Trajectory
 from agl_ray.utils import access
 from agl_ray.utils.heap import return_free_memory
+from agl_ray.utils.imports import lasting_objects
 from agl_ray.utils.processes import reap_after_this_process
 
 _REPORT_EVERY_S = 0.25
 # Whether it is busy, its stuck agents, how many rollouts it has finished, and those of them that are for training.
 Report = tuple[bool, int, int, list[str]]
-_POLL_S = 0.25
+_POLL_S = 0.25  # for rollouts that outside runners finish
+_QUIET_ROUNDS = 4  # of either, go by without a message while a worker is busy and none of its rollouts ends
 _IDLE_POLL_S = 3.0  # for retries that are queued while the loop is learning
 _COLLECT_S = 1.0
 
@@ -60,10 +62,12 @@ class WorkerActor:
         bypass_web_proxies()  # before the agent's module can make a client
         share_default_certificates()
         allow_alarms_in_threads()
-        worker_spec = pickled.unpack()
+        with lasting_objects():
+            worker_spec = pickled.unpack()
+            agent = resolve_agent(worker_spec.agent)
         assert isinstance(worker_spec.runner, LitAgentRunner)
         self._store, self._runner = store, worker_spec.runner
-        self._runner.init(resolve_agent(worker_spec.agent), hooks=worker_spec.hooks)
+        self._runner.init(agent, hooks=worker_spec.hooks)
         self._runner.init_worker(worker_id, store)
         self._work: asyncio.Task[None] | None = None
         self._finished: list[AttemptedRollout] = []
@@ -90,7 +94,10 @@ class WorkerActor:
         """
         self._runner.nearer_urls = proxies
         work = self._work = self._work or asyncio.create_task(self._runner.run_queue(self._finished.append))
-        await asyncio.wait([work], timeout=_REPORT_EVERY_S)
+        for _ in range(_QUIET_ROUNDS):
+            await asyncio.wait([work], timeout=_REPORT_EVERY_S)
+            if work.done() or self._finished:
+                break
         if work.done():
             self._work = None
             work.result()
@@ -139,7 +146,9 @@ class RolloutWorkers:
         self._released = True
         for wanted in self._wanted:
             wanted.set()
-        await self._await_news()
+        for _ in range(_QUIET_ROUNDS):
+            if await self._await_news() or not self._busy:
+                return
 
     async def take_batches(self, rollout_ids: Set[str], kept_steps: int) -> list[Any]:
         """References to the trajectories, which stay in the object store. Those that no step takes are let go."""
@@ -151,10 +160,13 @@ class RolloutWorkers:
         self._batches = {name: held for name, held in self._batches.items() if held[1] >= self._step - kept_steps}
         return list(taken)
 
-    async def _await_news(self) -> None:
-        self._news.clear()
+    async def _await_news(self) -> bool:
+        """Whether rollouts have finished. That includes any that did while the caller was asking the store."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._news.wait(), _POLL_S)
+        has_news = self._news.is_set()
+        self._news.clear()
+        return has_news
 
     def _start(self, index: int) -> "_DrivenWorker":
         worker_id = f"{index}-{uuid4().hex[:6]}"
