@@ -84,6 +84,10 @@ class Checkpoints:
     def drop_staging(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
 
+    def flush_staging(self) -> None:
+        for path in [*self._staging.rglob("*"), self._staging]:
+            _flush(path)
+
     def promote(self, step: int, position: DataPosition) -> None:
         """Makes the staged checkpoint the newest."""
         files = (file for file in self._staging.rglob("*") if file.is_file())
@@ -94,8 +98,7 @@ class Checkpoints:
 
     def adopt(self, step: int) -> None:
         """Makes the staged checkpoint, which already has its manifest, that of `step`."""
-        for path in [*self._staging.rglob("*"), self._staging]:
-            _flush(path)
+        self.flush_staging()
         self._staging.rename(self._folder / name_of(step))
         _flush(self._folder)
 

@@ -1,6 +1,8 @@
 """The training loop."""
 
 import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 
 from agl_ray.runs.remote_checkpoints import RemoteCheckpoints
 from agl_ray.training.algorithm import TrainingAlgorithm
@@ -38,10 +40,11 @@ async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunC
         if saving or validating:  # a validated step may turn out to be the best
             with step.phase("save"):
                 await backend.save(run.checkpoints.staging())
-        with step.phase("publish"):
-            await backend.publish(number)
-        if validating:
-            await context.validate(step)
+        async with _beside(run.checkpoints.flush_staging) if saving else nullcontext():  # the disk works meanwhile
+            with step.phase("publish"):
+                await backend.publish(number)
+            if validating:
+                await context.validate(step)
 
         await step.commit(trained=advantages_in(updates, has_critic=algorithm.critic_loss() is not None))
         context.review.report_findings()
@@ -54,6 +57,17 @@ async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunC
 
 def _is_due(step: int, every: int, last: int) -> bool:
     return step in (0, last) or (every > 0 and step % every == 0)
+
+
+@asynccontextmanager
+async def _beside(work: Callable[[], None]) -> AsyncIterator[None]:
+    """Does `work` on a thread during the block, and waits for it at the end."""
+    done = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        yield
+        await done
+    finally:
+        done.cancel()
 
 
 async def _validate_and_save(context: RunContext, number: int) -> None:

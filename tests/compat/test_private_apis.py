@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -72,6 +73,9 @@ def test_each_private_name_takes_what_we_give_it():
     assert "enable_auto_connect" in inspect.getsource(auto_init_hook.auto_init_ray)
     assert "add_port_to_grpc_server(" in inspect.getsource(replica) and "[::]" in inspect.getsource(replica)
     assert ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    starts = inspect.getsource(private_api.Node)
+    assert all(f"self.start_{service}(" in starts for service in ("monitor", "log_monitor", "api_server"))
+    assert all(argument in inspect.getsource(services.start_raylet) for argument in private_api._AGENT_COMMANDS)
 
 
 def test_a_private_node_leaves_this_process_as_it_was(monkeypatch):
@@ -80,11 +84,11 @@ def test_a_private_node_leaves_this_process_as_it_was(monkeypatch):
     from agl_ray.training.backends.ray import private_api
 
     def state():
-        return dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, services.ConsolePopen
+        return dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, services.ConsolePopen, dict(vars(private_api.Node))
 
     monkeypatch.setenv("AGL_TEST_KEPT", "before")
-    before = state()
-    with pytest.raises(OSError), private_api.starting_a_private_node({"AGL_TEST_KEPT": "inside", "AGL_TEST_NEW": "1"}):
+    before, variables = state(), {"AGL_TEST_KEPT": "inside", "AGL_TEST_NEW": "1"}
+    with pytest.raises(OSError), private_api.starting_a_private_node(variables, Path.home()):
         assert (os.environ["AGL_TEST_KEPT"], ray_constants.ENABLE_RAY_CLUSTER) == ("inside", False)
         raise OSError
     assert state() == before
@@ -94,3 +98,13 @@ def test_no_other_file_uses_a_private_name_of_ray_or_a_mock():
     private = re.compile(r"\bray(\.\w+)*\._[a-z]|_blocking=|_system_config|__internal_|unittest")
     users = [file.name for file in (ROOT / "agl_ray").rglob("*.py") if private.search(file.read_text())]
     assert users == ["private_api.py"]
+
+
+def test_only_the_actors_of_a_private_node_get_the_users_home():
+    from agl_ray.training.backends.ray import private_api
+
+    start = private_api._with_actors_home(lambda command, env: (command, env["HOME"]), Path("/user"))
+    assert start(["gcs_server"], env={"HOME": "/private"}) == (["gcs_server"], "/private")
+    raylet = ["raylet", "--python_worker_command=python worker.py", "--dashboard_agent_command=python agent.py --a=1"]
+    changed = [*raylet[:2], "--dashboard_agent_command=env HOME=/private python agent.py --a=1"]
+    assert start(raylet, env={"HOME": "/private"}) == (changed, "/user")

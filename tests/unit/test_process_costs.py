@@ -3,6 +3,8 @@
 import gc
 import importlib
 import ssl
+import subprocess
+import sys
 from operator import attrgetter
 
 import certifi
@@ -11,6 +13,8 @@ import pytest
 
 from agl_ray.runner.network import share_default_certificates
 from agl_ray.utils.imports import collector_paused
+from tests.support.rendering import rendered
+from tests.support.runs import ROOT, succeeds
 
 
 @pytest.fixture
@@ -70,3 +74,45 @@ def test_what_the_program_froze_stays_frozen():
         assert gc.get_freeze_count() > 0
     finally:
         gc.unfreeze()
+
+
+SAME_CODEC = """
+import sys
+from pathlib import Path
+from agl_ray.model.without_torch import import_tokenizers_only
+
+import_tokenizers_only()
+from tests.support.rendering import rendered
+
+print([rendered(Path(folder)) for folder in sys.argv[1:]], "torch" in sys.modules)
+"""
+REFUSED = """
+import sys
+from pathlib import Path
+from agl_ray.model.without_torch import context_length
+from agl_ray.types import InputError
+
+print(context_length(Path(sys.argv[1]), None))
+try:
+    context_length(Path(sys.argv[1]), 10**6)
+except InputError as error:
+    print(error)
+print({"torch", "transformers"} & sys.modules.keys())
+"""
+
+
+def output_of(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    return (succeeds(result) + result.stderr).splitlines()
+
+
+def test_a_codec_without_torch_renders_and_tokenises_the_same(smol, tiny, shaped):
+    folders = smol, tiny("capped"), tiny("convolution"), shaped("qwen3"), shaped("llama3_1")
+    assert output_of(SAME_CODEC, *folders) == [f"{list(map(rendered, folders))} False"]
+
+
+def test_a_model_is_checked_without_importing_transformers_here(tiny):
+    length, refusal, imported = output_of(REFUSED, tiny())
+    assert (length, imported) == ("512", "set()")
+    assert refusal.startswith("sampler.max_context: 1000000 is over the 512 tokens")
