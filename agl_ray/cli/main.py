@@ -111,11 +111,14 @@ def dev(
 @_command("train", resumable=True)
 def train(config_file: ConfigArgument, overrides: Overrides = None) -> None:
     """Train an agent. The same run.dir again resumes the run."""
-    from agl_ray.cli.inputs import agent_of, read_algorithm, training_tasks
-    from agl_ray.config.load import search_folders
-    from agl_ray.config.tasks import load_tasks
-    from agl_ray.execution import ClientServerExecutionStrategy
-    from agl_ray.trainer import Trainer
+    from agl_ray.utils.imports import collector_paused
+
+    with collector_paused():
+        from agl_ray.cli.inputs import agent_of, read_algorithm, training_tasks
+        from agl_ray.config.load import search_folders
+        from agl_ray.config.tasks import load_tasks
+        from agl_ray.execution import ClientServerExecutionStrategy
+        from agl_ray.trainer import Trainer
 
     algorithm = read_algorithm(config_file, overrides or [])
     config, tasks = algorithm.config, training_tasks(algorithm)

@@ -38,7 +38,7 @@ from agl_ray.types import RunError
 from agl_ray.types.calls import FROZEN, Channel, Ids, OnTokens, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.heap import return_free_memory
-from agl_ray.utils.imports import collector_paused
+from agl_ray.utils.imports import collector_paused, lasting_objects
 
 if TYPE_CHECKING:  # replicas import this module, and need little of what that one imports
     from agl_ray.training.spec import RunSpec
@@ -73,8 +73,9 @@ class EngineReplica(BatchReceiver):
             time.sleep(0.5)
         heartbeat.progress = lambda: "starting"
         context.adopt_model()
-        with collector_paused():
+        with lasting_objects():
             take_cores(sharers)
+        with collector_paused():
             self._replica = start_replica(settings, lambda path: str(context.fetch(Path(path))))
         self._answered = self._checks = 0
         heartbeat.progress = lambda: f"busy {self._answered}" if self._replica.is_busy else self._checks
@@ -247,7 +248,7 @@ class Sampler:
                     f"Within run.stall_s, the cluster found room for {placed} of sampler.replicas={self._replicas}. "
                     f"Each needs {MODEL_CPU} CPUs and {gpus} GPUs free on one node."
                 )
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
 
     def _submit(self, app: Any) -> None:
         _start_serve()
