@@ -129,8 +129,10 @@ def assert_keeps_to_this_machine(processes):
     for process in filter(is_running, processes):
         for connection in process.net_connections("tcp"):
             assert is_loopback((connection.raddr or connection.laddr).ip), (process.cmdline(), connection)
-    (dashboard,) = [each for each in processes if is_running(each) and "dashboard/dashboard.py" in str(each.cmdline())]
-    assert Path(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+    commands = {each: str(each.cmdline()) for each in filter(is_running, processes)}
+    assert not any("dashboard/dashboard.py" in command for command in commands.values())  # it may query cloud metadata
+    (gcs,) = [each for each, command in commands.items() if "gcs_server" in command]
+    assert Path(gcs.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
 @pytest.mark.full
