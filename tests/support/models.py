@@ -24,6 +24,7 @@ _ARCHITECTURES = {
     "long": ("llama", {}),
     "smallest": ("llama", {"tie_word_embeddings": True, "hidden_size": 8, "intermediate_size": 8, "head_dim": 4}),
     "windowed": ("qwen3", {"use_sliding_window": True, "tie_word_embeddings": False, **_WINDOWED}),
+    "padded": ("qwen2", {"pad_token_id": 7}),
     "experts": ("mixtral", {"num_local_experts": 3}),
     "capped": ("gemma2", {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0, **_WINDOWED}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
@@ -43,9 +44,8 @@ def write_tiny_model(folder, kind="llama", seed=0):
         max_position_embeddings=4096 if kind == "long" else 512,
         initializer_range=0.15,  # large, so that a wrong mask or position changes the logits by much
         bos_token_id=None,
-        pad_token_id=None,
         eos_token_id=END,
-        **{"hidden_size": 64, "intermediate_size": 128, "head_dim": 32} | options,
+        **{"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "pad_token_id": None} | options,
     )
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -81,6 +81,17 @@ def test_attention_and_scores_in_small_blocks_change_nothing(tiny, monkeypatch, 
     assert relative_error(gradient_of(learner), plain_gradient(tiny(kind), *batch, entropy_coef=0.2)) < EXACT
 
 
+def test_biases_and_the_padding_token_get_the_plain_gradient(tiny):
+    trajectories, credits = batch = mixed_batch(tiny("padded"))
+    for trajectory in trajectories.values():
+        for call in trajectory.calls:
+            call.prompt_ids[2] = 7  # the padding token
+    learner, expected = start(tiny("padded"), "learner.pack_tokens=40"), plain_gradient(tiny("padded"), *batch)
+    backward(learner, trajectories, credits)
+    assert relative_error(gradient_of(learner), expected) < EXACT
+    assert not gradient_of(learner)["model.embed_tokens.weight"][7].any()
+
+
 @pytest.mark.parametrize("kind", ["windowed", "capped", "dropout", "block_dropout", "convolution"])
 def test_other_architectures_give_the_plain_gradient(tiny, kind):
     batch = mixed_batch(tiny(kind))

@@ -28,7 +28,7 @@ _SMALL_PACKS = (512, 1024, 2048)  # a CPU's matrix products are at full speed fr
 # Costs, counted in the time of one token.
 _PACK_COST = 256  # of gathering weights and adding up gradients
 _LONE_PACK_COST = 16  # a lone rank on a CPU does neither
-_ROOM_COST = 0.15  # of memory for one more token in a CPU's largest pack, whose pages are faulted in at every step
+_ROOM_COST = 0.25  # of memory for one more token in a CPU's largest pack, whose pages are faulted in at every step
 
 
 class Costs:

@@ -53,20 +53,46 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
 
 
 def _keep_gradient_buffers(policy: Policy) -> None:
-    """Linear layers hold nearly all weights. Each gets memory for its gradient, for good, and adds to it in place."""
+    """Linear layers and embeddings get memory for their gradient, for good, and add to it in place.
+
+    Autograd would write each pack's gradient to fresh memory, and then add it.
+    """
+    buffers: dict[Tensor, Tensor] = {}  # tied weights share one
+    layer: Any
     for layer in policy.modules():
-        if type(layer) is nn.Linear and layer.weight.requires_grad:
-            buffer = torch.empty_like(layer.weight)
-            layer.forward = functools.partial(_linear, layer, buffer)  # type: ignore[method-assign]
+        forward = {nn.Linear: _linear, nn.Embedding: _embedding}.get(type(layer))
+        if forward and layer.weight.requires_grad:
+            buffer = buffers.setdefault(layer.weight, torch.empty_like(layer.weight))
+            layer.forward = functools.partial(forward, layer, buffer)
 
 
-def _linear(layer: nn.Linear, buffer: Tensor, inputs: Tensor) -> Tensor:
+def _embedding(layer: Any, buffer: Tensor, ids: Tensor) -> Tensor:
+    return _Embedding.apply(ids, layer.weight, layer.padding_idx, buffer)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, ids: Tensor, weight: Tensor, padding_id: int | None, buffer: Tensor) -> Tensor:
+        context.save_for_backward(ids)
+        context.weight, context.padding_id, context.buffer = weight, padding_id, buffer
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None, None]:
+        (ids,), weight = context.saved_tensors, context.weight
+        if context.padding_id is not None:  # as in torch, the padding token's embedding is not trained
+            gradient = gradient.masked_fill((ids == context.padding_id)[..., None], 0)
+        if weight.grad is None:
+            weight.grad = context.buffer.zero_()
+        weight.grad.index_add_(0, ids.flatten().long(), gradient.flatten(0, -2))
+        return None, None, None, None
+
+
+def _linear(layer: Any, buffer: Tensor, inputs: Tensor) -> Tensor:
     return _Linear.apply(inputs, layer.weight, layer.bias, buffer)
 
 
 class _Linear(torch.autograd.Function):
-    """Autograd would write each pack's gradient of the weight to fresh memory, and then add it."""
-
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
         context.save_for_backward(inputs)

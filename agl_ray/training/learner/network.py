@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -103,8 +103,8 @@ class Network:
         elif adapters := gather_weights(self.trained(), torch.float32):
             self.lora.write(adapters, folder / "adapter", self.dtype)
         if self._is_rounded:
-            dcp.save(self._remainders(), checkpoint_id=folder / "remainders")
-        dcp.save(self.optimizer.state(), checkpoint_id=folder / "optimizer")
+            _write(self._remainders(), folder / "remainders")
+        _write(self.optimizer.state(), folder / "optimizer")
 
     def write_model(self, folder: Path) -> None:
         """Writes the weights that the learner computes with. They are sampled, validated and exported as they are."""
@@ -179,7 +179,12 @@ class Critic:
     def save(self, folder: Path) -> None:
         if self.network:
             self.network.save(folder)
-        dcp.save(self._head_state(), checkpoint_id=folder / "head")
+        _write(self._head_state(), folder / "head")
 
     def _head_state(self) -> dict[str, object]:
         return {"weights": self.head.state_dict(), "optimizer": self._optimizer.state()}
+
+
+def _write(state: dict[str, Any], folder: Path) -> None:
+    """It does not wait for the disk: the driver flushes a checkpoint before it counts, while the run goes on."""
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))

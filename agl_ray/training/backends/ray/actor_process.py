@@ -14,10 +14,15 @@ from agl_ray.utils import access
 from agl_ray.utils.heap import keep_freed_memory
 from agl_ray.utils.http import HttpServer
 
+# How long a waiting thread spins before it sleeps. At OpenMP's 300,000, one that shares a core with the thread that it
+# waits for holds that up, and a busy neighbour makes decoding four times slower.
+SPINS = "1000"
+
 
 def take_cores(sharers: int) -> None:
     """Ray gives a fractional CPU one thread. The node's cores are divided among those that work at the same time."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # with huge pages torch spends a tenth less of a step on faults
+    os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
     keep_freed_memory()
     import torch
 
