@@ -281,7 +281,7 @@ class LearnerConfig(Section):
     """The processes that compute gradients."""
 
     ranks: Count = 1
-    """FSDP processes. Each uses one GPU, where there are GPUs."""
+    """The learner's processes, among which FSDP shards the model. Each uses one GPU, where there are GPUs."""
     packing: Literal["tree", "flat"] = "tree"
     """`tree` computes a shared prefix once. `flat` shares only between the turns of one rollout."""
     pack_tokens: Count | None = None

@@ -82,7 +82,7 @@ def _download_by_name(name: str, weights: bool) -> Path:
 
     fetch(_USUAL_FILES)
     if weights:
-        fetch(_shards(folder))
+        fetch(weight_files(folder))
     return folder
 
 
@@ -96,7 +96,7 @@ def patterns(weights: bool) -> list[str]:
 
 
 def has_weights(folder: Path) -> bool:
-    return all((folder / shard).is_file() for shard in _shards(folder))
+    return all((folder / shard).is_file() for shard in weight_files(folder))
 
 
 def weights_digest(name: str) -> str | None:
@@ -108,7 +108,7 @@ def weights_digest(name: str) -> str | None:
     if not has_weights(folder):
         return None
     samples = {}
-    for shard in _shards(folder):
+    for shard in weight_files(folder):
         with (folder / shard).open("rb") as file:
             try:
                 header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**27)))
@@ -123,6 +123,9 @@ def weights_digest(name: str) -> str | None:
     return hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _shards(folder: Path) -> set[str]:
-    index = folder / "model.safetensors.index.json"
-    return set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+def weight_files(folder: Path) -> set[str]:
+    """The names of those that transformers would load."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.is_file() or not index.is_file():
+        return {whole.name}
+    return set(json.loads(index.read_text())["weight_map"].values())

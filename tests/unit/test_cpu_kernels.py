@@ -120,8 +120,7 @@ def test_diverged_weights_still_show_as_nan(vectors, dtype, tokens):
     assert all(output.isnan().all() for output in outputs)
 
 
-@pytest.mark.parametrize("family", layers.FAMILIES)
-def test_a_fused_model_gives_the_logits_and_gradients_of_the_stock_one(family):
+def stock_model(family):
     sizes = {"hidden_size": 24, "intermediate_size": 20, "head_dim": 12, "num_hidden_layers": 2, "vocab_size": 50}
     experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "Moe" in family else {}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -130,12 +129,31 @@ def test_a_fused_model_gives_the_logits_and_gradients_of_the_stock_one(family):
     stock = AutoModelForCausalLM.from_config(config).eval()
     for weights in stock.parameters():  # also norms and biases, which start at one and zero
         weights.data.normal_(0, 0.3)
-    fused, ids = copy.deepcopy(stock), torch.randint(50, (1, 40))
+    return stock
+
+
+def fused_copy(stock):
+    fused = copy.deepcopy(stock)
     assert layers.fuse_layers(fused)
     fused.set_attn_implementation(OWN_ATTENTION)
     assert "forward" in vars(fused.model.norm) and "forward" in vars(fused.model.layers[0].self_attn)
+    return fused, TreeAttention(fused.config, torch.full((40,), 40), torch.arange(40))
 
-    chain = TreeAttention(config, torch.full((40,), 40), torch.arange(40))
+
+@pytest.mark.parametrize("family", layers.FAMILIES)
+def test_in_bf16_a_fused_model_is_as_close_to_fp32_as_the_stock_one(family):
+    stock, ids = stock_model(family).bfloat16(), torch.randint(50, (1, 40))
+    fused, chain = fused_copy(stock)
+    exact = copy.deepcopy(stock).float()(ids).logits
+    ours, theirs = fused(ids, use_cache=False, agl_attend=chain).logits, stock(ids).logits
+    assert ours.dtype == torch.bfloat16
+    assert (ours - exact).abs().median() < 1.2 * (theirs - exact).abs().median()
+
+
+@pytest.mark.parametrize("family", layers.FAMILIES)
+def test_a_fused_model_gives_the_logits_and_gradients_of_the_stock_one(family):
+    stock, ids = stock_model(family), torch.randint(50, (1, 40))
+    fused, chain = fused_copy(stock)
     logits = fused(ids, use_cache=False, agl_attend=chain).logits, stock(ids, use_cache=False).logits
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     for each in logits:

@@ -296,6 +296,20 @@ class TestTorchEngine:
         assert_plain(plain_model(other), ids(30), await engine.generate(ids(30), sampling()))
         assert (engine._model is before) == is_kept
 
+    @pytest.mark.parametrize("oddity", ["a head that is wrongly said to be tied", "stray weight files"])
+    async def test_a_folder_gives_the_same_model_after_a_sleep(self, tmp_path, oddity):
+        write_tiny_model(tmp_path, "long")
+        if oddity == "stray weight files":
+            other = write_tiny_model(tmp_path / "other", "long", seed=1)
+            for name in ("model_old.safetensors", "model.fp16.safetensors"):
+                (tmp_path / name).write_bytes((other / "model.safetensors").read_bytes())
+        else:
+            config = tmp_path / "config.json"
+            config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+        engine = start(tmp_path)
+        await engine.load(str(tmp_path))
+        assert_plain(plain_model(tmp_path), ids(30), await engine.generate(ids(30), sampling()))
+
     async def test_separate_requests_stream_with_top_logprobs(self, tiny):
         replica, streams = Replica(start(tiny("capped")), "unused"), [[] for _ in range(10)]  # more than run at once
         asked = [replace(sampling(4, seed=seed), top_logprobs=2) for seed in range(10)]

@@ -86,3 +86,7 @@ def test_a_step_reports_its_times_and_its_rate(tiny, batch):
     metrics = step(start(tiny()), *batch)
     keys = "time/packing_s", "time/forward_backward_s", "time/optimizer_s", "learner/flops_s", "learner/matmul_share"
     assert all(metrics[key] > 0 for key in keys)
+
+
+def test_a_step_without_any_rollout_makes_no_update(tiny):
+    assert step(start(tiny()), {}, {})["train/updated"] == 0

@@ -29,7 +29,7 @@ struct Matrix {
     Index width;
 
     Matrix(Buffer& buffer, Index rows, Index columns) : width(round_up(columns, LANES)) {
-        numbers = buffer.of(round_up(rows, TILE_ROWS) * width);
+        numbers = buffer.of(round_up(rows, TILE_ROWS) * width + TILE_ROWS);  // a transposed tile reads past a row
     }
     float* operator[](Index row) const { return numbers + row * width; }
     void clear(Index rows) const { std::fill_n(numbers, round_up(rows, TILE_ROWS) * width, 0.f); }

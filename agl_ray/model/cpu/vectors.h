@@ -121,7 +121,8 @@ class Buffer {
 
    public:
     float* of(Index count) {
-        if (Index(memory.size()) < count + 16) memory.resize(count + 16);
+        size_t with_room_to_align = count + CACHE_LINE / sizeof(float);
+        if (memory.size() < with_room_to_align) memory.resize(with_room_to_align);
         return (float*)round_up(Index(memory.data()), CACHE_LINE);
     }
 };

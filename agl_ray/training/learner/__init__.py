@@ -1,1 +1,1 @@
-"""The learner: one rank of FSDP training, as a plain class."""
+"""The learner: one rank of training, as a plain class."""

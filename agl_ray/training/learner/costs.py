@@ -48,7 +48,9 @@ class Costs:
         trained = sum(network.optimizer is not None for network in networks)
         # What the backward pass keeps: norms in fp32, attention's inputs and output, and the gated feed-forward.
         self._block_bytes = trained * (8 * width + (8 * width + 4 * inner) * dtype.itemsize)
-        if networks[0].is_fused:  # our kernels keep only their inputs
+        all_fused = torch.tensor(int(networks[0].is_fused))
+        dist.all_reduce(all_fused, dist.ReduceOp.MIN)  # a rank's node may lack a compiler
+        if all_fused:  # our kernels keep only their inputs
             self._block_bytes = trained * (2 * width + (6 * width + 3 * inner) * dtype.itemsize)
         self._pair_bytes = 0
         if attention_in_use(model) == "eager":  # which keeps a score and a weight for each pair of tokens
@@ -99,7 +101,7 @@ class Costs:
         work = sum(pack.tokens.size * (1 + self.recomputed_blocks(pack) / self._layers / 3) for pack in packs)
         if not self._is_lone_cpu:
             return work + _PACK_COST * len(packs)
-        return work + _LONE_PACK_COST * len(packs) + _ROOM_COST * max(pack.tokens.size for pack in packs)
+        return work + _LONE_PACK_COST * len(packs) + _ROOM_COST * max((pack.tokens.size for pack in packs), default=0)
 
 
 class Meter:

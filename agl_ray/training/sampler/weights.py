@@ -11,6 +11,7 @@ from torch import nn
 from agl_ray.model.cpu.decoding import WholeBlock, can_decode_whole
 from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.cpu.linear import linear
+from agl_ray.model.files import weight_files
 from agl_ray.model.torch_private import can_pack, packed_linear
 
 
@@ -28,14 +29,19 @@ def map_weights(model: Any, folder: str, device: torch.device) -> bool:
     Returns False if the files name or shape them otherwise. transformers converts those as it builds a model.
     """
     wanted, stored = model.state_dict(), dict[str, torch.Tensor]()
-    for file in Path(folder).glob("model*.safetensors"):
-        stored |= load_file(file)
+    for file in weight_files(Path(folder)):
+        stored |= load_file(Path(folder, file))
     if not all(name in wanted and tensor.shape == wanted[name].shape for name, tensor in stored.items()):
         return False
     state = {name: tensor.to(device, wanted[name].dtype) for name, tensor in stored.items()}
     model.load_state_dict(state, strict=False, assign=True)
-    model.tie_weights()
-    return not any(parameter.is_meta for parameter in model.parameters())
+    if _lacks_weights(model):  # a head that is stored stays as it is, even if the config says that it is tied
+        model.tie_weights()
+    return not _lacks_weights(model)
+
+
+def _lacks_weights(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
 
 
 def speed_up_decoding(model: Any) -> None:

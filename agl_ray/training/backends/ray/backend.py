@@ -91,10 +91,10 @@ class RayBackend:
                 _clear_nodes(context)
                 stack.callback(_clear_nodes, context)
             self._layout = fit_to_cluster(config, self._spec.samples)
-            if self._layout.samples:
-                stack.enter_context(serve_starting())
             console.say(self._layout.describe(config))
             groups = stack.enter_context(reserve(config, self._layout, f"{context.tag}-{context.launch}"))
+            if self._layout.samples:
+                stack.enter_context(serve_starting())
             self._deaths = Deaths(self._run, console)
             self._components.start(context, self._layout, groups, self._deaths, own_cluster)
             self.store, self.memory = self._components.store, self._components.memory

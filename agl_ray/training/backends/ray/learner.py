@@ -207,7 +207,8 @@ class Learners:
             (rendezvous,) = await self._on_all("listen", ranks=1)
         checkpoint = self._checkpoints.newest()  # read once, since the loop may be promoting the next
         try:
-            self.notices = (await self._on_all("load", rendezvous, checkpoint, self._sharers, self._oom_retries))[0]
+            of_ranks = await self._on_all("load", rendezvous, checkpoint, self._sharers, self._oom_retries)
+            self.notices = list(dict.fromkeys(itertools.chain(*of_ranks)))
         finally:
             if checkpoint and not checkpoint.exists():
                 raise _RankLost(0, FileNotFoundError(f"{checkpoint} gave way to a newer one while it was loaded."))

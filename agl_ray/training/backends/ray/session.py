@@ -96,6 +96,7 @@ def _private_cluster() -> Iterator[None]:
     user_home, older = Path.home(), set(psutil.Process().children())
     with tempfile.TemporaryDirectory(prefix="agl-ray-home-") as home:
         # Without this file in its HOME, Ray's dashboard process queries cloud metadata addresses.
+        # We do not start that process, but Ray may move the query to another of its services.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         environment = {
             "HOME": home,
