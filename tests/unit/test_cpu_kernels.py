@@ -121,7 +121,7 @@ def test_diverged_weights_still_show_as_nan(vectors, dtype, tokens):
 
 
 def stock_model(family):
-    sizes = {"hidden_size": 24, "intermediate_size": 20, "head_dim": 12, "num_hidden_layers": 2, "vocab_size": 50}
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "head_dim": 12, "num_hidden_layers": 2, "vocab_size": 50}
     experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "Moe" in family else {}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = AutoConfig.for_model(family.lower().replace("moe", "_moe"), **sizes, **experts, **heads)
