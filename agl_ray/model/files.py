@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, resolve_revision, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors import SafetensorError, safe_open
 
 from agl_ray.types import InputError
 
@@ -43,7 +44,10 @@ def model_folder(name: str, *, weights: bool = True, key: str = "model.name") ->
             folder = _cached(name, weights) or _download(name, weights)
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
-            raise InputError(f"{key}: {name} is no folder, and the hub did not supply it: {reason}") from None
+            raise InputError(
+                f"{key}: {name} is not a folder, and the hub did not supply it. Check its spelling, or log in with "
+                f"`hf auth login` if the model is private. The cause: {reason}"
+            ) from None
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}: {name} has no config.json. Name a model in Hugging Face's format.")
     if weights and not has_weights(folder):
@@ -109,11 +113,9 @@ def weights_digest(name: str) -> str | None:
         return None
     samples = {}
     for shard in weight_files(folder):
+        _check_whole(folder / shard)
         with (folder / shard).open("rb") as file:
-            try:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**27)))
-            except ValueError:
-                raise InputError(f"model.name: {folder / shard} is damaged. Fetch or save it again.") from None
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data = file.tell()
             for tensor in header.keys() - {"__metadata__"}:
                 start, end = header[tensor]["data_offsets"]
@@ -121,6 +123,15 @@ def weights_digest(name: str) -> str | None:
                 file.seek(data + (start + end - length) // 2)
                 samples[tensor] = hashlib.sha256(file.read(length)).hexdigest()
     return hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _check_whole(file: Path) -> None:
+    """Opening it checks its header, and that it is as long as the header says."""
+    try:
+        with safe_open(file, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise InputError(f"model.name: {file} is damaged or cut short. Fetch or save it again. ({error})") from None
 
 
 def weight_files(folder: Path) -> set[str]:

@@ -8,6 +8,7 @@ import pytest
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
+from agl_ray.model.files import weights_digest
 from agl_ray.runs.folder import RunFolder
 from tests.support import agents
 
@@ -65,3 +66,11 @@ async def test_the_message_about_a_damaged_store_leads_on(fit, tmp_path):
         await fit(agents.letters, "train.steps=2")
     store.unlink()
     assert [step["step"] for step in await fit(agents.letters, "train.steps=2")] == [1, 2]
+
+
+@pytest.mark.parametrize("kept", [5, 200, -1])
+def test_starting_weights_that_are_cut_short_are_refused_by_name(tiny, tmp_path, kept):
+    weights = shutil.copytree(tiny(), tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:kept])
+    with pytest.raises(agl.InputError, match=f"model.name: {weights} is damaged or cut short"):
+        weights_digest(str(weights.parent))

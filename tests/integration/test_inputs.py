@@ -101,7 +101,7 @@ def refused(tmp_path, tiny, monkeypatch):
         ("agent=tests.support.agents:leters", "Did you mean letters?"),
         ("agent=os:sep", "is no agent"),
         ("agent=tests.support.agents:ask", "The first argument must be `task`"),
-        ("model.name=not a model", "model.name: not a model is no folder"),
+        ("model.name=not a model", "model.name: not a model is not a folder"),
         ("sampler.max_context=9999", "9999 is over the 512 tokens"),
     ],
 )

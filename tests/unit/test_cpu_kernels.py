@@ -174,7 +174,7 @@ def test_the_kernels_are_compiled_once_and_kept(compiler, monkeypatch, tmp_path)
     for _ in range(2):
         compiler("c++")
         assert library.has_kernels(CPU) and library.kernel_notices(CPU) == []
-        (file,) = (tmp_path / "agl-ray").iterdir()
+        (file,) = (tmp_path / "agl-ray").glob("*.so")
         stamps.append(file.stat().st_mtime_ns)
     assert stamps[0] == stamps[1]
 

@@ -6,11 +6,11 @@ import hashlib
 import os
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 _SOURCES = Path(__file__).parent
@@ -26,7 +26,7 @@ def why_no_kernels() -> str | None:
         complaints = [line for line in error.stderr.splitlines() if "error" in line]
         return complaints[0] if complaints else f"{error.cmd[0]} ended with status {error.returncode}"
     except OSError as error:
-        return str(error)
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return None
 
 
@@ -70,11 +70,13 @@ def _library() -> ctypes.CDLL:
 
 
 def _compile(compiler: list[str], file: Path) -> None:
-    """Several processes may do this at once, so the file appears whole or not at all."""
+    """Of several processes, one compiles and the others wait. The file appears whole or not at all."""
     file.parent.mkdir(parents=True, exist_ok=True)
     linking = "-shared", "-L", Path(torch.__file__).with_name("lib"), "-ltorch_cpu"
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        draft = Path(folder, file.name)
+    with FileLock(file.with_suffix(".lock")):
+        if file.exists():
+            return
+        draft = file.with_suffix(".draft")
         _run(*compiler, *sorted(_SOURCES.glob("*.cpp")), *linking, "-o", draft)
         with draft.open("rb") as written:
             os.fsync(written.fileno())
