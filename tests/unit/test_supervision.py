@@ -29,6 +29,7 @@ async def test_ranks_whose_checkpoint_is_pruned_as_they_load_it_start_again_from
         loaded.append(checkpoint.name)
         if len(loaded) == 1:
             save(6)
+        return []
 
     save(3)
     monkeypatch.setattr("ray.kill", id)
