@@ -29,7 +29,8 @@ from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.traces.views import as_episode
 from agl_ray.training.algorithm import check_user_functions
 from agl_ray.training.launch import sample_only
-from agl_ray.training.rl.packs import samples_of, tree_pack
+from agl_ray.training.rl.packs import tree_pack
+from agl_ray.training.rl.samples import samples_of
 from agl_ray.training.rl.updates import Update, advantages_in
 from agl_ray.training.sources.selection import tasks_of_step
 from agl_ray.training.sources.tasks import add_demonstrations, check_demonstrations
@@ -243,5 +244,5 @@ async def _what_is_trained(store: LightningStore, update: Update, every_rollout:
     return (
         f"It would train on {sum(len(each.call.output_ids) for each in samples)} sampled tokens of "
         f"{len({each.rollout_id for each in samples})} rollouts. With their prompts that is "
-        f"{sum(len(each.inputs) for each in samples)} tokens, or {tree_pack(samples).nodes} as a prefix tree."
+        f"{sum(each.length for each in samples)} tokens, or {tree_pack(samples).nodes} as a prefix tree."
     )

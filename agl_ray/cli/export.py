@@ -221,7 +221,7 @@ async def _write_parquet(pages: AsyncIterator[Page], file: Path) -> str:
     import pyarrow.parquet
 
     call = {
-        **dict.fromkeys(("prompt_ids", "output_ids", "train_prompt_ids"), pa.list_(pa.int32())),
+        **dict.fromkeys(("prompt_ids", "output_ids", "train_prompt_ids", "versions"), pa.list_(pa.int32())),
         **dict.fromkeys(("text", "finish_reason", "grammar", "reward_parts"), pa.string()),
         **dict.fromkeys(("temperature", "reward"), pa.float64()),
         "logprobs": pa.list_(pa.float32()),

@@ -144,6 +144,20 @@ def serve(
     serve_swarm(Path(overrides.pop(0)) if named else None, overrides, host, port)
 
 
+@_command("plan")
+def plan(
+    config_file: ConfigArgument,
+    gpus: Annotated[int, typer.Option(min=1, max=4096, help="How many GPUs the run may use.")],
+    gpu_memory: Annotated[float, typer.Option(metavar="GB", min=1, max=4096, help="The memory of each.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the layout and memory that a run would have on GPUs. It needs no GPU and no weights."""
+    from agl_ray.cli.plan import show_plan
+
+    show_plan(config_file, overrides or [], gpus, gpu_memory, as_json)
+
+
 @_command("status")
 def status(run: RunArgument, as_json: AsJson = False) -> None:
     """Show a run's state, step and processes."""

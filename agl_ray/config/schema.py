@@ -27,6 +27,23 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "aggregation": "token_mean", "clip_low": 1.0, "clip_high": 4.0},
 }
+# The arguments of vLLM that are not the user's, each with the key that sets it, if any.
+_OWN_ENGINE_ARGS = {
+    "model": "model.name",
+    "dtype": "model.precision",
+    "enable_lora": "model.lora_rank",
+    "max_model_len": "sampler.max_context",
+    "tensor_parallel_size": "sampler.tensor_parallel",
+    "gpu_memory_utilization": "sampler.gpu_memory",
+    "data_parallel_size": "sampler.replicas",
+    "pipeline_parallel_size": None,
+    "distributed_executor_backend": None,
+    "structured_outputs_config": None,
+    "generation_config": None,
+    "logprobs_mode": None,
+    "enable_sleep_mode": None,
+    "worker_extension_cls": None,
+}
 
 
 def _pattern(text: str) -> str:
@@ -49,10 +66,25 @@ def _refill_rounds(rounds: int, others: ValidationInfo) -> int:
     return rounds
 
 
+def _sequence_parallel(size: int, others: ValidationInfo) -> int:
+    if others.data.get("ranks", size) % size:
+        raise ValueError(f"it must divide learner.ranks, which is {others.data['ranks']}")
+    if size > 1 and others.data.get("packing") == "flat":
+        raise ValueError("only trees can be split; leave out learner.packing")
+    return size
+
+
 def _http_url(text: str) -> str:
     if not text.startswith(("http://", "https://")):
         raise ValueError("it should be a URL such as http://127.0.0.1:4747")
     return text
+
+
+def _engine_args(given: dict[str, Any]) -> dict[str, Any]:
+    for name in given.keys() & _OWN_ENGINE_ARGS.keys():
+        key = _OWN_ENGINE_ARGS[name]
+        raise ValueError(f"{name} comes from {key}" if key else f"training depends on {name}, so leave it out")
+    return given
 
 
 def _as_typed(value: Any) -> Any:
@@ -100,7 +132,7 @@ class PolicyConfig(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """The precision to compute in: `bf16`, `fp32`, or `auto` for bf16 where it is native. Master weights are fp32."""
     lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
-    """Above 0, only LoRA adapters of this rank are trained, on every linear layer but the head."""
+    """Above 0, only LoRA adapters of this rank are trained, on the linear layers of the blocks."""
     lora_alpha: Positive = 32.0
     """The adapters' output is scaled by `lora_alpha / lora_rank`."""
 
@@ -249,9 +281,11 @@ class SamplerConfig(Section):
     replicas: Count = 1
     """How many copies of the model sample."""
     tensor_parallel: Count = 1
-    """The GPUs of one node that each vLLM replica is split over. Above 1, they are not shared with the learner."""
-    weight_transfer: Literal["files", "nccl"] = "files"
-    """`nccl` broadcasts new weights from the learner's GPU to vLLM replicas that have GPUs of their own."""
+    """The GPUs of one node that each vLLM replica is split over."""
+    weight_transfer: Literal["nccl", "files"] = "nccl"
+    """`nccl` streams whole weights to the replicas, by gloo without GPUs. `files` needs no port between them."""
+    engine_args: Annotated[dict[str, Any], AfterValidator(_engine_args)] | None = None
+    """Further arguments of vLLM's engine, such as `{max_num_seqs: 256}`."""
     max_tokens: Count | None = None
     """The longest reply of the policy. Unset, the agent's own `max_tokens` holds, or 4,096 if it sends none."""
     max_context: Annotated[int, Field(ge=2)] | None = None
@@ -288,6 +322,12 @@ class LearnerConfig(Section):
     """The most tokens in a forward pass, unless one call is longer. `null` picks a size that fits in memory."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute activations to save memory. `auto` does so in just enough layers for each pack to fit."""
+    sequence_parallel: Annotated[Count, AfterValidator(_sequence_parallel)] = 1
+    """This many ranks split the tokens of each pack, so that longer episodes fit. It needs prefix trees."""
+    offload_optimizer: bool = False
+    """Keep the master weights, their gradient and AdamW's state in host memory, and update them there."""
+    offload_activations: bool = False
+    """Recompute every layer, and keep its input in host memory until the backward pass."""
 
 
 class WorkersConfig(Section):
@@ -347,6 +387,8 @@ class RunConfig(Section):
     """The run folder. The same folder again resumes the run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the order of tasks and each call's random numbers."""
+    checkpoint_dir: Text | None = None
+    """A folder for the checkpoints, in place of `checkpoints/` in the run folder. It may be on a shared file system."""
     checkpoint_url: Text | None = None
     """A folder or fsspec URL that gets a copy of each checkpoint. A run whose folder is lost resumes from it."""
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = []

@@ -81,7 +81,8 @@ def policy_app(
         from agl_ray.llm_proxy.recorder import Recorder
 
         codec = read_model(config.model.name, config.sampler.max_context)
-        recorder = Recorder(store, run_id, codec, generate, config.sampler, config.model.name, config.roles)
+        running = max(config.rollout.workers * config.rollout.concurrency, config.swarm.max_episodes)
+        recorder = Recorder(store, run_id, codec, generate, config.sampler, config.model.name, config.roles, running)
     hosted = HostedModels(store, settings.hosted) if settings.hosted.model_list else None
     return proxy_app(Endpoint(recorder, hosted, extra_routes), config.sampler.max_calls, last_outage)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
+from agl_ray.llm_proxy.last_calls import AttemptKey, LastCalls
 from agl_ray.llm_proxy.live import LiveReplies, OnPiece
 from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text
 from agl_ray.llm_proxy.replies import response_to
@@ -31,22 +32,23 @@ from agl_ray.types.calls import (
     Reply,
     Sampling,
     Weights,
+    context_after,
+    without_overlap,
 )
 from agl_ray.types.statuses import Role
 
-AttemptKey = tuple[str, str]
 _API_TEMPERATURE = 1.0  # what a request without one means to OpenAI and Anthropic
 
 
 class Generate(Protocol):
-    """Returns a reply and the version of the weights that sampled it. `group` keeps related calls on one replica."""
+    """Returns a reply, and the version of the weights that sampled its first token. `replica` None is any."""
 
     def __call__(
         self,
         prompt: Ids,
         sampling: Sampling,
         at_least: Weights,
-        group: str | None,
+        replica: int | None,
         on_tokens: OnTokens | None = None,
         /,
     ) -> Awaitable[tuple[Reply, int]]: ...
@@ -61,7 +63,7 @@ class _Choice:
     origin: Origin
     notices: Notices
     began: float = field(default_factory=time.time)
-    parent: int | None = None  # the earlier call whose ids its prompt begins with
+    parent: CallRecord | None = None  # the earlier call whose ids its prompt begins with
     train_ids: Ids | None = None
     id: str = field(init=False)  # of its response
     prompt: Prompt = field(init=False)
@@ -74,7 +76,7 @@ class _Choice:
 
 
 class Recorder:
-    """Samples and records the calls to the policy. It holds no state between calls, so a restart loses nothing."""
+    """Samples and records the calls to the policy. What it remembers is also in the store, so a restart loses none."""
 
     def __init__(
         self,
@@ -85,7 +87,10 @@ class Recorder:
         config: SamplerConfig,
         model_name: str,
         roles: Mapping[str, Role] | None = None,
+        open_attempts: int = 64,
     ) -> None:
+        """`open_attempts` is about how many run at once."""
+        self._last_calls = LastCalls(2 * open_attempts)
         self.codec, self.model_name, self.roles = codec, model_name, dict(roles or {})
         self.store, self._run_id = store, run_id
         self._generate = generate
@@ -143,7 +148,7 @@ class Recorder:
             return CallReservation(0, False, None, secrets.randbits(56), None, weights, {}, keeps_temperature=True)
         sent = replace(caller.sent, digest=f"{caller.sent.digest}/{index}") if caller.sent else None
         try:
-            reservation = await self.store.begin_call(self._run_id, *caller.attempt, name, sent)
+            reservation = await self.store.begin_call(self._run_id, *caller.attempt, name, sent, self._config.replicas)
         except ValueError:
             raise unknown_attempt_error() from None
         if reservation is None:
@@ -189,13 +194,21 @@ class Recorder:
     async def _ids(self, text: str, choice: _Choice, caller: Caller) -> Ids:
         if isinstance(given := choice.request.bare_prompt, list):
             return np.array(given, np.int32)
-        earlier, attempt = choice.reservation.earlier, caller.attempt
-        if attempt and (parent := self.codec.find_continued(unescaped(text), earlier)) is not None:
-            before, tail = await self.store.get_call_ids(*attempt, parent), after(text, earlier[parent].length)
+        if caller.attempt and (parent := await self._continued_call(unescaped(text), choice, caller.attempt)):
+            before, tail = context_after(parent)[0], after(text, parent.transcript.length)
             if (ids := await caller.compute(self.codec.extend, before, tail)) is not None:
                 choice.parent = parent
                 return ids
         return await caller.compute(self.codec.encode, text)
+
+    async def _continued_call(self, text: str, choice: _Choice, attempt: AttemptKey) -> CallRecord | None:
+        number = self.codec.find_continued(text, choice.reservation.earlier)
+        if number is None and choice.reservation.has_more_earlier:
+            number = self.codec.find_continued(text, await self.store.get_transcripts(*attempt))
+        if number is None:
+            return None
+        last = self._last_calls.get(attempt)
+        return last if last and last.sequence_id == number else await self.store.get_call(*attempt, number)
 
     def _too_long(self, tokens: str) -> ChatError:
         message = (
@@ -233,7 +246,7 @@ class Recorder:
         reservation = choices[0].reservation
         weights = FROZEN if choices[0].origin.role == "frozen" else reservation.weights
         calls = [
-            partial(self._generate, each.prompt.ids, each.sampling, weights, reservation.group_id) for each in choices
+            partial(self._generate, each.prompt.ids, each.sampling, weights, reservation.replica) for each in choices
         ]
         if live:
             calls = [partial(call, partial(live.feed, index)) for index, call in enumerate(calls)]
@@ -278,6 +291,8 @@ class Recorder:
         if attempt:
             ids, logprobs = np.array(reply.ids, np.int32), np.array(reply.logprobs, np.float32)
             call = Call(prompt.ids, ids, logprobs, sampling.temperature, version, reply.finish_reason, sampling.grammar)
+            if len(set(versions := sampled.versions[: len(ids)])) > 1:
+                call = replace(call, later_versions=np.array(versions, np.int32))
             record = CallRecord(
                 sequence_id=sequence_id,
                 call=call,
@@ -293,10 +308,19 @@ class Recorder:
                 train_prompt_ids=choice.train_ids,
                 origin=choice.origin,
             )
-            if not await self.store.add_call(*attempt, record, choice.parent):
-                raise _ended()
+            await self._store_call(attempt, record, choice.parent or self._last_calls.get(attempt))
         thought = len(self.codec.encode(message["reasoning_content"])) if "reasoning_content" in message else 0
         return replace(answer, id=choice.id, reasoning_tokens=min(thought, len(reply.ids)))
+
+    async def _store_call(self, attempt: AttemptKey, record: CallRecord, earlier: CallRecord | None) -> None:
+        """Sends only what the call adds to an `earlier` one. Without that, the store looks for one itself."""
+        if earlier and earlier.sequence_id < record.sequence_id:
+            is_stored = await self.store.add_continuation(*attempt, *without_overlap(record, earlier))
+        else:
+            is_stored = await self.store.add_call(*attempt, record)
+        if not is_stored:
+            raise _ended()
+        self._last_calls.put(attempt, record)
 
 
 def _span_of(caller: Caller, index: int) -> str | None:
@@ -312,7 +336,7 @@ def _forked(choice: _Choice) -> bool:
     request, earlier = choice.request, choice.reservation.earlier
     history = request.messages[:-1] if request.continues else request.messages
     replies = [place for place, message in enumerate(history, 1) if message["role"] == "assistant"]
-    reused = 0 if choice.parent is None else earlier[choice.parent].messages
+    reused = 0 if choice.parent is None else choice.parent.transcript.messages
     return bool(earlier and replies) and reused < replies[-1]
 
 

@@ -4,9 +4,12 @@ With `OWN_ATTENTION` set, a forward pass brings its attention function as the ar
 layer's number, scaled queries [KV head, token, query head of it, dim], and keys and values [KV head, token, dim]. It
 returns the shape of the queries, in the precision of the values.
 
+A pass may bring `agl_kernel` instead, which gets transformers' own arguments, less the mask.
+
 Queries and scores are in fp32. Some models have scores in the hundreds, which bf16 would round to whole numbers.
 """
 
+import importlib
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +21,8 @@ OWN_ATTENTION = "agl"
 def own_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
+    if kernel := options.pop("agl_kernel", None):
+        return kernel(module, query, key, value, **options), None
     if "agl_attend" not in options or key.shape != value.shape:
         raise NotImplementedError("its attention layers do not follow transformers' attention interface")
     if extras := [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]:
@@ -38,6 +43,14 @@ def attention_in_use(config: Any) -> str:
 
 def supports_flex_attention(model: Any) -> bool:
     return model._supports_flex_attn
+
+
+def ignores_window(config: Any) -> bool:
+    """Whether the config has a `sliding_window` that transformers' code for its architecture never applies."""
+    if not getattr(config, "sliding_window", None):
+        return False
+    code = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    return not hasattr(code, "create_sliding_window_causal_mask")
 
 
 def attention_windows(config: Any) -> dict[str, int | None]:

@@ -1,58 +1,114 @@
-"""Sends a folder's weights from one process to many: by NCCL between GPUs, and by gloo without them.
+"""Streams weights from the learner's ranks to the replicas, a bucket at a time: by NCCL, or by gloo without GPUs.
 
-Each transfer forms its own process group, never the default one, so a lost member spoils only that transfer.
+Each transfer forms its own process groups, never the default one, so a lost member spoils only that transfer.
 """
 
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
+from torch import Tensor
 
 from agl_ray.model.torch_private import new_process_group
 from agl_ray.types.calls import Channel
 
 
-def send(folder: Path, channel: Channel, listener: int, device: torch.device) -> None:
-    """`listener` is this process's socket at the channel's address."""
+@dataclass(frozen=True)
+class Route:
+    """One process group: a sender, and the receivers that it serves."""
+
+    sender: int
+    receivers: list[int]
+    through_host: bool
+
+
+def plan_routes(senders: Sequence[str], receivers: Sequence[str]) -> list[Route]:
+    """Each member is given as the name of its GPU, or as "" if it has none.
+
+    NCCL refuses two members on one GPU. So a replica that shares the first rank's GPU is served by the second rank, or
+    through host memory if there is none.
+    """
+    beside = [number for number, gpu in enumerate(receivers) if gpu == senders[0] or "" in (gpu, senders[0])]
+    elsewhere = [number for number in range(len(receivers)) if number not in beside]
+    by_second = len(senders) > 1 and all(senders) and all(receivers)
+    routes = Route(0, elsewhere, through_host=False), Route(int(by_second), beside, through_host=not by_second)
+    return [route for route in routes if route.receivers]
+
+
+def send(
+    buckets: Iterable[dict[str, Tensor]], channel: Channel, sender: int, listener: int | None, device: torch.device
+) -> None:
+    """`listener` is sender 0's socket at the channel's address. Raises RuntimeError if a member is lost."""
+    store = _store(channel, is_master=sender == 0, master_listen_fd=listener, wait_for_workers=False)
+    routes = [route for route in _meet(store, f"sender-{sender}", channel, device) if route.sender == sender]
     with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(file, "pt")) for file in sorted(folder.glob("*.safetensors"))]
-        tensors = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118 (no dict)
-        store = _store(channel, is_master=True, master_listen_fd=listener, wait_for_workers=False)
-        store.set("manifest", json.dumps([(name, str(each.dtype), each.shape) for name, each in tensors.items()]))
-        with _group(store, 0, channel, device) as group:
-            for tensor in tensors.values():
-                group.broadcast(tensor.to(device), 0).wait(timedelta(seconds=channel.timeout_s))
+        groups = [stack.enter_context(_group(store, route, 0, channel)) for route in routes]
+        number = 0
+        for bucket in buckets:
+            store.set(f"bucket-{sender}-{number}", json.dumps([(n, str(t.dtype), t.shape) for n, t in bucket.items()]))
+            for route, group in zip(routes, groups, strict=True):
+                place = "cpu" if route.through_host else device
+                _broadcast(group, [tensor.to(place).contiguous() for tensor in bucket.values()], channel)
+            number += 1
+        store.set(f"bucket-{sender}-{number}", "[]")
+        store.set(f"done-sender-{sender}", "")
+        if sender == 0:  # the store ends with this call
+            store.wait([f"done-{member}" for member in _members(channel)])
 
 
-def receive(channel: Channel, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+def receive(channel: Channel, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     store = _store(channel)
-    if (rank := store.add("ranks", 1)) > channel.receivers:
-        raise RuntimeError("The broadcast has all its receivers already.")
-    manifest = json.loads(store.get("manifest"))
-    with _group(store, rank, channel, device) as group:
-        for name, dtype, shape in manifest:
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device)
-            group.broadcast(tensor, 0).wait(timedelta(seconds=channel.timeout_s))
-            yield name, tensor
+    number = store.add("receivers", 1) - 1
+    route = next(each for each in _meet(store, f"receiver-{number}", channel, device) if number in each.receivers)
+    with _group(store, route, 1 + route.receivers.index(number), channel) as group:
+        place, buckets = "cpu" if route.through_host else device, 0
+        while listed := json.loads(store.get(f"bucket-{route.sender}-{buckets}")):
+            bucket = {
+                name: torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=place)
+                for name, dtype, shape in listed
+            }
+            _broadcast(group, list(bucket.values()), channel)
+            yield from ((name, tensor.to(device)) for name, tensor in bucket.items())
+            buckets += 1
+        store.set(f"done-receiver-{number}", "")
+
+
+def _broadcast(group: Any, tensors: list[Tensor], channel: Channel) -> None:
+    for work in [group.broadcast(tensor, 0) for tensor in tensors]:
+        work.wait(timedelta(seconds=channel.timeout_s))
 
 
 def _store(channel: Channel, **options: Any) -> dist.Store:
     return dist.TCPStore(channel.host, channel.port, timeout=timedelta(seconds=channel.timeout_s), **options)
 
 
+def _members(channel: Channel) -> list[str]:
+    senders = [f"sender-{number}" for number in range(channel.senders)]
+    return senders + [f"receiver-{number}" for number in range(channel.receivers)]
+
+
+def _meet(store: dist.Store, member: str, channel: Channel, device: torch.device) -> list[Route]:
+    """Waits for all members, since NCCL's own start has no deadline."""
+    store.set(f"gpu-{member}", _gpu_name(device))
+    gpus = [store.get(f"gpu-{each}").decode() for each in _members(channel)]
+    return plan_routes(gpus[: channel.senders], gpus[channel.senders :])
+
+
+def _gpu_name(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
 @contextmanager
-def _group(store: dist.Store, rank: int, channel: Channel, device: torch.device) -> Iterator[Any]:
-    store.set(f"arrived-{rank}", "")
-    store.wait([f"arrived-{each}" for each in range(1 + channel.receivers)])  # NCCL's own start has no deadline
-    cpu_address = None if device.type == "cuda" else _own_address(channel)
-    group = new_process_group(store, rank, 1 + channel.receivers, timedelta(seconds=channel.timeout_s), cpu_address)
+def _group(store: dist.Store, route: Route, rank: int, channel: Channel) -> Iterator[Any]:
+    own_store = dist.PrefixStore(f"route-{route.receivers[0]}", store)
+    size, timeout = 1 + len(route.receivers), timedelta(seconds=channel.timeout_s)
+    group = new_process_group(own_store, rank, size, timeout, _own_address(channel) if route.through_host else None)
     try:
         yield group
     except BaseException:

@@ -1,18 +1,18 @@
-"""Loads a causal language model, chooses where and in what precision it runs, and checks that it fits there."""
+"""Builds a causal language model, with or without its weights, and chooses where and in what precision it runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
+from agl_ray.model.attention import ignores_window
 from agl_ray.types import InputError
 
-if TYPE_CHECKING:  # the engines run without pydantic
-    from agl_ray.config import Config
-
+NO_HUB_KERNELS = {"use_kernels": False}  # or transformers may fetch code from the hub, and run it
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -39,40 +39,40 @@ def device_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def load_model(folder: Path | str, dtype: torch.dtype | str) -> Any:
+def read_config(folder: Path | str) -> Any:
+    """The model's config, without a window that its architecture does not apply."""
+    config = AutoConfig.from_pretrained(folder)
+    if ignores_window(config.get_text_config()):
+        config.get_text_config().sliding_window = None
+    return config
+
+
+def load_model(folder: Path | str, dtype: torch.dtype) -> Any:
     """The model on the CPU, with dropout off."""
     logging.disable_progress_bar()
-    # SDPA cannot cap attention scores.
-    capped = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "attn_logit_softcapping", None)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager" if capped else None)
+    config = read_config(folder)
+    options = {"dtype": dtype, "attn_implementation": _stock(config), **NO_HUB_KERNELS}
+    return _auto_class(config).from_pretrained(folder, config=config, **options)
 
 
-def save_model(model: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, folder: Path) -> None:
-    """Writes `state`, which is in `dtype`, as the model's weights."""
-    model.save_pretrained(folder, state_dict=state)
-    config = AutoConfig.from_pretrained(folder)
-    config.dtype = dtype  # transformers has written that of the model's own parameters
-    config.save_pretrained(folder)
+def empty_model(config: Any) -> Any:
+    """The model in fp32 with its parameters on the meta device, where they take no memory. Its buffers are real."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        model = _auto_class(config).from_config(config, dtype=torch.float32, attn_implementation=_stock(config))
+    model.tie_weights()
+    return model.eval()
 
 
-def check_fits(folder: Path, config: "Config") -> None:
-    """Refuses a model whose weights, gradients and optimiser state alone are too large. It reads only its config."""
-    try:
-        with torch.device("meta"):
-            parameters = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).num_parameters()
-    except ValueError as error:
-        raise InputError(f"model.name: it is no causal language model: {str(error).splitlines()[0]}") from None
-    lora = config.model.lora_rank > 0
-    if torch.cuda.is_available():
-        # A replica holds the whole model, and the ranks share the rest.
-        needed = parameters * max(2, (2 if lora else 16) / config.learner.ranks)
-        available, place = torch.cuda.get_device_properties(0).total_memory, "each GPU"
-    else:
-        needed = parameters * (6 if lora else 16)
-        available, place = psutil.virtual_memory().total, "this machine"
-    if needed > available:
-        raise InputError(
-            f"model.name: {config.model.name} has {parameters / 1e9:.1f} billion parameters. Training it takes over "
-            f"{needed / 2**30:.0f} GiB of memory, and {place} has {available / 2**30:.0f}. It was not downloaded. "
-            f"Choose a smaller model{'' if lora else ', set model.lora_rank'}, or use a larger machine."
-        )
+def _auto_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText  # some, such as Mistral Small 3.1, have no class for their text alone
+    raise InputError(f"model.name: a {config.model_type} model is no causal language model. Choose another.")
+
+
+def _stock(config: Any) -> str | None:
+    """Which of transformers' own attentions to use. SDPA, the default, cannot cap scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None

@@ -1,5 +1,6 @@
 """Every use of a private name of torch. tests/compat/test_private_torch.py fails if one moves or changes meaning."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _TYPICAL_ROWS = 64  # of a decoding pass
+_CLEAN_UP_ONLY = "2"  # by default, NCCL ends the process of a member that has lost a peer
 
 
 def softmax_backward(gradient: Tensor, probabilities: Tensor) -> Tensor:
@@ -25,6 +27,7 @@ def new_process_group(store: dist.Store, rank: int, size: int, timeout: timedelt
         options = backend._Options()
         options._devices = [backend.create_device(hostname=cpu_address)]
     options._timeout = timeout
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = _CLEAN_UP_ONLY  # each group reads it as it is made
     return backend(store, rank, size, options)
 
 

@@ -5,7 +5,8 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from agl_ray.types.training import DataPosition
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+RUN_FILES = "run"  # within a checkpoint that is outside its run folder
 
 
 def name_of(step: int) -> str:
@@ -57,14 +59,44 @@ class Checkpoints:
     """The folder `checkpoints/` of a run."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._staging = folder / "incomplete"
+        self._link = folder
+
+    @property
+    def folder(self) -> Path:
+        """Where they really are. With `run.checkpoint_dir`, the run folder has only a link to that."""
+        return self._link.readlink() if self.is_elsewhere else self._link
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self._link.is_symlink()
+
+    @property
+    def _staging(self) -> Path:
+        return self.folder / "incomplete"
+
+    def link_to(self, folder: Path) -> None:
+        """Moves them to `folder`. A kill at any moment leaves all of them in the one place or the other."""
+        moved, there = self.by_step(), Checkpoints(folder)
+        for step in moved.keys() - there.by_step().keys():
+            shutil.copytree(moved[step], there.staging(), dirs_exist_ok=True)
+            there.adopt(step)
+        if self.is_elsewhere:
+            self._link.unlink()
+        elif self._link.exists():
+            self._link.rename(self._link.with_name(f"moved-checkpoints-{secrets.token_hex(2)}"))
+            moved = {step: next(self._link.parent.glob(f"moved-checkpoints-*/{name_of(step)}")) for step in moved}
+        self._link.symlink_to(folder)
+        for old in moved.values():
+            shutil.rmtree(old)
+        for aside in self._link.parent.glob("moved-checkpoints-*"):
+            with suppress(OSError):  # it stays if it has a damaged checkpoint
+                aside.rmdir()
 
     def newest(self) -> Path | None:
         return next(reversed(self.by_step().values()), None)
 
     def by_step(self) -> dict[int, Path]:
-        found = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
+        found = [path for path in self.folder.glob("step-*") if path.name[5:].isdecimal()]
         return {step_of(path): path for path in sorted(found, key=step_of)}
 
     def newest_step(self) -> int:
@@ -84,28 +116,28 @@ class Checkpoints:
     def drop_staging(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
 
-    def flush_staging(self) -> None:
-        for path in [*self._staging.rglob("*"), self._staging]:
-            _flush(path)
-
-    def promote(self, step: int, position: DataPosition) -> None:
-        """Makes the staged checkpoint the newest."""
+    def promote(self, step: int, position: DataPosition, run_files: Sequence[Path] = ()) -> None:
+        """Makes the staged checkpoint the newest. With the `run_files`, it can stand in for a lost run folder."""
         files = (file for file in self._staging.rglob("*") if file.is_file())
         sizes = {str(file.relative_to(self._staging)): file.stat().st_size for file in files}
         manifest = {"format": FORMAT_VERSION, "step": step, **vars(position), "sizes": sizes}
         (self._staging / MANIFEST).write_text(json.dumps(manifest))
+        for file in filter(Path.exists, run_files):
+            (self._staging / RUN_FILES).mkdir(exist_ok=True)
+            shutil.copyfile(file, self._staging / RUN_FILES / file.name)
         self.adopt(step)
 
     def adopt(self, step: int) -> None:
         """Makes the staged checkpoint, which already has its manifest, that of `step`."""
-        self.flush_staging()
-        self._staging.rename(self._folder / name_of(step))
-        _flush(self._folder)
+        for path in [*self._staging.rglob("*"), self._staging]:
+            _flush(path)
+        self._staging.rename(self.folder / name_of(step))
+        _flush(self.folder)
 
     def set_damaged_aside(self) -> None:
         for step, checkpoint in self.by_step().items():
             if damage := damage_of(checkpoint):
-                aside = checkpoint.rename(self._folder / f"damaged-{checkpoint.name}-{secrets.token_hex(2)}")
+                aside = checkpoint.rename(self.folder / f"damaged-{checkpoint.name}-{secrets.token_hex(2)}")
                 message = "The checkpoint of step %d is damaged (%s), and is set aside as %s."
                 logger.warning(message, step, damage, aside)
 

@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agl_ray.config.secrets import concealed
-from agl_ray.runs.checkpoints import MANIFEST, damage_of, name_of
+from agl_ray.runs.checkpoints import MANIFEST, RUN_FILES, damage_of, name_of
 from agl_ray.runs.folder import RunFolder
 from agl_ray.types import InputError, RunError
 
 _KEY = "run.checkpoint_url"
 _DAMAGED = "The copy of step {} is damaged, and is not used."
-_RUN_FILES = "run"  # within each copy
 
 
 class RemoteCheckpoints:
@@ -32,7 +31,7 @@ class RemoteCheckpoints:
             if "file" in self._files.protocol:
                 Path(self._root).mkdir(mode=0o700, parents=True, exist_ok=True)
             self._files.makedirs(self._root, exist_ok=True)
-        if Path(self._root) == run.path / "checkpoints":
+        if Path(self._root) in (run.path / "checkpoints", run.checkpoints.folder):
             raise InputError(f"{_KEY}: {url} is where the checkpoints are anyway. Name another place, or leave it out.")
 
     def restore(self) -> list[str]:
@@ -53,12 +52,12 @@ class RemoteCheckpoints:
                 notes.append(_DAMAGED.format(steps.pop()))
             else:
                 return notes
-        run.adopt(staging / _RUN_FILES)
+        run.adopt(staging / RUN_FILES)
         run.checkpoints.adopt(steps[-1])
         best_steps = run.read_history().best_checkpoints(run.logged_steps(), steps)
         for best in best_steps - run.checkpoints.by_step().keys():
             with self._failing(InputError, "cannot be used"):
-                shutil.rmtree((staging := self._fetch(best)) / _RUN_FILES)
+                shutil.rmtree((staging := self._fetch(best)) / RUN_FILES)
             if damage_of(staging):
                 notes.append(_DAMAGED.format(best))
             else:
@@ -92,7 +91,7 @@ class RemoteCheckpoints:
 
     def _put(self, checkpoint: Path, target: str) -> None:
         files = {str(file.relative_to(checkpoint)): file for file in checkpoint.rglob("*") if file.is_file()}
-        files |= {f"{_RUN_FILES}/{file.name}": file for file in self._run.files_to_resume() if file.exists()}
+        files |= {f"{RUN_FILES}/{file.name}": file for file in self._run.files_to_resume() if file.exists()}
         files[f"{MANIFEST}.part"] = files.pop(MANIFEST)
         if self._files.exists(target):
             self._files.rm(target, recursive=True)
@@ -103,7 +102,7 @@ class RemoteCheckpoints:
 
     def _check_owner(self) -> None:
         for step in self._steps()[-1:]:
-            if json.loads(self._files.cat_file(f"{self._folder(step)}/{_RUN_FILES}/run.json"))["id"] != self._run.id:
+            if json.loads(self._files.cat_file(f"{self._folder(step)}/{RUN_FILES}/run.json"))["id"] != self._run.id:
                 raise InputError(f"{_KEY}: {self._url} holds another run's checkpoints. Name a new place.")
 
     def _folder(self, step: int) -> str:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 from agl_ray.config import Config
+from agl_ray.runs.checkpoint_dir import use_checkpoint_dir
 from agl_ray.runs.checkpoints import damage_of
 from agl_ray.runs.folder import RunFolder, read_json, write_whole
 from agl_ray.runs.history import AGENT_CODE, Change, History
@@ -93,7 +94,8 @@ def _refusal_message(run: RunFolder, config: Config, refusal: str) -> str:
 
 
 def _how_to_start_over(config: Config) -> str:
-    return "name a new run.dir and run.checkpoint_url" if config.run.checkpoint_url else "name a new run.dir"
+    keys = [f"run.{key}" for key in ("dir", "checkpoint_dir", "checkpoint_url") if getattr(config.run, key)]
+    return f"name a new {' and '.join(keys)}"
 
 
 def nothing_to_do(run: RunFolder, config: Config, fresh: History) -> str | None:
@@ -122,9 +124,10 @@ def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[st
     with run.claim():
         if not config.store.url:
             run.check_store()
+        notes = use_checkpoint_dir(run, config.run.checkpoint_dir)
         run.checkpoints.set_damaged_aside()
         remote = RemoteCheckpoints(config.run.checkpoint_url, run) if config.run.checkpoint_url else None
-        notes = remote.restore() if remote else []
+        notes += remote.restore() if remote else []
         with _reporting_full_disk(run), run.open_store(config.store.url) as store:
             resume = plan_resume(run, config, fresh, run_coroutine(_stored_steps(run, store)))
             run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
@@ -166,10 +169,11 @@ def _reporting_full_disk(run: RunFolder) -> Iterator[None]:
             raise
     else:
         return
+    place = f"{run.path} or {run.checkpoints.folder}" if run.checkpoints.is_elsewhere else run.path
     run.checkpoints.drop_staging()
     shutil.rmtree(run.scratch, ignore_errors=True)
     kept = f"The checkpoint of step {step} is whole. " if (step := run.checkpoints.newest_step()) else ""
-    raise RunError(f"The disk of {run.path} is full. {kept}Free some space; the same command then resumes the run.")
+    raise RunError(f"The disk of {place} is full. {kept}Free some space; the same command then resumes the run.")
 
 
 async def _stored_steps(run: RunFolder, store: LightningStore) -> list[Metrics]:

@@ -145,6 +145,16 @@ def record_heartbeat(db: Database, attempt: Attempt) -> None:
         move_attempt(db, attempt, "running")
 
 
+def beat_if_running(db: Database, rollout_id: str, attempt_id: str) -> bool:
+    """`is_current` and `record_heartbeat` in one statement, for the usual case. False leaves the question open."""
+    sql = (
+        "UPDATE attempts SET last_heartbeat_time = ?3 WHERE rollout_id = ?1 AND attempt_id = ?2 AND status = 'running' "
+        "AND sequence_id = (SELECT max(sequence_id) FROM attempts WHERE rollout_id = ?1) "
+        "AND (SELECT status FROM rollouts WHERE rollout_id = ?1) = 'running'"
+    )
+    return db.run(sql, rollout_id, attempt_id, time.time()) == 1
+
+
 def change_worker(db: Database, worker_id: str, **changes: Any) -> None:
     db.insert("workers", {"worker_id": worker_id}, skip_duplicate=True)
     db.update("workers", changes, worker_id=worker_id)

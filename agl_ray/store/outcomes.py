@@ -1,14 +1,12 @@
 """Reads what a rollout recorded, for `traces.outcomes` to interpret."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from agl_ray.store import calls, endings, lifecycle, spans
 from agl_ray.store.database import Database, Row
 from agl_ray.traces.chat_spans import bare_span
 from agl_ray.traces.outcomes import AttemptSummary, AttemptTrace, CallSummary, outcome_of, select_calls
 from agl_ray.types import RolloutStatus
-from agl_ray.types.calls import Call, CallRecord
 from agl_ray.types.training import Outcome, Trajectory
 
 
@@ -18,14 +16,8 @@ def get_trajectories(db: Database, rollout_ids: Sequence[str]) -> dict[str, Traj
     for rollout_id in rollout_ids:
         attempt = rollout_id, lifecycle.find_attempt(db, rollout_id, "latest").attempt_id
         trained = {call.span.sequence_id for call in select_calls(_read_trace(db, *attempt))[0]}
-        kept = [_as_trained(record) for record in calls.get_calls(db, *attempt) if record.sequence_id in trained]
-        trajectories[rollout_id] = Trajectory(rollout_id, kept)
+        trajectories[rollout_id] = calls.read_trajectory(db, *attempt, trained)
     return trajectories
-
-
-def _as_trained(record: CallRecord) -> Call:
-    ids = record.train_prompt_ids
-    return record.call if ids is None else replace(record.call, prompt_ids=ids, off_policy=True)
 
 
 def keep_reward(db: Database, rollout_id: str, attempt_id: str) -> None:

@@ -9,6 +9,11 @@ JSON_COLUMNS = frozenset(
     | {"reply", "tools", "advantage"}
 )
 
+_NEW_INDEXES = """
+CREATE INDEX calls_by_length ON calls (rollout_id, attempt_id, transcript_length);
+CREATE INDEX busy_replicas ON attempts (replica) WHERE end_time IS NULL AND replica NOT NULL;
+"""
+
 _TRIES = """
 -- The requests of open attempts whose client counts its retries. One that is sent again is superseded.
 CREATE TABLE tries (
@@ -59,6 +64,7 @@ CREATE TABLE attempts (
     lease_until REAL,  -- NULL unless a runner has promised to renew it
     ending TEXT,  -- unless it succeeded: 'failed', 'no_reward' or 'lost'
     policy_name TEXT,  -- the first undeclared model name that it called
+    replica INTEGER,  -- the one that samples its calls, if the run has several
     UNIQUE (rollout_id, attempt_id),
     UNIQUE (rollout_id, sequence_id)
 );
@@ -108,6 +114,7 @@ CREATE TABLE calls (
     role TEXT NOT NULL DEFAULT 'policy',
     in_judge INTEGER,  -- this and `agent` are NULL if the request did not say
     agent TEXT,
+    later_versions BLOB,  -- of each output token, if the weights changed in mid-reply
     UNIQUE (rollout_id, attempt_id, sequence_id)
 );
 
@@ -187,7 +194,7 @@ CREATE TABLE episodes (
     pooled INTEGER NOT NULL DEFAULT 1  -- 0 once a step has taken it
 );
 CREATE INDEX pooled_episodes ON episodes (run_id) WHERE pooled;
-{_TRIES}"""
+{_NEW_INDEXES}{_TRIES}"""
 
 # By the format that it starts from, each leads to the next.
 MIGRATIONS = {
@@ -198,11 +205,13 @@ UPDATE attempts SET ending = 'failed'
     AND (rollout_id, attempt_id) IN (SELECT rollout_id, attempt_id FROM calls WHERE received)
     AND rollout_id NOT IN (SELECT rollout_id FROM episodes);
 ALTER TABLE attempts ADD COLUMN policy_name TEXT;
+ALTER TABLE attempts ADD COLUMN replica INTEGER;
 
 ALTER TABLE calls ADD COLUMN role TEXT NOT NULL DEFAULT 'policy';
 ALTER TABLE calls ADD COLUMN in_judge INTEGER;
 ALTER TABLE calls ADD COLUMN agent TEXT;
+ALTER TABLE calls ADD COLUMN later_versions BLOB;
 ALTER TABLE notices ADD COLUMN of_side_call INTEGER;
 
-{_TRIES}"""
+{_NEW_INDEXES}{_TRIES}"""
 }

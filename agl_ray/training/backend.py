@@ -66,7 +66,10 @@ class Backend(Protocol):
         """One optimiser step for each update. The sampler may be paused until `publish`."""
 
     async def save(self, folder: Path) -> None:
-        """Writes the learner's state. The sampler may be paused until `publish`."""
+        """Begins to write the learner's state as it is now. The sampler may be paused until `publish`."""
+
+    async def saved(self) -> None:
+        """Waits until the last `save` is written. The run may go on meanwhile."""
 
     async def publish(self, version: int) -> None:
         """From now on, samples from the learner's weights."""

@@ -144,6 +144,8 @@ def _store_url(spec: RunSpec) -> Iterator[str | None]:
 def _with_final_config(algorithm: TrainingAlgorithm, spec: RunSpec, run: RunFolder, store_url: str | None) -> RunSpec:
     """The config as the run folder records it: with the Trainer's arguments, the store and an absolute folder."""
     changes = {**spec.overrides, "run.dir": str(run.path)}
+    if folder := spec.config.run.checkpoint_dir:
+        changes["run.checkpoint_dir"] = str(lasting_folder(folder))
     if spec.worker is None:
         changes["rollout.workers"] = 0
     if store_url:

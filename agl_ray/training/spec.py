@@ -72,6 +72,9 @@ class RunSpec:
             shares_gpu=shares_gpu,
             tensor_parallel=sampler.tensor_parallel,
             frozen_model=model.name if self.config.has_frozen_model else None,
+            lora_rank=model.lora_rank,
+            adapters=1 + self.config.train.max_staleness,
+            engine_args=sampler.engine_args or {},
         )
 
     @cached_property

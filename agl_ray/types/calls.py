@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Annotated, Any, Literal
 
@@ -33,6 +33,7 @@ Message = dict[str, Any]  # as in OpenAI's chat format, with text as its content
 FinishReason = Literal["stop", "length"]
 TopLogprobs = list[tuple[int, float]]  # ids with their logprobs, likeliest first. None of them is impossible
 MAX_TOP_LOGPROBS = 20
+_IN_LEARNER = "learner://"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,16 @@ class Weights:
     """One published version of the policy's weights."""
 
     version: int  # the steps trained so far
-    path: str | None  # a Hugging Face folder; None is the model that the run began with
+    path: str | None  # a folder, of a model or an adapter; None is the model that the run began with
+
+    @classmethod
+    def in_learner(cls, version: int) -> "Weights":
+        """Weights that no file holds."""
+        return cls(version, f"{_IN_LEARNER}{version}")
+
+    @property
+    def is_streamed(self) -> bool:
+        return (self.path or "").startswith(_IN_LEARNER)
 
 
 FROZEN = Weights(-1, None)  # asks a replica for the model that the run began with, however far the run has come
@@ -60,12 +70,22 @@ FROZEN = Weights(-1, None)  # asks a replica for the model that the run began wi
 
 @dataclass(frozen=True)
 class Channel:
-    """The address at which the sender and the receivers of one broadcast of weights meet."""
+    """The address at which the senders and the receivers of one broadcast of weights meet."""
 
     host: str
     port: int
+    senders: int
     receivers: int
     timeout_s: float
+
+
+@dataclass(frozen=True)
+class Receiver:
+    """A replica that waits for a broadcast."""
+
+    name: str
+    node: str
+    gpus: int
 
 
 @dataclass(frozen=True)
@@ -92,10 +112,13 @@ class Reply:
     logprobs: list[float]
     finish_reason: FinishReason
     top_logprobs: list[TopLogprobs] = field(default_factory=list)  # one for each token, if they were asked for
+    versions: list[int] = field(default_factory=list)  # of the weights for each token, if the engine says
 
     def after(self, count: int) -> "Reply":
         """The reply without its first `count` tokens."""
-        return Reply(self.ids[count:], self.logprobs[count:], self.finish_reason, self.top_logprobs[count:])
+        rest = slice(count, None)
+        tops, versions = self.top_logprobs[rest], self.versions[rest]
+        return Reply(self.ids[rest], self.logprobs[rest], self.finish_reason, tops, versions)
 
     @staticmethod
     def join(runs: Sequence["Reply"]) -> "Reply":
@@ -105,6 +128,7 @@ class Reply:
             [logprob for run in runs for logprob in run.logprobs],
             runs[-1].finish_reason,
             [top for run in runs for top in run.top_logprobs],
+            [version for run in runs for version in run.versions],
         )
 
 
@@ -121,10 +145,18 @@ class Call:
     output_ids: Ids
     logprobs: Logprobs
     temperature: float
-    version: int
+    version: int  # of the weights that sampled its first token
     finish_reason: FinishReason
     grammar: str | None = None
     off_policy: bool = False  # `prompt_ids` are not those that it was sampled from, but those of `train_messages`
+    later_versions: Ids | None = None  # one for each output token, if the weights changed in mid-reply
+
+    @property
+    def versions(self) -> Ids:
+        """Of the weights that sampled each output token."""
+        if self.later_versions is None:
+            return np.full(len(self.output_ids), self.version, np.int32)
+        return self.later_versions
 
 
 @dataclass(frozen=True)
@@ -187,20 +219,32 @@ class CallRecord:
 
 
 @dataclass(frozen=True)
+class Overlap:
+    """How much of a call repeats its parent, an earlier call of the same attempt."""
+
+    parent: int | None = None
+    ids: int = 0  # of the parent's prompt and output
+    messages: int = 0  # of the parent's messages and reply
+    train_ids: int = 0
+    tools: bool = True  # whether they are the parent's. Without a parent, whether there are none
+
+
+@dataclass(frozen=True)
 class CallReservation:
     """The sequence number, seed and weights that the store reserves for one call, and its attempt's settings."""
 
     sequence_id: int
     training: bool
-    group_id: str | None
+    replica: int | None  # the one that serves its group. None is any
     seed: int
     deadline: float | None
     weights: Weights
-    earlier: dict[int, Transcript]  # by sequence id
+    earlier: dict[int, Transcript]  # the attempt's longest calls, by sequence id
     keeps_temperature: bool = False  # the agent's own, in a swarm's evaluation
     agent_match: str | None = None
     policy_name: str | None = None  # the first undeclared name that the attempt called
     time_limit: float | None = None  # of the whole attempt, in seconds
+    has_more_earlier: bool = False
 
 
 @dataclass(frozen=True)
@@ -212,6 +256,39 @@ class Notice:
     count: int
 
 
+def context_after(record: CallRecord | None) -> tuple[Ids, list[Message]]:
+    """The ids and messages of a conversation once a call has been answered."""
+    if record is None:
+        return np.empty(0, np.int32), []
+    return np.concatenate([record.call.prompt_ids, record.call.output_ids]), [*record.messages, record.answer]
+
+
+def train_ids_after(record: CallRecord | None) -> Ids:
+    if record is None or record.train_prompt_ids is None:
+        return context_after(record)[0]
+    return np.concatenate([record.train_prompt_ids, record.call.output_ids])
+
+
+def without_overlap(record: CallRecord, parent: CallRecord | None) -> tuple[CallRecord, Overlap]:
+    """The record with only the ids, messages and tools that it adds to its parent."""
+    (ids, messages), train_ids = context_after(parent), record.train_prompt_ids
+    overlap = Overlap(
+        parent=parent.sequence_id if parent else None,
+        ids=shared_length(ids, record.call.prompt_ids),
+        messages=count_shared(messages, record.messages),
+        train_ids=0 if train_ids is None else shared_length(train_ids_after(parent), train_ids),
+        tools=record.tools == (parent.tools if parent else []),
+    )
+    added = replace(
+        record,
+        call=replace(record.call, prompt_ids=record.call.prompt_ids[overlap.ids :]),
+        messages=record.messages[overlap.messages :],
+        train_prompt_ids=None if train_ids is None else train_ids[overlap.train_ids :],
+        tools=[] if overlap.tools else record.tools,
+    )
+    return added, overlap
+
+
 def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     """The length of the longest common prefix."""
     length = min(len(first), len(second))
@@ -221,4 +298,6 @@ def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> in
 
 def count_shared(first: list[Message], second: list[Message]) -> int:
     """How many messages two conversations begin with in common."""
+    if second[: len(first)] == first:  # the usual case, and far quicker
+        return len(first)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))

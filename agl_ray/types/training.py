@@ -13,10 +13,15 @@ INTRINSIC = "intrinsic_reward"  # the part of a reward that is trained on, but i
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """The calls to train on, of the attempt that counted."""
+    """The calls to train on, of the attempt that counted. Its size grows with its tokens, and not with turns squared.
+
+    `prefixes` has an entry (earlier, length) for each call whose prompt begins with the first `length` ids of the
+    prompt and output of `calls[earlier]`. That call's `prompt_ids` are then only the rest.
+    """
 
     rollout_id: str
     calls: list[Call]
+    prefixes: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from agl_ray.model.loading import load_model, pick_device, pick_dtype
-from agl_ray.training.learner.costs import matmul_rate, useful_flops
-from agl_ray.training.learner.lone_rank import WholeWeights
-from agl_ray.training.learner.policy import Policy, skip_empty_blocks, why_no_trees
-from agl_ray.training.learner.sharding import Rank, join_ranks
-from agl_ray.training.rl.packs import Sample, plan_packs
+from agl_ray.model.loading import pick_device, pick_dtype
+from agl_ray.training.learner.meter import matmul_rate, useful_flops
+from agl_ray.training.rl.samples import Sample
 from agl_ray.training.sampler import EngineSettings, start_engine
 from agl_ray.types.calls import Call, Sampling
+from tests.support.bare import bare_learner
 
 MODEL = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 EPISODES = {"groups": 4, "size": 8, "briefing": 600, "turns": 8, "reply": 24}
@@ -30,6 +28,7 @@ PACK_TOKENS = 8192
 PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}  # dense bf16, from the data sheets
 DEVICE = pick_device()
 DTYPE = pick_dtype("auto" if DEVICE.type == "cuda" else "fp32", DEVICE)
+PRECISION = "bf16" if torch.bfloat16 == DTYPE else "fp32"
 TOLERANCE = 0.05 if torch.bfloat16 == DTYPE else 1e-4
 
 
@@ -44,8 +43,8 @@ async def play(
     folder: str, groups: int, size: int, briefing: int, turns: int, reply: int
 ) -> tuple[list[Sample], float]:
     """The calls, and the tokens sampled a second."""
-    precision, random = "bf16" if torch.bfloat16 == DTYPE else "fp32", np.random.default_rng(0)
-    engine = start_engine(EngineSettings("torch", folder, precision, 4096, 0.3, shares_gpu=False))
+    random = np.random.default_rng(0)
+    engine = start_engine(EngineSettings("torch", folder, PRECISION, 4096, 0.3, shares_gpu=False))
     briefings = random.integers(0, 256, (groups, briefing), np.int32)
 
     async def episode(number: int) -> list[Sample]:
@@ -67,25 +66,20 @@ async def play(
 
 def learn(folder: str, samples: list[Sample], tree: bool) -> tuple[torch.Tensor, dict[str, float]]:
     """The gradient, and the figures of a second pass, which compiles nothing."""
-    policy = Policy(load_model(folder, DTYPE))
-    if tree:
-        if reason := why_no_trees(policy):
-            sys.exit(f"FAILED: this model gets no trees: {reason}")
-        skip_empty_blocks(policy, DEVICE)
-    masters = WholeWeights(policy, DEVICE, DTYPE).masters().values()
-    (packs,) = plan_packs(samples, tree=tree, pack_tokens=PACK_TOKENS, ranks=1)
+    settings = {"learner.packing": "tree" if tree else "flat", "learner.pack_tokens": PACK_TOKENS}
+    learner = bare_learner(folder, settings | {"model.precision": PRECISION})
+    if DEVICE.type == "cuda" and learner.notices:
+        sys.exit(f"FAILED: {learner.notices[0]}")
+    masters = learner.actor.trained().values()
     for _ in range(2):
         for weights in masters:
             weights.grad = None
-        began, gaps = time.perf_counter(), []
-        for pack in packs:
-            logprobs, targets = policy(pack).logprobs, pack.targets
-            (logprobs * torch.from_numpy(-targets.advantages * targets.weights).to(DEVICE)).sum().backward()
-            gaps.append((logprobs.detach() - torch.from_numpy(targets.sampled_logprobs).to(DEVICE)).abs())
-        gap = float(torch.cat(gaps).mean())  # which also waits for the device
+        began = time.perf_counter()
+        metrics = learner.backward(samples)
         seconds = time.perf_counter() - began
-    rate, nodes = useful_flops(policy, samples) / seconds, sum(pack.nodes for pack in packs)
-    figures = {"seconds": seconds, "tokens_s": nodes / seconds, "logprob_gap": gap}
+    rate = useful_flops(learner.policy, samples) / seconds
+    figures = {"seconds": seconds, "tokens_s": metrics["tokens/computed"] / seconds}
+    figures["logprob_gap"] = metrics["policy/logprob_gap"]
     figures["share_of_matmul"] = rate / matmul_rate(DEVICE, DTYPE)
     if DEVICE.type == "cuda":
         figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
@@ -99,7 +93,6 @@ def norm(vector: torch.Tensor) -> float:
 
 
 def main(sizes: dict[str, int], episodes: dict[str, int]) -> None:
-    join_ranks(Rank(), DEVICE)
     figures, tree_gradient = {}, None
     with tempfile.TemporaryDirectory() as folder:
         write_model(folder, sizes)

@@ -6,7 +6,7 @@ from figures import SEEDS, precision, report, spread
 from shapes import groups
 
 from agl_ray.model.loading import pick_device, pick_dtype
-from agl_ray.training.learner.costs import matmul_rate, useful_flops
+from agl_ray.training.learner.meter import matmul_rate, useful_flops
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.utils.heap import keep_freed_memory
 from tests.support.configs import learner_of, load_config

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from agl_ray.training.rl.packs import Sample
+from agl_ray.training.rl.samples import Sample
 from agl_ray.types.calls import Call
 
 

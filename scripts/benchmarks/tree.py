@@ -8,7 +8,7 @@ from pathlib import Path
 from training import rollouts_by_step, train
 
 from agl_ray.training.learner.sharding import Rank
-from agl_ray.training.rl.packs import Sample
+from agl_ray.training.rl.samples import Sample
 from agl_ray.types.calls import Call
 from tests.support.configs import learner_of, load_config
 

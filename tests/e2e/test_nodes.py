@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -66,3 +68,17 @@ def test_hello_learns_with_staleness_2_on_two_nodes_of_which_one_is_lost(smol, t
     assert accepted <= acknowledged(run.path)
     assert [step["rollouts/succeeded"] for step in steps[1:]] == [64] * 8
     assert any("restarts/worker" in step for step in steps)
+
+
+def test_ranks_on_two_nodes_write_to_a_shared_folder_and_one_rank_resumes(tiny, tmp_path):
+    """The nodes share only `shared`, which is outside the temporary folder that each hides."""
+    run, log, tasks = RunFolder(tmp_path / "run"), tmp_path / "log", list(range(16))
+    command = [*AGL, "train", write_project(tmp_path, tiny(), tasks=tasks), "train.batch_size=4", "train.lr=1e-4"]
+    with TemporaryDirectory(dir="/var/tmp") as shared, Cluster(tmp_path, "--num-gpus=1") as cluster:
+        cluster.add_node("--num-gpus=1")
+        command.append(f"run.checkpoint_dir={shared}")
+        for settings in (["train.steps=2", "learner.ranks=2", "learner.sequence_parallel=2"], ["train.steps=4"]):
+            with started(cluster.head.inside(*command, *settings), log, cluster.env) as driver:
+                assert driver.wait(600) == 0, log.read_text()
+        assert len(list(Path(shared).glob("step-000002/model/*.safetensors"))) == 2
+        audit(run.path, tasks)

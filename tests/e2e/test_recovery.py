@@ -10,8 +10,9 @@ import sys
 import pytest
 
 from tests.support import boundaries
-from tests.support.audit import audit
+from tests.support.audit import acknowledged, assert_weights_follow_from_the_history, audit
 from tests.support.chaos import Ordeal
+from tests.support.configs import load_config
 from tests.support.runs import AGL, ROOT, agl, is_running, read_lines, started, succeeds, wait_until, write_project
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,39 @@ def test_killed_parts_come_back_and_the_run_finishes(tiny, tmp_path, roles, over
         ordeal.finish()
     counted = {key for step in read_lines(ordeal.run.metrics) for key in step if key.startswith("restarts/")}
     assert counted == {f"restarts/{role}" for role in roles if role not in ("driver", "cluster")}
+
+
+SLOW_DISK = """
+import os, pathlib, time, torch.distributed.checkpoint as dcp
+from agl_ray.training.rl.objective import clipped_policy_loss
+notes, real_save = pathlib.Path(__file__).parent, dcp.save
+
+def save(*arguments, **options):
+    (notes / "writing").touch()
+    while (notes / "disk hangs").exists():
+        time.sleep(0.1)
+    real_save(*arguments, **options)
+
+def loss(logprobs, old_logprobs, advantages, **_):
+    dcp.save = save  # this runs in the learner's processes
+    return clipped_policy_loss(logprobs, old_logprobs, advantages, 0.2, 0.2, 3.0)[0]
+"""
+
+
+@pytest.mark.parametrize(("role", "ranks"), [("learner", 2), pytest.param("cluster", 1, marks=pytest.mark.full)])
+def test_sampling_goes_on_during_a_checkpoint_and_a_kill_then_loses_nothing(tiny, tmp_path, role, ranks):
+    (tmp_path / "slow_disk.py").write_text(SLOW_DISK)
+    (tmp_path / "disk hangs").touch()
+    settings = ["algorithm.loss=slow_disk:loss", f"learner.ranks={ranks}", "train.keep_checkpoints=9"]
+    with Ordeal(tmp_path, tiny(), 5, settings) as ordeal:
+        ordeal.wait(lambda: (tmp_path / "writing").exists() and len(acknowledged(ordeal.run.path)) == 4 * 2 * 4)
+        assert ordeal.steps() == 1 + 3 and not ordeal.run.checkpoints.newest()
+        assert any((ordeal.run.checkpoints.folder / "incomplete").rglob("*.safetensors"))
+        ordeal.kill(role, random.Random(0))
+        (tmp_path / "disk hangs").unlink()
+        ordeal.finish()
+    assert list(ordeal.run.checkpoints.by_step()) == [3, 5]
+    assert_weights_follow_from_the_history(ordeal.run.path, load_config(ordeal.run.config, ["train.steps=3"]))
 
 
 @pytest.mark.full

@@ -210,7 +210,7 @@ def test_a_frozen_model_stays_the_starting_one_on_ray(tmp_path, tiny, engine):
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs two GPUs, or none: gloo then stands in for NCCL")
 def test_vllm_gets_its_weights_by_broadcast_and_comes_back_from_a_kill(tmp_path, tiny):
-    with Ordeal(tmp_path, tiny(), 8, ["sampler.engine=vllm", "sampler.weight_transfer=nccl"]) as ordeal:
+    with Ordeal(tmp_path, tiny(), 8, ["sampler.engine=vllm"]) as ordeal:
         ordeal.wait(lambda: ordeal.steps() > 2)
         engine = psutil.Process(ordeal.parts("sampler")[0]["pid"]).children(recursive=True)
         assert ordeal.recover(ordeal.kill("sampler", random.Random(0)))

@@ -43,15 +43,15 @@ class Scripted(BatchReceiver):
         return os.getpid(), 0
 
 async def main(lanes):
-    def ask(order, group="one"):
-        return asyncio.ensure_future(lanes.generate((order, None, None), group))
+    def ask(order, replica=0):
+        return asyncio.ensure_future(lanes.generate((order, None, None), replica))
 
     hangs, fails, quick, last = map(ask, ["hang", "fail", "quick", "await the cancel"])
     await asyncio.wait([fails, quick])
     seen = {"error": str(fails.exception()), "still running": not (hangs.done() or last.done())}
     hangs.cancel()
     seen["same replica"] = await last == await quick
-    seen["replicas"] = len(set(await asyncio.gather(*(ask("quick", str(group)) for group in range(16)))))
+    seen["replicas"] = len(set(await asyncio.gather(*(ask("quick", replica) for replica in range(2)))))
     print(json.dumps(seen))
 
 with ray_session():
@@ -65,7 +65,7 @@ with mock.patch("ray.init") as init, ThreadPoolExecutor() as threads:
 
 
 @pytest.mark.full
-def test_calls_of_one_request_are_independent_and_groups_spread_over_replicas():
+def test_calls_of_one_request_are_independent_and_each_replica_is_reached():
     output = succeeds(subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, timeout=200))
     (seen,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
     assert seen == {"error": "KeyError('broken')", "still running": True, "same replica": True, "replicas": 2}
@@ -91,7 +91,9 @@ async def until(path):
 class Scripted(BatchReceiver):
     async def generate(self, order, files, at_least, on_tokens):
         def say(*ids):
-            on_tokens(Reply(list(ids), [-1.0] * len(ids), "length", [[(each, -1.0)] for each in ids]))
+            on_tokens(Reply(list(ids), [-1.0] * len(ids), "length", [[(each, -1.0)] for each in ids], [version] * len(ids)))
+
+        version = 4 if (files / "died").exists() else 3
 
         if order == "plain":
             return on_tokens, 0
@@ -133,7 +135,7 @@ async def main(name):
             if case == "raises":
                 raise KeyError("listener")
 
-        return asyncio.ensure_future(sampler.generate(order, files, Weights(3, None), "g", listen if listens else None))
+        return asyncio.ensure_future(sampler.generate(order, files, Weights(3, None), 0, listen if listens else None))
 
     plain, cancelled, raises = ask("plain", "plain", False), ask("hang", "cancelled"), ask("hang", "raises")
     await until(folder / name / "cancelled/heard")

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, strategies as st
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
 import agl_ray as agl
@@ -12,10 +13,14 @@ from agl_ray.algorithm.sft import best_rollouts
 from agl_ray.cli.export import export_run
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.conversations import as_calls
+from agl_ray.training.learner.lora import write_merged
+from agl_ray.training.learner.network import Optimizer
+from agl_ray.training.rl.packs import tree_pack
+from agl_ray.training.rl.samples import Sample
 from agl_ray.training.rl.updates import plan_updates
 from agl_ray.types.training import Credit, Group
 from tests.support import agents
-from tests.support.batches import backward, gradient_of, mixed_batch, relative_error, step
+from tests.support.batches import backward, gradient_of, learner_config, mixed_batch, relative_error, step
 from tests.support.models import END, plain_distributions, plain_logprobs, plain_model
 from tests.unit.test_learner import EXACT, start
 from tests.unit.test_maths import outcome
@@ -163,3 +168,20 @@ async def test_only_the_matching_agent_is_trained_and_never_a_judge(fit, exporte
 async def test_a_pattern_that_matches_nothing_stops_the_run(fit):
     with pytest.raises(agl.RunError, match="agent_match"):
         await fit(team, "algorithm.agent_match=nobody")
+
+
+def test_an_adapter_of_an_earlier_release_that_covers_the_experts_still_resumes_and_merges(tiny, tmp_path):
+    """0.1.0 named its layers so that peft adapted the joined experts too."""
+    base, names = tiny("shared_expert"), ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    adapted = get_peft_model(plain_model(base), LoraConfig(r=4, target_modules=names, init_lora_weights=False))
+    assert any(".experts." in name and "lora" in name for name, _ in adapted.named_parameters())
+    adapted.save_pretrained(tmp_path / "adapter")
+    trained = {name: each for name, each in adapted.base_model.model.named_parameters() if each.requires_grad}
+    dcp.save(Optimizer(trained, 0.0, learner_config(base)).state(), checkpoint_id=tmp_path / "optimizer")
+    (call,) = mixed_batch(base)[0]["long"].calls
+    expected = plain_logprobs(adapted.eval(), call.prompt_ids, call.output_ids)
+
+    write_merged(tmp_path / "adapter", tmp_path / "merged")
+    merged = plain_logprobs(plain_model(tmp_path / "merged"), call.prompt_ids, call.output_ids)
+    resumed = start(base, "model.lora_rank=4", checkpoint=tmp_path).policy(tree_pack([Sample("", call, 1, 1)]))
+    np.testing.assert_allclose([merged, resumed.logprobs.detach().cpu().numpy()], [expected] * 2, atol=1e-3)

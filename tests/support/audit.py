@@ -7,13 +7,13 @@ from collections import Counter
 from contextlib import closing
 
 import torch
-from safetensors.torch import load_file
 
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import SqliteLightningStore
 from agl_ray.training.learner.sharding import Rank
 from tests.support.configs import learner_of, load_config
+from tests.support.models import tensors_in
 from tests.support.runs import read_lines
 
 
@@ -61,7 +61,7 @@ def audit(run, tasks, accepted=frozenset(), notes=None):
 def assert_weights_follow_from_the_history(run, config):
     """A new learner that takes each step once must arrive at the last checkpoint."""
     folder, algorithm = RunFolder.existing(run), load_algorithm(config)
-    learner = learner_of(load_config(config, ["learner.ranks=1"]), Rank())
+    learner = learner_of(load_config(config, ["learner.ranks=1", "learner.sequence_parallel=1"]), Rank())
 
     def weights():
         state = learner.actor.trained()
@@ -74,7 +74,7 @@ def assert_weights_follow_from_the_history(run, config):
             before_last, learner.version = weights(), step - 1
             learner.learn(await store.get_trajectories([name for update in updates for name in update]), updates)
 
-    saved, before_last = load_file(folder.checkpoints.newest() / "model/model.safetensors"), None
+    saved, before_last = tensors_in(folder.checkpoints.by_step()[config.train.steps] / "model"), None
     with closing(SqliteLightningStore(folder.store)) as store:
         asyncio.run(replay(store))
     error = (torch.cat([tensor.flatten() for tensor in saved.values()]) - weights()).norm()

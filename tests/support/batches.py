@@ -6,11 +6,12 @@ from torch.distributed.tensor import DTensor
 
 from agl_ray.types.calls import Call
 from agl_ray.types.training import Credit, Trajectory
-from tests.support.configs import load_config
 from tests.support.models import VOCABULARY, plain_distributions, plain_logprobs, plain_model
 
 
 def learner_config(folder, *overrides):
+    from tests.support.configs import load_config  # the rest of this file needs no pydantic
+
     return load_config({"model": {"name": str(folder), "precision": "fp32"}}, overrides)
 
 

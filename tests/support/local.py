@@ -1,7 +1,7 @@
 """The real store, proxy, runner, engine and learner in one process, without Ray."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import uvicorn
 
@@ -85,9 +85,12 @@ class LocalBackend:
         return self.learner.learn(await self.store.get_trajectories(names), updates)
 
     async def save(self, folder):
-        self.learner.save(folder)
+        self._saving = self.learner.start_saving(nullcontext(folder))
         if self.memory:
             (folder / "memory.json").write_text(self.memory.plain.dumps())
+
+    async def saved(self):
+        await asyncio.wrap_future(self._saving)
 
     async def publish(self, version):
         self.learner.version = version

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 END = 1
 VOCABULARY = 320
@@ -19,6 +20,12 @@ _TEXT = (
     "but numbers, because every other kind of reply would waste their precious time and yours"
 )
 _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
 _ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "long": ("llama", {}),
@@ -30,6 +37,20 @@ _ARCHITECTURES = {
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "dropout": ("llama", {"attention_dropout": 0.5}),
     "block_dropout": ("biogpt", {"hidden_dropout_prob": 0.5}),
+    "ignored_window": ("llama", {"sliding_window": 5}),
+    "wide_window": ("mistral", {"sliding_window": 20}),
+    "stored_head": ("qwen3", {"tie_word_embeddings": True}),
+    "many_experts": ("qwen3_moe", {"num_experts": 5, **_EXPERTS}),
+    "shared_expert": ("glm4_moe", {"n_routed_experts": 4, "first_k_dense_replace": 1, **_EXPERTS}),
+    "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, **_WINDOWED}),
+    "hybrid": ("qwen3_next", {"num_experts": 4, "shared_expert_intermediate_size": 32, **_EXPERTS, **_LINEAR}),
+    "hybrid_with_vision": ("qwen3_5_text", _LINEAR),
+    "vision": ("mistral", {"sliding_window": None}),
+}
+# The architecture that holds the text model, and its vision tower.
+_WITH_VISION = {
+    "hybrid_with_vision": ("qwen3_5", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+    "vision": ("mistral3", {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}),
 }
 
 
@@ -48,9 +69,33 @@ def write_tiny_model(folder, kind="llama", seed=0):
         **{"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "pad_token_id": None} | options,
     )
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    if kind in _WITH_VISION:
+        outer, tower = _WITH_VISION[kind]
+        tower = tower | {"hidden_size": 16, "intermediate_size": 16}
+        config = AutoConfig.for_model(outer, text_config=config.to_dict(), vision_config=tower)
+        config.tie_word_embeddings = False
+    auto_class = AutoModelForImageTextToText if kind in _WITH_VISION else AutoModelForCausalLM
+    auto_class.from_config(config).save_pretrained(folder)
+    _as_published(folder, kind)
     _tokenizer().save_pretrained(folder)
     return folder
+
+
+def _as_published(folder, kind):
+    """Real files have tensors that transformers does not write."""
+    tensors = tensors_in(folder)
+    if kind == "stored_head":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    if kind == "shared_expert":
+        tensors["model.layers.46.eh_proj.weight"] = torch.randn(64, 128)  # of the draft head
+        tensors["model.layers.1.mlp.gate.e_score_correction_bias"] = torch.randn(4)
+    save_file({name: each.clone() for name, each in tensors.items()}, Path(folder, "new"), {"format": "pt"})
+    Path(folder, "new").replace(Path(folder, "model.safetensors"))
+
+
+def tensors_in(folder):
+    files = sorted(Path(folder).glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def write_shaped_model(folder, template):
@@ -86,7 +131,9 @@ def _tokenizer():
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    is_mistral3 = AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    auto_class = AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def plain_distributions(model, prompt, output, temperature=1.0):

@@ -1,5 +1,6 @@
 """One of two learner ranks: python -m tests.support.rank MODEL OUTPUT_FOLDER INDEX"""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +17,15 @@ CASES = {
 }
 _PPO = ["algorithm.name=ppo", "algorithm.lam=0.8", "critic.lr=1e-3", "learner.pack_tokens=1"]
 CRITICS = {kind: [*_PPO, f"critic.kind={kind}"] for kind in ("head", "separate")}
+
+
+def run_ranks(module, folder, count):
+    ranks = [subprocess.Popen([sys.executable, "-m", module, folder, str(index), str(count)]) for index in range(count)]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0] * count
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def ppo_gradient(learner, trajectories, credits):

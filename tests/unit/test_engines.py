@@ -12,11 +12,14 @@ import jsonschema
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.grammar import json_rule
 from agl_ray.training.sampler import EngineSettings, Replica, start_engine
 from agl_ray.types.calls import Channel, Reply, Sampling, Weights
+from tests.support.bare import bare_learner
+from tests.support.batches import mixed_batch, step
 from tests.support.models import END, VOCABULARY, plain_distributions, plain_logprobs, plain_model, write_tiny_model
 
 pytestmark = pytest.mark.anyio
@@ -86,11 +89,48 @@ async def test_vllm_split_in_two_samples_and_reloads_as_one(tiny, model, other_w
         assert_plain(model, ids(40), await engine.generate(ids(40), sampling()))
         with socket.socket() as dead, pytest.raises(RuntimeError, match="broadcast"):
             dead.bind(("127.0.0.1", 0))
-            await engine.load(Channel(*dead.getsockname(), receivers=2, timeout_s=1))
+            await engine.load(Channel(*dead.getsockname(), senders=1, receivers=2, timeout_s=1))
         await engine.load(str(other_weights[0]))
         assert_plain(plain_model(other_weights[0]), ids(40), await engine.generate(ids(40), sampling()))
     finally:
         engine.close()
+
+
+@pytest.mark.vllm
+@NO_VLLM
+@pytest.mark.parametrize("kind", ["llama", "ignored_window", "many_experts"])
+async def test_vllm_serves_an_adapter_unmerged(tiny, tmp_path, kind):
+    learner = bare_learner(tiny(kind), {"model.lora_rank": 4, "train.lr": 1e-2})
+    settings = EngineSettings("vllm", str(tiny(kind)), "bf16", 512, 0.3, shares_gpu=False, lora_rank=4, adapters=2)
+    engine, models = start_engine(settings), [plain_model(tiny(kind))]
+    try:
+        for version in range(3):
+            if version:
+                step(learner, *mixed_batch(tiny(kind)))
+                learner.export(tmp_path / str(version), as_stored=True)
+                await engine.load(str(tmp_path / str(version)), version)
+                learner.export(tmp_path / f"for peft {version}")
+                models.append(PeftModel.from_pretrained(plain_model(tiny(kind)), tmp_path / f"for peft {version}"))
+            reply = await engine.generate(ids(70), sampling(20))
+            *older, own = (np.abs(reply.logprobs - plain_logprobs(each, ids(70), reply.ids)).mean() for each in models)
+            assert own < 0.1 and all(gap > 0.3 for gap in older) and set(reply.versions) == {version}
+    finally:
+        engine.close()
+
+
+@pytest.mark.vllm
+@NO_VLLM
+async def test_vllm_gets_a_servers_batch_limits_and_the_users_arguments(tiny):
+    from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    engine = start_engine(EngineSettings("vllm", str(tiny()), "fp32", 512, 0.3, False, engine_args={"max_num_seqs": 9}))
+    limits = engine._llm.vllm_config.scheduler_config
+    engine.close()
+    tokens, _ = AsyncEngineArgs.get_batch_defaults(1)
+    assert limits.max_num_seqs == 9 and limits.max_num_batched_tokens == min(
+        tokens[UsageContext.OPENAI_API_SERVER], 9 * 512
+    )
 
 
 class TestContract:
@@ -231,19 +271,32 @@ class TestContract:
         assert_plain(plain_model(other_weights[0]), ids(5), await engine.generate(ids(5), sampling()))
         engine.check_health()
 
-    async def test_a_replica_stamps_each_reply_with_the_weights_that_sampled_it(self, engine, tiny, other_weights):
-        replica = Replica(engine, str(tiny()))
-        versions = [Weights(0, None), *(Weights(n + 1, str(folder)) for n, folder in enumerate(other_weights))]
+    @pytest.mark.parametrize("sleeps", [False, True])
+    async def test_weights_change_in_mid_reply_and_each_token_has_its_own(self, engine, tiny, other_weights, sleeps):
+        replica, folders, has_begun = Replica(engine, str(tiny())), [tiny(), *other_weights], asyncio.Event()
+        replies = [
+            replica.generate(ids(9), sampling(500, seed=n), Weights(0, None), lambda _: has_begun.set()) for n in (0, 1)
+        ]
+        replies = asyncio.gather(*replies)
+        for version in (1, 2):
+            await has_begun.wait()
+            if sleeps:
+                await replica.sleep()
+            await replica.serve(Weights(version, str(folders[version])))
+            has_begun.clear()
+        for reply, first in await replies:
+            assert (first, reply.versions[-1]) == (0, 2) and reply.versions == sorted(reply.versions)
+            by_version = np.stack([plain_logprobs(plain_model(each), ids(9), reply.ids) for each in folders[:3]])
+            np.testing.assert_allclose(reply.logprobs, by_version[reply.versions, range(500)], atol=EXACT)
 
-        async def ask(n):
-            await asyncio.sleep(0.03 * n)
-            return await replica.generate(ids(40), sampling(30, seed=n), versions[n // 3])
-
-        results = await asyncio.gather(*map(ask, range(12)))
-        for n, (reply, version) in enumerate(results):
-            assert version >= n // 3
-            assert_plain(plain_model(versions[version].path or tiny()), ids(40), reply)
-        assert results[0][1] == 0
+    async def test_it_takes_weights_from_the_learners_stream(self, engine, other_weights):
+        learner = bare_learner(other_weights[0])
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            channel = Channel(*listener.getsockname(), senders=1, receivers=1, timeout_s=60)
+            sent = asyncio.to_thread(learner.stream, channel, listener.detach(), as_stored=hasattr(engine, "_llm"))
+        assert await asyncio.gather(sent, engine.load(channel, 5)) == [None, None]
+        assert_plain(plain_model(other_weights[0]), ids(40), reply := await engine.generate(ids(40), sampling()))
+        assert reply.versions == [5] * 8
 
 
 class TestTorchEngine:

@@ -12,7 +12,7 @@ import agl_ray as agl
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.training.rl.advantages import gae, with_advantages
 from agl_ray.training.rl.objective import clipped_value_loss, clipped_weight_loss, sequence_policy_loss
-from agl_ray.training.rl.packs import Sample
+from agl_ray.training.rl.samples import Sample
 from agl_ray.types.training import Group, Turn
 from tests.support.configs import load_config
 from tests.unit.test_maths import outcome

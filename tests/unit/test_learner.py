@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from agl_ray.model.loading import load_model
-from agl_ray.training.learner import policy, tree_attention
+from agl_ray.training.learner import policy, token_scores, tree_attention
 from agl_ray.training.learner.sharding import Rank
-from agl_ray.training.rl.packs import Sample, flat_pack, samples_of, tree_pack
+from agl_ray.training.rl.packs import flat_pack, tree_pack
+from agl_ray.training.rl.samples import Sample, samples_of
 from agl_ray.types.training import Trajectory
 from tests.support.batches import (
     backward,
@@ -24,7 +25,7 @@ from tests.support.batches import (
     step,
 )
 from tests.support.configs import learner_of
-from tests.support.models import plain_logprobs, plain_model
+from tests.support.models import plain_logprobs, plain_model, tensors_in
 from tests.support.rank import CASES, CRITICS, ppo_gradient
 
 EXACT = 1e-4  # fp32 rounding is about 1e-6; a wrong mask, weight or position is above 1e-2
@@ -74,7 +75,7 @@ def test_recomputed_activations_and_chunked_logits_change_nothing(tiny, batch, e
 def test_attention_and_scores_in_small_blocks_change_nothing(tiny, monkeypatch, kind, block):
     monkeypatch.setattr(tree_attention, "BLOCK_TOKENS", block)
     monkeypatch.setattr(tree_attention, "BLOCK_NODES", block)
-    monkeypatch.setattr(policy, "CPU_LOGITS_AT_ONCE", block * 320)
+    monkeypatch.setattr(token_scores, "CPU_LOGITS_AT_ONCE", block * 320)
     batch, learner = mixed_batch(tiny(kind)), start(tiny(kind), "algorithm.entropy_coef=0.2")
     backward(learner, *batch)
     assert not learner.policy.has_dense_masks
@@ -226,8 +227,7 @@ def test_two_ranks_give_the_gradient_of_one(tiny, batch, expected, tmp_path):
     adapted = start(tiny(), "model.lora_rank=4", "train.lr=1e-2")
     step(adapted, *batch)
     adapted.export(tmp_path / "lora on one")
-    merged = [load_file(tmp_path / name / "model.safetensors") for name in ("lora", "lora on one")]
-    assert relative_error(*merged) < 1e-3 < relative_error(merged[0], load_file(tiny() / "model.safetensors"))
+    assert relative_error(tensors_in(tmp_path / "lora"), tensors_in(tmp_path / "lora on one")) < 1e-3
     alone = plain_gradient(tiny(), batch[0], {"long": batch[1]["long"]})
     assert relative_error(gradients["one sample"], alone) < EXACT
 
@@ -255,6 +255,17 @@ def test_flex_attention_masks_give_the_flat_logprobs(tiny, kind):
     samples = samples_of(trajectories, credits)
     model = policy.Policy(load_model(tiny(kind), torch.float32).to("cuda" if torch.cuda.is_available() else "cpu"))
     flat = model(flat_pack([[sample] for sample in samples])).logprobs
-    model.model.set_attn_implementation("flex_attention")
+    model.use_attention(policy.FLEX_ATTENTION)
     tree = model(tree_pack(samples)).logprobs
     torch.testing.assert_close(tree.sort().values, flat.sort().values, atol=1e-4, rtol=0)
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_flex_attention_raises_when_it_cannot_be_compiled_again(tiny, monkeypatch):
+    monkeypatch.setattr(tree_attention, "MOST_COMPILATIONS", 0)
+    torch.compiler.reset()
+    model = policy.Policy(load_model(tiny(), torch.float32).to("cuda" if torch.cuda.is_available() else "cpu"))
+    model.use_attention(policy.FLEX_ATTENTION)
+    with pytest.raises(Exception, match="recompile"):
+        model(tree_pack(samples_of(*mixed_batch(tiny()))))

@@ -8,10 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from agl_ray.model.loading import load_model
 from agl_ray.training.learner import costs
-from agl_ray.training.learner.costs import useful_flops
+from agl_ray.training.learner.meter import useful_flops
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.learner.sharding import Rank
-from agl_ray.training.rl.packs import flat_pack, samples_of
+from agl_ray.training.rl.packs import flat_pack
+from agl_ray.training.rl.samples import samples_of
+from agl_ray.types import InputError
 from scripts.benchmarks.shapes import groups
 from tests.support.batches import (
     backward,
@@ -67,7 +69,7 @@ def test_useful_flops_are_those_that_torch_counts_less_the_masked_ones(tiny, bat
     sample = samples_of(*batch)[0]
     with FlopCounterMode(display=False) as counter:
         policy(flat_pack([[sample]])).logprobs.sum().backward()
-    length = len(sample.inputs)
+    length = sample.length
     masked = 12 * config.hidden_size * config.num_hidden_layers * length * (length - 1) // 2
     assert useful_flops(policy, [sample]) == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
     assert useful_flops(policy, [sample, replace(sample)]) == useful_flops(policy, [sample])
@@ -90,3 +92,9 @@ def test_a_step_reports_its_times_and_its_rate(tiny, batch):
 
 def test_a_step_without_any_rollout_makes_no_update(tiny):
     assert step(start(tiny()), {}, {})["train/updated"] == 0
+
+
+def test_a_call_that_cannot_fit_is_refused_once_memory_has_run_out(tiny, batch, monkeypatch):
+    monkeypatch.setattr(costs, "device_memory", lambda _: 0)
+    with pytest.raises(InputError, match=r"a call of 39 tokens needs .* raise learner\.sequence_parallel"):
+        step(learner_of(learner_config(tiny()), Rank(), oom_retries=1), *batch)

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -10,11 +12,12 @@ from hypothesis import given, strategies as st
 
 from agl_ray.training.rl.advantages import group_advantages, grpo_advantages
 from agl_ray.training.rl.objective import clipped_policy_loss, kl_estimate
-from agl_ray.training.rl.packs import Sample, plan_packs
+from agl_ray.training.rl.planning import Planner
+from agl_ray.training.rl.samples import Sample, samples_of
 from agl_ray.training.rl.updates import weigh
 from agl_ray.training.sources.selection import tasks_of_step
 from agl_ray.types.calls import Call
-from agl_ray.types.training import Credit, Group, Outcome, scored
+from agl_ray.types.training import Credit, Group, Outcome, Trajectory, scored
 
 
 def outcome(name, reward, calls=1, tokens=1, summed=0.0):
@@ -87,6 +90,15 @@ batches = st.lists(st.tuples(st.sampled_from("ab"), tokens, tokens), min_size=1,
 )
 
 
+def plan_packs(samples, tree, pack_tokens, ranks):
+    plans = Planner(samples, tree).plan(pack_tokens, ranks)
+    packs = [[plan.build(samples) for plan in of_rank] for of_rank in plans]
+    for plan, pack in zip(chain(*plans), chain(*packs), strict=True):
+        assert plan.nodes == pack.nodes
+        assert not pack.nodes or (plan.size, plan.targets) == (pack.tokens.size, len(pack.targets.ids))
+    return packs
+
+
 def context_of(pack, node):
     """The tokens that a node sees, and their positions."""
     row, column = divmod(node, pack.tokens.shape[1])
@@ -100,7 +112,7 @@ def test_every_token_is_trained_once_on_exactly_its_own_context(samples, tree, p
     assert len(plan) == ranks and len(set(map(len, plan))) == 1
     trained = Counter()
     for pack in (pack for packs in plan for pack in packs if pack.nodes):
-        assert pack.tokens.size <= max(pack_tokens, *(len(sample.inputs) for sample in samples))
+        assert pack.tokens.size <= max(pack_tokens, *(sample.length for sample in samples))
         targets = pack.targets
         assert targets.sampled_logprobs.tolist() == (-targets.ids).tolist()
         for source, token, advantage in zip(targets.sources, targets.ids, targets.advantages, strict=True):
@@ -118,7 +130,27 @@ def test_every_token_is_trained_once_on_exactly_its_own_context(samples, tree, p
 @given(batches)
 def test_a_tree_has_one_node_for_each_distinct_prefix(samples):
     ((pack,),) = plan_packs(samples, tree=True, pack_tokens=1000, ranks=1)
-    assert pack.nodes == len({tuple(s.inputs[: end + 1]) for s in samples for end in range(len(s.inputs))})
+    assert pack.nodes == len({tuple(s.inputs()[: end + 1]) for s in samples for end in range(s.length)})
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 30), tokens, tokens), min_size=1, max_size=8), st.booleans()
+)
+def test_calls_that_hold_only_what_they_add_are_packed_like_whole_ones(turns, tree):
+    whole, added, prefixes = [], [], {}
+    for place, (earlier, length, prompt, output) in enumerate(turns):
+        added.append(Call(prompt, output, -output.astype(np.float32), 1.0, 0, "stop"))
+        if place and length:
+            before = np.concatenate([whole[earlier % place].prompt_ids, whole[earlier % place].output_ids])[:length]
+            prompt, prefixes[place] = np.concatenate([before, prompt]), (earlier % place, len(before))
+        whole.append(replace(added[-1], prompt_ids=prompt))
+
+    def packed(trajectory):
+        samples = samples_of({"a": trajectory}, {"a": Credit(tuple(range(len(turns))), 1.0)})
+        (packs,) = plan_packs(samples[::-2], tree, 25, ranks=1)  # a parent may be left out
+        return [[list(each.flat) for each in (p.tokens, p.targets.sources, p.targets.advantages)] for p in packs]
+
+    assert packed(Trajectory("a", added, prefixes)) == packed(Trajectory("a", whole))
 
 
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 5))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 
 from agl_ray.types.training import Trajectory
 from tests.support.batches import backward, gradient_of, mixed_batch, plain_gradient, relative_error, step
@@ -99,7 +100,7 @@ def test_with_lora_the_reference_is_the_policy_without_its_adapters(tiny, tmp_pa
     learner = start(tiny(), "model.lora_rank=4", "algorithm.kl_coef=0.1", "train.lr=1e-2")
     step(learner, trajectories, credits)
     learner.export(tmp_path)
-    models = plain_model(tiny()), plain_model(tmp_path)
+    models = plain_model(tiny()), PeftModel.from_pretrained(plain_model(tiny()), tmp_path, torch_device="cpu")
     calls = [
         (call.prompt_ids, call.output_ids, call.temperature) for each in trajectories.values() for call in each.calls
     ]

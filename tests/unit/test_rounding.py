@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agl_ray.cli.export import export_run
@@ -19,7 +18,7 @@ from agl_ray.types.calls import Tool
 from tests.support import agents
 from tests.support.batches import learner_config, mixed_batch, step
 from tests.support.configs import learner_of
-from tests.support.models import plain_model, write_tiny_model
+from tests.support.models import plain_model, tensors_in, write_tiny_model
 
 
 def on_the_grid(count=2**21):
@@ -57,7 +56,7 @@ def published(tmp_path_factory):
 
 
 def flat(folder):
-    return torch.cat([each.flatten().double() for _, each in sorted(load_file(folder / "model.safetensors").items())])
+    return torch.cat([each.flatten().double() for _, each in sorted(tensors_in(folder).items())])
 
 
 def unrounded(learner):
@@ -74,12 +73,14 @@ def unrounded(learner):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4])
-def test_the_sampler_gets_all_of_a_small_update(published, tmp_path, rank):
+def test_the_export_has_all_of_a_small_update(published, tmp_path, rank):
     config = learner_config(published, "model.precision=bf16", f"model.lora_rank={rank}", "train.lr=5e-6")
     before = unrounded(learner := learner_of(config, Rank()))
     for _ in range(4):
         step(learner, *mixed_batch(published))
-    learner.export(tmp_path)
+    learner.export(tmp_path / "adapter" if rank else tmp_path)
+    if rank:
+        write_merged(tmp_path / "adapter", tmp_path)
     wanted, start = unrounded(learner) - before, flat(published)
 
     def share_kept(weights):
@@ -111,9 +112,9 @@ def test_a_checkpoint_has_the_samplers_weights_and_resumes_to_the_same_ones(publ
     step(learner, *batch)
     learner.save(checkpoint := tmp_path / "checkpoint")
     learner.export(tmp_path / "sampled")
+    assert torch.equal(flat(checkpoint / ("adapter" if rank else "model")), flat(tmp_path / "sampled"))
     if rank:
         write_merged(checkpoint / "adapter", checkpoint / "model")
-    assert torch.equal(flat(checkpoint / "model"), flat(tmp_path / "sampled"))
     assert AutoModelForCausalLM.from_pretrained(checkpoint / "model").dtype == torch.bfloat16
     for name, each in (("unbroken", learner), ("resumed", learner_of(config, Rank(), checkpoint))):
         step(each, *batch)

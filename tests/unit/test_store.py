@@ -14,7 +14,7 @@ from hypothesis import given, strategies as st
 from agl_ray import emit_reward
 from agl_ray.store import SqliteLightningStore, lifecycle
 from agl_ray.types import LLM, EnqueueRolloutRequest, InputError, PromptTemplate, RolloutConfig, Span
-from agl_ray.types.calls import Call, CallRecord, Transcript
+from agl_ray.types.calls import Call, CallRecord, Transcript, context_after
 
 pytestmark = pytest.mark.anyio
 RETRY = RolloutConfig(max_attempts=2, retry_condition=["failed", "timeout", "unresponsive"])
@@ -201,7 +201,7 @@ async def test_a_long_chat_takes_space_in_proportion_to_its_tokens(store, tmp_pa
         prompt += [0] * 10
     with closing(sqlite3.connect(tmp_path / "store.db")) as db:
         assert db.execute("SELECT sum(length(new_ids) + length(output_ids)) FROM calls").fetchone() == (4 * 100 * 60,)
-    assert (await store.get_call_ids(*ids_of(rollout), 100)).tolist() == prompt
+    assert context_after(await store.get_call(*ids_of(rollout), 100))[0].tolist() == prompt
 
 
 few_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6)

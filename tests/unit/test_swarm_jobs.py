@@ -53,8 +53,8 @@ def test_a_run_that_fails_after_sigterm_ends_the_server_too(tiny, monkeypatch):
         ([], {}, 4, (4, 4, None, None)),
         ([], {"n_gpu": 2, "max_response_length": 64}, 4, (2, 2, 64, None)),
         (["learner.ranks=2", "sampler.max_tokens=9"], {}, 4, (2, 1, 9, None)),
-        (["sampler.tensor_parallel=2"], {}, 8, (4, 2, None, None)),
-        (["sampler.weight_transfer=nccl"], {"n_gpu": 3}, 4, (2, 1, None, None)),
+        (["sampler.tensor_parallel=2"], {}, 8, (8, 4, None, None)),
+        (["sampler.share_gpus=false"], {"n_gpu": 3}, 4, (2, 1, None, None)),
         ([], {"max_prompt_length": 3000, "max_response_length": 100}, 0, (1, 1, 100, 512)),
     ],
 )

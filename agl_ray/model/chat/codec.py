@@ -26,6 +26,7 @@ from agl_ray.types.calls import Ids, Message, Reply, Transcript
 _JOIN_CHECK_IDS = 4
 _CHUNK = 2**15  # characters
 _USUAL_TOKEN_LENGTH = 6
+_DIGEST_BYTES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,10 +132,13 @@ class ChatCodec:
 
     def find_continued(self, text: str, earlier: Mapping[int, Transcript]) -> int | None:
         """The longest of the earlier calls whose prompt and reply `text` begins with."""
-        longest_first = sorted(earlier, key=lambda call: (earlier[call].length, call), reverse=True)
-        return next(
-            (call for call in longest_first if _digest(text[: earlier[call].length]) == earlier[call].digest), None
-        )
+        hashed, length, found = hashlib.blake2b(digest_size=_DIGEST_BYTES), 0, None
+        for call in sorted(earlier, key=lambda call: (earlier[call].length, call)):  # so the text is hashed only once
+            hashed.update(text[length : earlier[call].length].encode())
+            length = earlier[call].length
+            if hashed.hexdigest() == earlier[call].digest:
+                found = call
+        return found
 
     def extend(self, ids: Ids, tail: str) -> Ids | None:
         """`ids` followed by the tokens of `tail`, or None if the tokenizer would change the text at the join."""
@@ -167,7 +171,7 @@ class ChatCodec:
 
 
 def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).hexdigest()
 
 
 def _end_ids(folder: Path, *declared: int | list[int] | None) -> tuple[int, ...]:

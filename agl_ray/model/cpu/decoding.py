@@ -25,7 +25,7 @@ class WholeBlock:
 
     def __init__(self, block: Any) -> None:
         attention, mlp = block.self_attn, block.mlp
-        self._stock_forward, self._number = block.forward, attention.layer_idx
+        self.stock_forward, self._number = block.forward, attention.layer_idx
         self._tensors = [each.detach() for each in block.parameters()]  # C++ has only their addresses
         self._dim, self._group = attention.head_dim, attention.num_key_value_groups
         self._kv_heads = attention.k_proj.out_features // self._dim
@@ -40,7 +40,7 @@ class WholeBlock:
     def __call__(self, hidden_states: Tensor, **options: Any) -> Tensor:
         rows, (cos, sin) = hidden_states.shape[1], options["position_embeddings"]
         if rows > MOST_ROWS or "agl_attend" not in options or cos.shape != (1, rows, self._dim):
-            return self._stock_forward(hidden_states, **options)
+            return self.stock_forward(hidden_states, **options)
         hidden, angles = hidden_states.contiguous(), (cos.contiguous(), sin.contiguous())
         query = hidden.new_empty(rows, self._kv_heads, self._group, self._dim)
         key, value = hidden.new_empty(2, rows, self._kv_heads, self._dim).unbind()

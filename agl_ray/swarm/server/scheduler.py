@@ -65,8 +65,9 @@ class Settings:
         config = self.config(job)
         unset: dict[str, Any] = {"run.dir": self._folder(config, job, fresh)}
         chosen: dict[str, Any] = {}
-        if (url := config.run.checkpoint_url) and _get(self._tree, "run.dir") is None:  # each run has its own copies
-            chosen["run.checkpoint_url"] = f"{url.rstrip('/')}/{Path(unset['run.dir']).name}"
+        for key in ("run.checkpoint_dir", "run.checkpoint_url"):
+            if (place := _get(self._tree, key)) and _get(self._tree, "run.dir") is None:  # each run has its own
+                chosen[key] = f"{place.rstrip('/')}/{Path(unset['run.dir']).name}"
         if job:
             if (job.n_gpu or 0) > max(gpus, 1):
                 raise InputError(f"n_gpu: the job asks for {job.n_gpu}, and the server has {gpus}. Leave it out.")
@@ -102,10 +103,10 @@ def _differences(job: JobValues, config: Config) -> list[str]:
 
 
 def _gpu_counts(config: Config, gpus: int) -> dict[str, int]:
-    """Every GPU has a rank and a replica, unless the replicas need their own: then they get up to half."""
+    """Ranks and replicas share every GPU, unless the config forbids that: then the replicas get up to half."""
     sampler = config.sampler
-    if sampler.tensor_parallel == 1 and sampler.weight_transfer != "nccl" and sampler.share_gpus is not False:
-        return {"learner.ranks": gpus, "sampler.replicas": gpus}
+    if sampler.share_gpus is not False:
+        return {"learner.ranks": gpus, "sampler.replicas": max(1, gpus // sampler.tensor_parallel)}
     replicas = max(1, gpus // 2 // sampler.tensor_parallel)
     return {"learner.ranks": max(1, gpus - replicas * sampler.tensor_parallel), "sampler.replicas": replicas}
 

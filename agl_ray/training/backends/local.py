@@ -104,7 +104,7 @@ class LocalBackend:
             settings = replace(settings, hosted=_in_place_of_policy(settings.hosted, spec.hosted_policy, config))
 
         async def generate(
-            prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None, on_tokens: OnTokens | None = None
+            prompt: Ids, sampling: Sampling, at_least: Weights, which: int | None, on_tokens: OnTokens | None = None
         ) -> tuple[Reply, int]:
             assert replica
             return await replica.generate(prompt, sampling, at_least, on_tokens)

@@ -1,12 +1,17 @@
 """One rank of the learner. Every rank gets the same calls, with the same arguments, in the same order."""
 
+from __future__ import annotations
+
 import gc
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,19 +19,29 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from agl_ray.config import Config
+from agl_ray.model import broadcast
 from agl_ray.model.chat.grammar import Grammars
 from agl_ray.model.cpu.library import kernel_notices
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import pick_device, pick_dtype
-from agl_ray.training.learner.costs import Costs, Meter, useful_flops
+from agl_ray.model.loading import pick_device
+from agl_ray.model.tensor_files import OpenFile, open_local
+from agl_ray.training.learner.checkpoint import Saved, nested
+from agl_ray.training.learner.costs import costs_on_all_ranks
+from agl_ray.training.learner.meter import Meter, useful_flops
 from agl_ray.training.learner.network import Critic, Network
+from agl_ray.training.learner.self_check import choose_attention
 from agl_ray.training.learner.sharding import Rank, join_ranks
 from agl_ray.training.rl.advantages import with_advantages
 from agl_ray.training.rl.objective import Objective, Tokens, compute_loss
-from agl_ray.training.rl.packs import Floats, Pack, Sample, samples_of
+from agl_ray.training.rl.packs import Pack
+from agl_ray.training.rl.planning import PackPlan
+from agl_ray.training.rl.samples import Floats, Sample, samples_of
 from agl_ray.training.rl.updates import Update, combine_metrics
+from agl_ray.types.calls import Channel
 from agl_ray.types.training import Metrics, Trajectory
+
+if TYPE_CHECKING:  # the learner runs without pydantic
+    from agl_ray.config import Config
 
 _PackTotals = tuple[Metrics, dict[str, tuple[float, int]]]  # its losses, and the sum and count of each metric
 
@@ -35,33 +50,38 @@ class Learner:
     """Holds one rank's shard of the policy, the reference and the critic, and updates them from trajectories."""
 
     def __init__(
-        self, config: Config, objective: Objective, rank: Rank, checkpoint: Path | None = None, oom_retries: int = 0
+        self,
+        config: Config,
+        objective: Objective,
+        rank: Rank,
+        checkpoint: Path | None = None,
+        oom_retries: int = 0,
+        open_file: OpenFile = open_local,
     ) -> None:
-        """`oom_retries` is how often the run's learner has run out of memory."""
+        """`oom_retries` is how often the run's learner has run out of memory. `open_file` reads the checkpoint."""
         self._config, self._objective, self._rank = config, objective, rank
         self._device, self._base = pick_device(), model_folder(config.model.name)
         self._grammars = Grammars(self._base)
-        self.version = 0  # calls from older weights get importance weights, and do not count in the logprob gap
+        self.version = 0  # tokens from older weights get importance weights, and do not count in the logprob gap
         self.packs_done = 0
+        self._writing: list[Future[None]] = []
+        # Ranks that split their packs work as one team. Without sequence parallelism, each rank is a team.
+        self._team, self._place_in_team = divmod(rank.index, config.learner.sequence_parallel)
         join_ranks(rank, self._device)
-        self.actor = Network(config, "policy", config.learner.packing == "tree", checkpoint)
-        self.policy, reason = self.actor.module, self.actor.why_no_trees
-        self._tree = config.learner.packing == "tree" and not reason
-        self.notices = kernel_notices(self._device)
-        if reason:
-            self.notices.append(f"The learner packs flat rows, not prefix trees, for this model: {reason}.")
-        # With LoRA, the reference is the policy without its adapters.
-        has_reference = (objective.needs_reference or config.algorithm.kl_coef) and not self.actor.lora
-        self._reference = Network(config, "reference", self._tree) if has_reference else None
+        saved = Saved(checkpoint, open_file) if checkpoint else None
+        self.actor = Network(config, "policy", saved)
+        self.policy = self.actor.module
+        self._reference = Network(config, "reference") if "reference" in objective.roles(config) else None
         self.critic = None
         if objective.critic:
             width = self.policy.model.get_output_embeddings().in_features
-            self.critic = Critic(config, width, self._tree, checkpoint / "critic" if checkpoint else None)
+            self.critic = Critic(config, width, saved.within("critic") if saved else None)
         networks = self.actor, self._reference, self.critic.network if self.critic else None
         self._networks = [network for network in networks if network]
-        self._dtype = pick_dtype(config.model.precision, self._device)
-        self._costs = Costs(config.learner, self._networks, self._dtype, self._device, oom_retries)
-        self._meter = Meter(self._device, self._dtype, rank.count)
+        self._tree, notices = choose_attention([each.module for each in self._networks], config.learner, self._device)
+        self.notices = [*kernel_notices(self._device), *notices, *(self.actor.lora.notices if self.actor.lora else ())]
+        self._costs = costs_on_all_ranks(config.learner, self._networks, self._device, oom_retries)
+        self._meter = Meter(self._device, self.actor.dtype, rank.count)
 
     def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
         """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
@@ -84,25 +104,27 @@ class Learner:
                 metrics["policy/kl"] = float(np.concatenate(penalties).mean()) / algorithm.kl_coef
             batches = _with_replacements(batches, dict(zip(every, estimated, strict=True)))
 
-        def needs_own_logprobs(sample: Sample) -> bool:
-            if self._is_stale(sample):  # with only one update, `_forward` gets them for free
-                return len(updates) > 1
-            return self._objective.policy.needs_own_logprobs and self._is_fresh(sample)
+        def own_baseline(sample: Sample) -> np.ndarray:
+            """The tokens that need a pass for it. With only one update, `_forward` gets those of stale ones free."""
+            is_fresh, is_stale = self._ages(sample.call.versions, np.bool_(sample.call.off_policy))
+            needed = (is_fresh & self._objective.policy.needs_own_logprobs) | (is_stale & (len(updates) > 1))
+            return needed | is_stale if needed.any() else needed
 
         for batch in list(batches.values()):
-            if wanted := list(filter(needs_own_logprobs, self._worth_computing(batch))):
+            if wanted := [sample for sample in self._worth_computing(batch) if own_baseline(sample).any()]:
                 (logprobs,) = self._score_samples(wanted, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
-                pairs = zip(wanted, logprobs, strict=True)
-                batches = _with_replacements(
-                    batches, {sample: replace(sample, old_logprobs=own) for sample, own in pairs}
-                )
+                changed = {
+                    sample: replace(sample, old_logprobs=np.where(own_baseline(sample), own, sample.call.logprobs))
+                    for sample, own in zip(wanted, logprobs, strict=True)
+                }
+                batches = _with_replacements(batches, changed)
         return [batches[id(update)] for update in updates], metrics
 
     def backward(self, every: Sequence[Sample]) -> Metrics:
         """Leaves the gradient of an update's loss in the parameters."""
         samples = self._worth_computing(every)
-        flat = sum(len(sample.inputs) for sample in samples)
-        metrics: Metrics = {"tokens/flat": flat, "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat}
+        flat = sum(sample.length for sample in samples)
+        metrics: Metrics = {"tokens/flat": flat, "tokens/skipped": sum(sample.length for sample in every) - flat}
         # With nothing to learn from, one call is still scored, so that stale weights would show in the gap.
         if not samples:
             return metrics | self._run_packs(_newest_sample(every), learn=False) | {"tokens/computed": 0}
@@ -114,16 +136,39 @@ class Learner:
             return metrics | self._run_packs(plain, learn=True) | {"policy/logprob_gap": gap}
         return metrics | self._run_packs(samples, learn=True)
 
-    def export(self, folder: Path) -> None:
-        """Writes the weights for the sampler, in the precision that it computes in."""
-        self.actor.write_model(folder)
+    def export(self, folder: Path, as_stored: bool = False) -> None:
+        """Writes the policy for the sampler: with LoRA its adapter, and else the model in its precision."""
+        self.actor.policy_snapshot(as_stored)(folder)
+
+    def stream(self, channel: Channel, listener: int | None, as_stored: bool) -> str | None:
+        """Sends the policy to the replicas. Returns what went wrong, since a lost replica is no fault of the ranks."""
+        buckets, failure = self.actor.buckets(as_stored), None
+        if self._rank.index < channel.senders:
+            try:
+                broadcast.send(buckets, channel, self._rank.index, listener, self._device)
+            except RuntimeError as error:
+                failure = str(error)
+        deque(buckets, maxlen=0)  # every rank takes part in gathering each
+        return failure
+
+    def start_saving(self, destination: AbstractContextManager[Path]) -> Future[None]:
+        """Writes a checkpoint on a thread. Only the next update waits for that, since it changes what is written."""
+        parts = {".": self.actor.snapshot()} | ({"critic": self.critic.snapshot()} if self.critic else {})
+
+        def write() -> None:
+            with destination as folder:
+                nested(parts)(folder)
+                parts.clear()
+                if self._rank.index == 0 and not self.actor.lora:
+                    AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
+
+        thread = ThreadPoolExecutor(1, "agl-checkpoint")
+        self._writing = [thread.submit(write)]
+        thread.shutdown(wait=False)
+        return self._writing[0]
 
     def save(self, folder: Path) -> None:
-        self.actor.save(folder)
-        if self._rank.index == 0 and not self.actor.lora:
-            AutoTokenizer.from_pretrained(self._base).save_pretrained(folder / "model")
-        if self.critic:
-            self.critic.save(folder / "critic")
+        self.start_saving(nullcontext(folder)).result()
 
     def offload(self) -> None:
         """Leaves the GPU to the sampler."""
@@ -141,12 +186,12 @@ class Learner:
     def _warming_up(self) -> bool:
         return bool(self.critic) and self.version < self._config.critic.warmup_steps
 
-    def _is_fresh(self, sample: Sample) -> bool:
-        return sample.call.version >= self.version and not sample.call.off_policy
-
-    def _is_stale(self, sample: Sample) -> bool:
-        """Whether it needs importance weights. Imitation does not, and an off-policy call has its own ratio."""
-        return sample.call.version < self.version and not sample.call.off_policy and not self._objective.imitates
+    def _ages(self, versions: np.ndarray, off_policy: np.ndarray | np.bool_) -> tuple[np.ndarray, np.ndarray]:
+        """Which tokens are fresh, and which need importance weights. Imitation needs none, and nor does an off-policy
+        call, which has its own ratio.
+        """
+        is_old = versions < self.version
+        return ~is_old & ~off_policy, is_old & ~off_policy & (not self._objective.imitates)
 
     def _worth_computing(self, samples: Sequence[Sample]) -> list[Sample]:
         return [sample for sample in samples if self._objective.computes_every_rollout or sample.advantage]
@@ -155,6 +200,7 @@ class Learner:
         """One optimiser update. `train/updated` is 0 if the policy had no gradient, or no finite one."""
         metrics, norms = self.backward(samples), {}
         with self._meter.timing("optimizer"):
+            wait(self._writing if metrics["tokens/computed"] else [])
             if metrics["tokens/computed"] and not self._warming_up:
                 before = self.actor.some_weights()
                 norms["train/grad_norm"] = self.actor.update()
@@ -172,29 +218,30 @@ class Learner:
 
     def _run_packs(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
         """Runs this rank's packs. The metrics are those of all ranks."""
-        packs = self._plan(samples)
-        every_pack = [pack for of_rank in packs for pack in of_rank]
+        plans = self._plan(samples)
         with torch.set_grad_enabled(learn), self._meter.timing("forward_backward"):
-            losses, metrics = _totals_over_ranks([self._run_pack(pack) for pack in packs[self._rank.index]])
+            totals = [self._run_pack(plan, samples) for plan in plans[self._team]]
+            losses, metrics = _totals_over_ranks(totals if self._place_in_team == 0 else [])
         if not any(sample.call.off_policy for sample in samples):
             metrics.pop("policy/masked_fraction", None)
-        if not any(map(self._is_stale, samples)):
+        if not any(self._ages(np.array(each.call.version), np.bool_(each.call.off_policy))[1] for each in samples):
             metrics.pop("policy/capped_fraction", None)
         if not learn:
             return metrics
 
-        self._meter.recomputed_blocks += [self._costs.recomputed_blocks(pack) for pack in every_pack]
-        if not self._warming_up:
+        every_plan = list(itertools.chain(*plans))
+        self._meter.recomputed_blocks += map(self._costs.recomputed_blocks, every_plan)
+        if not self._warming_up and self._rank.index == 0:
             self._meter.flops += useful_flops(self.policy, samples)
-        if self.critic and self.critic.network:
+        if self.critic and self.critic.network and self._rank.index == 0:
             self._meter.flops += useful_flops(self.critic.network.module, samples, head=False)
-        return {"tokens/computed": sum(pack.nodes for pack in every_pack), **losses, **metrics}
+        return {"tokens/computed": sum(plan.nodes for plan in every_plan), **losses, **metrics}
 
-    def _run_pack(self, pack: Pack) -> _PackTotals:
+    def _run_pack(self, plan: PackPlan, samples: Sequence[Sample]) -> _PackTotals:
         """Computes the pack's losses and metrics, and adds its gradient if gradients are on."""
         for network in self._networks:
-            network.module.recomputed_blocks = self._costs.recomputed_blocks(pack)
-        losses, metrics = compute_loss(self._objective, self._forward(pack), self._config.algorithm)
+            network.module.recomputed_blocks = self._costs.recomputed_blocks(plan)
+        losses, metrics = compute_loss(self._objective, self._forward(plan.build(samples)), self._config.algorithm)
         if torch.is_grad_enabled():
             # FSDP averages over ranks, but the weights already make it a mean.
             (torch.stack(list(losses.values())).sum() * self._rank.count).backward()
@@ -208,11 +255,11 @@ class Learner:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
             logprobs, entropies, hidden = self.policy(pack, masks)
 
-        def tokens_where(holds: Callable[[Sample], bool]) -> Tensor:
-            return self._tensor(np.array(list(map(holds, targets.samples)))[targets.owners])
-
-        # In a step of one update the weights have not moved yet, so a stale call's old logprobs are the current ones.
-        is_own_baseline = tokens_where(lambda sample: self._is_stale(sample) and sample.old_logprobs is None)
+        off_policy = np.array([sample.call.off_policy for sample in targets.samples])[targets.owners]
+        is_fresh, is_stale = self._ages(targets.versions, off_policy)
+        # In a step of one update the weights have not moved yet, so a stale token's old logprob is the current one.
+        lacks_baseline = np.array([sample.old_logprobs is None for sample in targets.samples])[targets.owners]
+        is_own_baseline = self._tensor(is_stale & lacks_baseline)
         return Tokens(
             logprobs=logprobs,
             old_logprobs=torch.where(is_own_baseline, logprobs.detach(), self._tensor(targets.old_logprobs)),
@@ -225,9 +272,9 @@ class Learner:
             values=self.critic.values(pack, hidden) if self.critic else None,
             old_values=self._tensor(targets.old_values),
             returns=self._tensor(targets.returns),
-            is_fresh=tokens_where(self._is_fresh),
-            is_stale=tokens_where(self._is_stale),
-            is_off_policy=tokens_where(lambda sample: sample.call.off_policy),
+            is_fresh=self._tensor(is_fresh),
+            is_stale=self._tensor(is_stale),
+            is_off_policy=self._tensor(off_policy),
         )
 
     @torch.no_grad()
@@ -236,12 +283,12 @@ class Learner:
         ends = np.cumsum([len(sample.call.output_ids) for sample in samples])
         columns = dict(zip(samples, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
         table = None
-        for pack in self._plan(samples)[self._rank.index]:
+        for pack in (plan.build(samples) for plan in self._plan(samples)[self._team]):
             with self._meter.timing("forward_backward"):
                 figures = torch.stack(score(pack)).float().cpu()
             self.packs_done += 1
             table = torch.zeros(len(figures), ends[-1]) if table is None else table
-            if pack.nodes:
+            if pack.nodes and self._place_in_team == 0:
                 table[:, np.concatenate([columns[sample] for sample in pack.targets.samples])] = figures
         assert table is not None
         dist.all_reduce(table)
@@ -267,9 +314,15 @@ class Learner:
         with self.actor.lora.switched_off():
             return self.policy(pack, masks).logprobs
 
-    def _plan(self, samples: Sequence[Sample]) -> list[list[Pack]]:
+    def _plan(self, samples: Sequence[Sample]) -> list[list[PackPlan]]:
+        """The packs of each team. Rank 0 plans them for all."""
+        plans: list[list[list[PackPlan]]] = [[]]
         with self._meter.timing("packing"):
-            return self._costs.plan(samples, self._tree, dense=self._tree and self.policy.has_dense_masks)
+            self._costs.refuse_if_too_long(max((sample.length for sample in samples), default=0))
+            if self._rank.index == 0:
+                plans = [self._costs.plan(samples, self._tree, dense=self._tree and self.policy.has_dense_masks)]
+            dist.broadcast_object_list(plans, 0)
+        return plans[0]
 
     def _masks(self, pack: Pack) -> Tensor | None:
         """The tokens that the sampler was allowed at each target, or None if no call had a grammar."""
@@ -309,4 +362,4 @@ def _with_replacements(batches: dict[int, list[Sample]], changed: Mapping[Sample
 
 def _newest_sample(samples: Sequence[Sample]) -> list[Sample]:
     """Of several, the one that is quickest to score."""
-    return sorted(samples, key=lambda sample: (sample.call.off_policy, -sample.call.version, len(sample.inputs)))[:1]
+    return sorted(samples, key=lambda sample: (sample.call.off_policy, -sample.call.version, sample.length))[:1]

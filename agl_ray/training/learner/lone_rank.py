@@ -7,24 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from agl_ray.model.cpu.linear import linear
+from agl_ray.model.storage import ReadSpans
 from agl_ray.training.learner.policy import Policy
 
 
 class WholeWeights:
     """In fp32 the model's parameters are the master weights. In bf16 they are a copy, renewed once per update."""
 
-    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
-        self._policy, self._masters = policy, dict[str, Tensor]()
-        for name, parameter in policy.model.named_parameters():
-            loaded = parameter.data  # which may be a mapped file
-            parameter.data = loaded.to(device, dtype, copy=True)
-            if parameter.requires_grad and dtype == torch.float32:
-                self._masters[name] = parameter
+    def __init__(
+        self, policy: Policy, read: ReadSpans, device: torch.device, dtype: torch.dtype, offloads: bool
+    ) -> None:
+        """`policy` has no weights yet. If it `offloads`, the master weights and their gradient stay in host memory."""
+        self._policy, self._offloads = policy, offloads
+        parameters = dict(policy.model.named_parameters())
+        loaded: dict[str, Tensor] = {}
+        for name, flat in read({name: range(each.numel()) for name, each in parameters.items()}):
+            parameter, values = parameters[name], flat.view(parameters[name].shape)
+            torch.utils.swap_tensors(parameter, nn.Parameter(values.to(device, dtype), parameter.requires_grad))
+            if parameter.requires_grad and dtype == torch.float32 and not offloads:
+                loaded[name] = parameter
             elif parameter.requires_grad:
-                self._masters[name] = master = loaded.to(device, torch.float32, copy=True).requires_grad_()
-                parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+                loaded[name] = values.to("cpu" if offloads else device, torch.float32, copy=True).requires_grad_()
+                parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, loaded[name]))
+        self._masters = {name: loaded[name] for name in parameters if name in loaded}
         policy.to(device)
-        if device.type == "cpu" and dtype == torch.float32:
+        if device.type == "cpu" and dtype == torch.float32 and not offloads:
             _keep_gradient_buffers(policy)
 
     def masters(self) -> dict[str, Tensor]:
@@ -41,14 +48,15 @@ class WholeWeights:
 
     def move(self, device: torch.device) -> None:
         self._policy.to(device)
-        for master in self._masters.values():
+        for master in () if self._offloads else self._masters.values():
             master.data = master.data.to(device)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """So that the packs' gradients add up in fp32."""
     assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    gradient = parameter.grad.to(master.device)
+    master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
     parameter.grad = None
 
 

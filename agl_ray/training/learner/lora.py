@@ -1,53 +1,64 @@
-"""LoRA with peft: adding adapters to a model, and writing them alone or merged."""
+"""The learner's LoRA adapters: where they start, and how they are written, alone or merged."""
 
+from __future__ import annotations
+
+import functools
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
-from agl_ray.config.schema import PolicyConfig
+from agl_ray.model import adapters
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import load_model, save_model
+from agl_ray.model.storage import Bucket, Spans, StoredModel, write_tensors
+from agl_ray.model.tensor_files import TensorFiles
+from agl_ray.training.learner.checkpoint import Saved, Snapshot
 from agl_ray.training.learner.rounding import add_dither
-from agl_ray.types import InputError
 
-_FILE = "adapter_model.safetensors"
-_MERGE_FILE = "merge.json"  # ours: the precision in which the merged model was sampled
-_PREFIX = "base_model.model."  # peft's files name a weight by its place in a PeftModel
+if TYPE_CHECKING:
+    from agl_ray.config.schema import PolicyConfig
+
+_MERGE_FILE = "merge.json"  # ours: the precision of the run, and so of the merged model
 
 
 class Lora:
-    """Adapters on every linear layer but the head. They are all that stays trainable."""
+    """Adapters on the linear layers of the blocks. They are all that stays trainable."""
 
-    def __init__(self, model: Any, config: PolicyConfig, seed: int, saved: Path | None) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
-        from peft.tuners.lora import LoraLayer
+    def __init__(self, model: Any, config: PolicyConfig, seed: int, saved: Saved | None) -> None:
+        self._seed, self._files = seed, None
+        self._settings = adapters.adapter_settings(model, config.name, config.lora_rank, config.lora_alpha)
+        if saved:  # an earlier release may have adapted other layers
+            self._settings = saved.read_json(f"adapter/{adapters.CONFIG_FILE}")
+            self._files = TensorFiles([saved.folder / "adapter" / adapters.WEIGHTS_FILE], saved.open_file)
+        self._layers = adapters.add_adapters(model, self._settings)
+        self._shapes = {name: each.shape for name, each in model.named_parameters() if adapters.is_adapter(name)}
+        self.notices = []
+        if any(".experts." in name for name, _ in model.named_parameters()) and not self._adapts_experts:
+            self.notices.append("LoRA adapts this model's attention and shared layers, but not its routed experts.")
 
-        layers = {
-            name.rpartition(".")[2]
-            for name, layer in model.named_modules()
-            if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings()
-        }
-        if not layers:
-            raise InputError(f"model.lora_rank: {type(model).__name__} has no linear layers to adapt. Set it to 0.")
-        self._scale = config.lora_alpha / config.lora_rank
-        self._config = LoraConfig(
-            r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=sorted(layers), task_type="CAUSAL_LM"
-        )
-        torch.manual_seed(seed)  # every rank must start from the same adapters
-        inject_adapter_in_model(self._config, model).eval()
-        self._layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
-        self._config.base_model_name_or_path = config.name
-        stored = load_file(saved / _FILE) if saved else None
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float() if stored is None else stored[_file_name(name)]
+    @property
+    def _adapts_experts(self) -> bool:
+        return any(".experts." in name for name in self._shapes)
+
+    def read(self, spans: Spans) -> Iterator[tuple[str, Tensor]]:
+        """The adapters' first values. Fresh ones are drawn as in peft, and alike for any number of ranks."""
+        for name, span in spans.items():
+            shape = self._shapes[name]
+            if self._files:
+                yield name, self._files.read(adapters.name_in_file(name), span)
+            elif ".lora_B." in name:
+                yield name, torch.zeros(len(span))
+            else:
+                random, bound = torch.Generator().manual_seed(zlib.crc32(name.encode(), self._seed)), shape[1] ** -0.5
+                yield name, torch.empty(shape.numel()).uniform_(-bound, bound, generator=random)[span.start : span.stop]
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -60,47 +71,70 @@ class Lora:
             for layer in self._layers:
                 layer.set_scale("default", 1)
 
-    def write(self, adapters: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-        """Writes a folder that `peft.PeftModel.from_pretrained` reads. `dtype` is that of the merged model."""
-        self._config.save_pretrained(str(folder))
-        save_file({_file_name(name): tensor for name, tensor in adapters.items()}, folder / _FILE)
-        (folder / _MERGE_FILE).write_text(json.dumps({"dtype": str(dtype).removeprefix("torch.")}))
+    def snapshot(self, weights: Bucket, dtype: torch.dtype, stored: StoredModel | None) -> Snapshot:
+        """A folder that `peft.PeftModel.from_pretrained` reads. Given `stored`, its layers have their files' names."""
+        settings, is_writer = self._settings, dist.get_rank() == 0
+        if stored:
+            weights = {_as_stored(name, stored): each for name, each in weights.items()}
+            settings = settings | {"target_modules": sorted({name.partition(".lora_")[0] for name in weights})}
 
-    def merged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Merges the adapters into `state`, giving the weights of a plain model that computes the same."""
-        plain = {}
-        for name, tensor in state.items():
-            layer, wrapped, kind = name.partition(".base_layer.")
-            if kind == "weight":
-                down, up = (state[f"{layer}.lora_{part}.default.weight"] for part in "AB")
-                tensor = _merge(layer, tensor, down, up, self._scale)
-            if ".lora_" not in name:
-                plain[f"{layer}.{kind}" if wrapped else name] = tensor
-        return plain
+        def write(folder: Path) -> None:
+            if is_writer:
+                named = {adapters.name_in_file(name): each for name, each in weights.items()}
+                write_tensors(named, folder / adapters.WEIGHTS_FILE)
+                (folder / adapters.CONFIG_FILE).write_text(json.dumps(settings, indent=2))
+                (folder / _MERGE_FILE).write_text(json.dumps({"dtype": str(dtype).removeprefix("torch.")}))
+
+        return write
 
 
+def _as_stored(name: str, stored: StoredModel) -> str:
+    layer, mark, rest = name.partition(".lora_")
+    return stored.stored_name(f"{layer}.weight").removesuffix(".weight") + mark + rest
+
+
+@torch.no_grad()
 def write_merged(adapter: Path, folder: Path) -> None:
-    """Merges a saved adapter into its base model, and writes a Hugging Face folder with the sampler's weights."""
-    config = json.loads((adapter / "adapter_config.json").read_text())
-    dtype = torch.float32  # release 0.1.0 wrote no such file, and merged in fp32
+    """Merges a saved adapter into its base model, and writes a Hugging Face folder. It holds one file at a time."""
+    settings, dtype = adapters.read_settings(adapter), torch.float32  # release 0.1.0 merged in fp32
     if (adapter / _MERGE_FILE).exists():
         dtype = getattr(torch, json.loads((adapter / _MERGE_FILE).read_text())["dtype"])
-    base = model_folder(config["base_model_name_or_path"])
-    model, adapters = load_model(base, dtype), load_file(adapter / _FILE)
-    state = model.state_dict()
-    for layer in (name.removeprefix(_PREFIX).removesuffix(".lora_A.weight") for name in adapters if ".lora_A." in name):
-        down, up = (adapters[f"{_PREFIX}{layer}.lora_{part}.weight"].to(dtype) for part in "AB")
-        state[f"{layer}.weight"] = _merge(layer, state[f"{layer}.weight"], down, up, config["lora_alpha"] / config["r"])
-    save_model(model, state, dtype, folder)
+    base = model_folder(settings["base_model_name_or_path"])
+    stored, saved = StoredModel(base), TensorFiles([adapter / adapters.WEIGHTS_FILE])
+    model = stored.empty_model()
+    layers = adapters.add_adapters(model, settings)
+    for name, parameter in model.named_parameters():
+        if adapters.is_adapter(name):
+            _swap_in(parameter, saved.read_whole(adapters.name_in_file(name)).to(dtype).float())
+    files = stored.plan_files(dtype, writers=1)
+    buckets = stored.stored_buckets(functools.partial(_merged_weight, stored, model, layers, dtype))
+    tensors = (each for bucket in buckets for each in bucket.items())
+    for file, own in groupby(tensors, key=lambda each: files[each[0]]):
+        write_tensors(dict(own), folder / file)
+    stored.write_description(folder, dtype, files)
     AutoTokenizer.from_pretrained(base).save_pretrained(folder)
 
 
-def _merge(layer: str, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    merged = torch.addmm(weight.float(), up.float(), down.float(), alpha=scale)
-    if weight.dtype == torch.bfloat16:  # or rounding would take most of what the adapter adds
-        add_dither(layer, merged)
-    return merged.to(weight.dtype)
+def _merged_weight(stored: StoredModel, model: Any, layers: list[Any], dtype: torch.dtype, name: str) -> Tensor:
+    weight = stored.read_whole(name)
+    path, _, own_name = name.rpartition(".")
+    layer = model.get_submodule(path)
+    inner = layer.get_base_layer() if layer in layers else layer
+    if not isinstance(parameter := getattr(inner, own_name), nn.Parameter):
+        return weight
+    changing = [each for each in layer.modules() if each in layers and each.get_base_layer() is inner]
+    changing = [each for each in changing if getattr(each, "parameter_name", "weight") == own_name]
+    if not changing:
+        return weight.to(dtype)
+    _swap_in(parameter, weight.to(dtype).float())
+    for each in changing:
+        each.merge()
+    merged = parameter.detach()
+    setattr(inner, own_name, nn.Parameter(parameter.to("meta")))
+    if dtype == torch.bfloat16:  # or rounding would take most of what the adapter adds
+        add_dither(path, merged)
+    return merged.to(dtype)
 
 
-def _file_name(name: str) -> str:
-    return _PREFIX + name.replace(".default.", ".")
+def _swap_in(parameter: nn.Parameter, values: Tensor) -> None:
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))

@@ -1,84 +1,101 @@
 """Loads, shards, updates and saves the learner's models: the policy, the reference and the critic."""
 
+from __future__ import annotations
+
 import math
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from agl_ray.config import Config
+from agl_ray.model.adapters import is_adapter, name_without_adapters
 from agl_ray.model.cpu.layers import fuse_layers
 from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import load_model, pick_device, pick_dtype, save_model
+from agl_ray.model.loading import pick_device, pick_dtype
+from agl_ray.model.storage import Bucket, Spans, StoredModel
+from agl_ray.training.learner.checkpoint import Saved, Snapshot, model_snapshot, nested, state_snapshot
 from agl_ray.training.learner.lone_rank import WholeWeights
 from agl_ray.training.learner.lora import Lora
-from agl_ray.training.learner.policy import Policy, check_head, skip_empty_blocks, why_no_trees
+from agl_ray.training.learner.policy import Policy
 from agl_ray.training.learner.rounding import add_dither, add_remainder, own_shard, remainder_of
-from agl_ray.training.learner.sharding import ShardedWeights, gather_weights
+from agl_ray.training.learner.sharding import ShardedWeights, gathered
+from agl_ray.training.rl.objective import Role
 from agl_ray.training.rl.packs import Pack
 
-Role = Literal["policy", "critic", "reference"]
+if TYPE_CHECKING:  # the learner runs without pydantic
+    from agl_ray.config import Config
+
+
+def empty_policy(model: torch.nn.Module, role: Role) -> Policy:
+    """Wraps a model that has no weights yet, and freezes what text never reaches or the role does not train."""
+    policy = Policy(model).requires_grad_(False)
+    if role != "reference":
+        policy.model.get_decoder().requires_grad_(True)
+        policy.model.get_output_embeddings().requires_grad_(role == "policy")
+        policy.model.get_input_embeddings().requires_grad_(True)  # which may be the same weight
+    return policy
 
 
 class Network:
     """A model with its optimiser: the policy, a separate critic, or the frozen reference."""
 
-    def __init__(self, config: Config, role: Role, tree: bool, checkpoint: Path | None = None) -> None:
-        device, adapted = pick_device(), role != "reference" and config.model.lora_rank > 0
-        folder = checkpoint / "model" if checkpoint and not adapted else model_folder(config.model.name)
-        # For a GPU, the file's own precision spares host memory; the master weights are widened later.
-        self.module = module = Policy(load_model(folder, "auto" if device.type == "cuda" else torch.float32))
-        module.requires_grad_(role != "reference")
-        if role == "critic":  # it has no use for the output layer, unless that is also its embedding
-            module.model.get_output_embeddings().requires_grad_(False)
-            module.model.get_input_embeddings().requires_grad_(True)
-        self.why_no_trees = None
-        if role == "policy":
-            check_head(module)
-            self.why_no_trees = why_no_trees(module) if tree else None
-        self.lora = None
-        if adapted:
-            saved = checkpoint / "adapter" if checkpoint else None
-            self.lora = Lora(module.model, config.model, config.run.seed, saved)
-        self.is_fused = has_kernels(device) and fuse_layers(module)
-        if tree and not self.why_no_trees:
-            skip_empty_blocks(module, device)
-        self.dtype = pick_dtype(config.model.precision, device)
-        self._weights = (WholeWeights if dist.get_world_size() == 1 else ShardedWeights)(module, device, self.dtype)
+    def __init__(self, config: Config, role: Role, saved: Saved | None = None) -> None:
+        self._device, self._offloads = pick_device(), config.learner.offload_optimizer
+        self.dtype = pick_dtype(config.model.precision, self._device)
+        base, is_adapted = model_folder(config.model.name), role != "reference" and config.model.lora_rank > 0
+        self._stored = self._source = StoredModel(base)
+        if saved and not is_adapted:
+            self._source = StoredModel(base, saved.model_files())
+        self.module = empty_policy(self._stored.empty_model(), role)
+        self.module.offloads_activations = config.learner.offload_activations
+        self._read_buffers()
+        self.lora = Lora(self.module.model, config.model, config.run.seed, saved) if is_adapted else None
+        self.is_fused = has_kernels(self._device) and fuse_layers(self.module)
+        placement = WholeWeights if dist.get_world_size() == 1 else ShardedWeights
+        self._weights = placement(self.module, self._read, self._device, self.dtype, self._offloads)
         # Adapters start at random or at zero, and so lose nothing to rounding.
-        self._is_rounded = self.dtype == torch.bfloat16 and role != "reference" and not adapted
+        self._is_rounded = self.dtype == torch.bfloat16 and role != "reference" and not is_adapted
         if self._is_rounded:
-            self._start_master_weights(checkpoint)
+            self._start_master_weights(saved)
             self._weights.follow_masters()
         self.optimizer = None
         if role != "reference":
-            lr = config.critic.lr if role == "critic" else config.train.lr
-            self.optimizer = Optimizer(self.trained(), lr, config, checkpoint / "optimizer" if checkpoint else None)
+            self.optimizer = Optimizer(
+                self.trained(), config.critic.lr if role == "critic" else config.train.lr, config
+            )
+            if saved:
+                saved.load_state(self.optimizer.state(), "optimizer")
+
+    def _read_buffers(self) -> None:
+        """Those that are stored, such as a router's bias. Every rank holds all of them."""
+        state = self.module.model.state_dict(keep_vars=True)
+        spans = {name: range(each.numel()) for name, each in state.items() if not isinstance(each, torch.nn.Parameter)}
+        for name, flat in self._source.read(spans):
+            state[name].view(-1).copy_(flat)
+
+    def _read(self, spans: Spans) -> Iterator[tuple[str, Tensor]]:
+        names = {name_without_adapters(name): name for name in spans if not is_adapter(name)}
+        for plain, flat in self._source.read({plain: spans[name] for plain, name in names.items()}):
+            yield names[plain], flat
+        if self.lora:
+            yield from self.lora.read({name: span for name, span in spans.items() if is_adapter(name)})
 
     @torch.no_grad()
-    def _start_master_weights(self, checkpoint: Path | None) -> None:
-        trained = self.trained()
-        if checkpoint and (checkpoint / "remainders").is_dir():
-            remainders = self._remainders()
-            dcp.load(remainders, checkpoint_id=checkpoint / "remainders")
-            for name, weights in trained.items():
+    def _start_master_weights(self, saved: Saved | None) -> None:
+        if saved and saved.has_state("remainders"):
+            saved.load_state(remainders := self._remainders(), "remainders")
+            for name, weights in self.trained().items():
                 add_remainder(weights, remainders[name])
             return
-        for name, weights in trained.items():
+        for name, weights in self.trained().items():
             add_dither(name, weights)
 
     def _remainders(self) -> dict[str, Tensor]:
-        return {name: remainder_of(weights) for name, weights in self.trained().items()}
-
-    @property
-    def bytes_held(self) -> int:
-        """The memory on all ranks together. A trained weight has a gradient, two moments and a copy to compute with."""
-        return sum(each.numel() * (18 if each.requires_grad else 6) for each in self.module.parameters())
+        return {name: remainder_of(weights).to("cpu") for name, weights in self.trained().items()}
 
     def trained(self) -> dict[str, Tensor]:
         """The master weights, in fp32, which also hold the gradient."""
@@ -95,41 +112,43 @@ class Network:
         self._weights.follow_masters()
         return norm
 
-    def save(self, folder: Path) -> None:
-        """Writes `model/` as it is sampled or `adapter/`, and what else training needs, for any number of ranks."""
-        assert self.optimizer
-        if self.lora is None:
-            self.write_model(folder / "model")
-        elif adapters := gather_weights(self.trained(), torch.float32):
-            self.lora.write(adapters, folder / "adapter", self.dtype)
-        if self._is_rounded:
-            _write(self._remainders(), folder / "remainders")
-        _write(self.optimizer.state(), folder / "optimizer")
+    def buckets(self, as_stored: bool) -> Iterator[Bucket]:
+        """The weights that the learner computes with. Every rank must take them all, and holds one bucket at a time."""
+        state = self._weights.state()
+        buckets = self._stored.stored_buckets if as_stored else self._stored.buckets
+        return buckets(lambda name: gathered(state[name], self.dtype, self._device))
 
-    def write_model(self, folder: Path) -> None:
-        """Writes the weights that the learner computes with. They are sampled, validated and exported as they are."""
-        if state := gather_weights(self._weights.state(), self.dtype):
-            save_model(self.module.model, self.lora.merged(state) if self.lora else state, self.dtype, folder)
-        dist.barrier()
+    def policy_snapshot(self, as_stored: bool = False) -> Snapshot:
+        """A Hugging Face folder, or with LoRA an adapter's. `as_stored` names an adapter's layers as vLLM does."""
+        if self.lora is None:
+            return model_snapshot(self._stored, self.buckets(as_stored=True), self.dtype)
+        adapters = {name: gathered(each, torch.float32, self._device).cpu() for name, each in self.trained().items()}
+        return self.lora.snapshot(adapters, self.dtype, self._stored if as_stored else None)
+
+    def snapshot(self) -> Snapshot:
+        """What training needs to go on, with any number of ranks."""
+        assert self.optimizer
+        parts = {"adapter" if self.lora else "model": self.policy_snapshot()}
+        if self._is_rounded:
+            parts["remainders"] = state_snapshot(self._remainders())
+        return nested(parts | {"optimizer": state_snapshot(self.optimizer.state())})
 
     def move(self, device: torch.device) -> None:
         self._weights.move(device)
-        for state in self.optimizer.state().values() if self.optimizer else ():
+        for state in self.optimizer.state().values() if self.optimizer and not self._offloads else ():
             state.update({name: tensor.to(device) for name, tensor in state.items()})
 
 
 class Optimizer:
     """AdamW with gradient clipping."""
 
-    def __init__(self, parameters: dict[str, Tensor], lr: float, config: Config, saved: Path | None) -> None:
+    def __init__(self, parameters: dict[str, Tensor], lr: float, config: Config) -> None:
         self._parameters, self._max_norm = parameters, config.train.max_grad_norm
         betas, decay = (0.9, config.train.adam_beta2), config.train.weight_decay
         self._adam = torch.optim.AdamW(parameters.values(), lr, betas, weight_decay=decay, fused=True)
         for parameter in parameters.values():  # made now, so that every checkpoint has the same shape
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-        if saved:
-            dcp.load(self.state(), checkpoint_id=saved)
 
     def update(self) -> float:
         """Takes a step unless the gradient's norm, which it returns, is not finite. All ranks see the same norm."""
@@ -150,15 +169,15 @@ class Critic:
     The head is small, so every rank holds all of it. It starts at zero.
     """
 
-    def __init__(self, config: Config, width: int, tree: bool, checkpoint: Path | None) -> None:
-        self._share = config.critic.policy_share
-        self.network = Network(config, "critic", tree, checkpoint) if config.critic.kind == "separate" else None
+    def __init__(self, config: Config, width: int, saved: Saved | None) -> None:
+        self._share, self._copies = config.critic.policy_share, config.learner.sequence_parallel
+        self.network = Network(config, "critic", saved) if config.critic.kind == "separate" else None
         self.head = torch.nn.Linear(width, 1, device=pick_device())
         for parameter in self.head.parameters():
             torch.nn.init.zeros_(parameter)
-        self._optimizer = Optimizer(dict(self.head.named_parameters()), config.critic.lr, config, None)
-        if checkpoint:
-            dcp.load(self._head_state(), checkpoint_id=checkpoint / "head")
+        self._optimizer = Optimizer(dict(self.head.named_parameters()), config.critic.lr, config)
+        if saved:
+            saved.load_state(self._head_state(), "head")
 
     def values(self, pack: Pack, policy_hidden: Tensor | None) -> Tensor:
         """Before each of the pack's targets."""
@@ -173,18 +192,14 @@ class Critic:
         for parameter in self.head.parameters():
             assert parameter.grad is not None
             dist.all_reduce(parameter.grad)
-            parameter.grad /= dist.get_world_size()  # as FSDP does
+            # FSDP averages over the ranks too. Those that split a pack have each computed all of its values.
+            parameter.grad /= dist.get_world_size() * self._copies
         return math.hypot(self._optimizer.update(), self.network.update() if self.network else 0)
 
-    def save(self, folder: Path) -> None:
-        if self.network:
-            self.network.save(folder)
-        _write(self._head_state(), folder / "head")
+    def snapshot(self) -> Snapshot:
+        return nested(
+            {"head": state_snapshot(self._head_state())} | ({".": self.network.snapshot()} if self.network else {})
+        )
 
     def _head_state(self) -> dict[str, object]:
         return {"weights": self.head.state_dict(), "optimizer": self._optimizer.state()}
-
-
-def _write(state: dict[str, Any], folder: Path) -> None:
-    """It does not wait for the disk: the driver flushes a checkpoint before it counts, while the run goes on."""
-    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))

@@ -23,7 +23,7 @@ _PERIOD = 1_048_573  # a prime, so that the dither does not line up with the row
 @torch.no_grad()
 def add_dither(name: str, weights: Tensor) -> None:
     """Moves each fp32 weight by less than half a step of bf16. How far depends only on `name` and its index."""
-    first = zlib.crc32(name.encode()) + _first_index(weights)
+    first = zlib.crc32(name.encode()) + own_span(weights).start
     dither = _dither().to(weights.device).roll(-(first % _PERIOD))
     for bits in _bits(weights).view(-1).split(_PERIOD):
         is_normal = (bits & _EXPONENT_BITS) != 0  # zero has no neighbours in its own sign
@@ -44,7 +44,7 @@ def remainder_of(weights: Tensor) -> Tensor:
 @torch.no_grad()
 def add_remainder(weights: Tensor, remainder: Tensor) -> None:
     """Turns rounded weights, held in fp32, back into the master weights that they came from."""
-    _bits(weights).add_(own_shard(remainder))
+    _bits(weights).add_(own_shard(remainder).to(own_shard(weights).device))
 
 
 @functools.cache
@@ -61,9 +61,10 @@ def own_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _first_index(weights: Tensor) -> int:
-    """Where this rank's shard starts in the flattened whole. FSDP splits the rows as `torch.chunk` does."""
+def own_span(weights: Tensor) -> range:
+    """Where this rank's shard lies in the flattened whole. FSDP splits the rows as `torch.chunk` does."""
     if not isinstance(weights, DTensor):
-        return 0
+        return range(weights.numel())
     mesh, rows = weights.device_mesh, weights.shape[0]
-    return mesh.get_local_rank() * math.ceil(rows / mesh.size()) * (weights.numel() // rows)
+    first = min(rows, mesh.get_local_rank() * math.ceil(rows / mesh.size())) * (weights.numel() // rows)
+    return range(first, first + own_shard(weights).numel())

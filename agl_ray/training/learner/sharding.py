@@ -1,8 +1,8 @@
 """FSDP2: the process group, sharding a policy, and moving or gathering its state."""
 
+import functools
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from agl_ray.model.storage import ReadSpans
 from agl_ray.training.learner.policy import Policy
+from agl_ray.training.learner.rounding import own_shard, own_span
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
@@ -49,16 +51,26 @@ def join_ranks(rank: Rank, device: torch.device) -> None:
 class ShardedWeights:
     """Shards fp32 master weights over the ranks. The arithmetic runs in `dtype`, and gradients add up in fp32."""
 
-    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
-        self._policy = policy
+    def __init__(
+        self, policy: Policy, read: ReadSpans, device: torch.device, dtype: torch.dtype, offloads: bool
+    ) -> None:
+        """`policy` has no weights yet. If it `offloads`, the shards and their gradient stay in host memory."""
+        self._policy, self._offloads = policy, offloads
+        for parameter in policy.parameters():
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offloads else OffloadPolicy()
         for module in [*policy.blocks, policy]:
-            # One block at a time, so that no rank ever holds the whole model in fp32.
-            for parameter in module.parameters():
-                if parameter.requires_grad and not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.float()
-            fully_shard(module, mesh=mesh, mp_policy=precision)
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        buffers = [(layer, *each) for layer in policy.modules() for each in layer.named_buffers(recurse=False)]
+        policy.to_empty(device="cpu" if offloads else device)
+        for layer, name, buffer in buffers:
+            setattr(layer, name, buffer.to(device))
+        shards = dict(policy.model.named_parameters())
+        with torch.no_grad():
+            for name, flat in read({name: own_span(shard) for name, shard in shards.items()}):
+                own_shard(shards[name]).view(-1).copy_(flat)
 
     def masters(self) -> dict[str, torch.Tensor]:
         self._reshard()
@@ -74,7 +86,8 @@ class ShardedWeights:
 
     def move(self, device: torch.device) -> None:
         self._reshard()
-        self._policy.to(device)
+        if not self._offloads:
+            self._policy.to(device)
 
     def _reshard(self) -> None:
         """Drops the weights that a forward pass has left gathered."""
@@ -83,15 +96,13 @@ class ShardedWeights:
             module.reshard()
 
 
-def gather_weights(shards: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Gathers the shards into whole tensors on rank 0's CPU. Every rank must call it; the others get `{}`."""
-    state: dict[str, torch.Tensor] = {}
-    gathered: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
-    for name, tensor in shards.items():
-        if id(tensor) not in gathered:
-            whole: Any = tensor.detach()
-            if isinstance(tensor, DTensor):
-                whole = whole.to(dtype).full_tensor()
-            gathered[id(tensor)] = whole.cpu() if dist.get_rank() == 0 else torch.empty(0)
-        state[name] = gathered[id(tensor)]
-    return state if dist.get_rank() == 0 else {}
+def gathered(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A whole weight, on every rank. A buffer keeps its own precision, as it does in the learner's passes."""
+    whole = tensor.detach().to(device, dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype)
+    return whole.full_tensor() if isinstance(whole, DTensor) else whole
+
+
+@functools.cache
+def background_group() -> Any:
+    """For the thread that writes checkpoints. Its collectives must not mix with those of training."""
+    return dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)

@@ -1,6 +1,6 @@
 """Attention over a prefix tree, where a node sees only itself and its ancestors.
 
-`TreeAttention` is our own, for CPUs. `tree_masks` gives the masks for FlexAttention (block-sparse) and SDPA (dense).
+`TreeAttention` is our own, for CPUs. `FlexTreeAttention` is for GPUs. `dense_masks` serve any other attention.
 """
 
 import functools
@@ -11,29 +11,47 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
+from transformers.integrations.flex_attention import flex_attention_forward
 
-from agl_ray.model.attention import attention_in_use, attention_windows, layer_kinds
+from agl_ray.model.attention import attention_windows, layer_kinds
 from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
 from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.torch_private import softmax_backward
 
 BLOCK_NODES = 128  # without the kernel
+# Past dynamo's own limit of 8, FlexAttention would build dense scores for good: 137 GB a layer at 32k tokens.
+MOST_COMPILATIONS = 128
 
 
-def tree_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.dtype) -> Any:
+def dense_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.dtype) -> Any:
     """The `attention_mask` for a transformers model: one mask, or a dict of them if its layers differ."""
-    size = len(subtree_end)
-    masks: dict[str, Any] = {}
+    nodes, masks = torch.arange(len(subtree_end), device=subtree_end.device), {}
     for kind, window in attention_windows(config).items():
-        sees = _visibility(subtree_end, depths, window)
-        if attention_in_use(config) == "flex_attention":
-            create = _compiled_block_mask() if subtree_end.is_cuda else create_block_mask
-            masks[kind] = create(sees, None, None, size, size, device=subtree_end.device)
-        else:
-            nodes = torch.arange(size, device=subtree_end.device)
-            visible = sees(None, None, nodes[:, None], nodes[None, :])
-            masks[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
+        visible = _visibility(subtree_end, depths, window)(None, None, nodes[:, None], nodes[None, :])
+        masks[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
     return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+class FlexTreeAttention:
+    """One pack's `agl_kernel`. It raises if FlexAttention cannot be compiled again."""
+
+    def __init__(self, config: Any, subtree_end: Tensor, depths: Tensor) -> None:
+        create, size = _compiled_block_mask() if subtree_end.is_cuda else create_block_mask, len(subtree_end)
+        with _always_compiled():
+            masks = {
+                kind: create(_visibility(subtree_end, depths, window), None, None, size, size, device=depths.device)
+                for kind, window in attention_windows(config).items()
+            }
+        self._masks = [masks[kind] for kind in layer_kinds(config)]
+
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        with _always_compiled():
+            return flex_attention_forward(module, query, key, value, self._masks[module.layer_idx], **options)[0]
+
+
+def _always_compiled() -> Any:
+    """For each call, since these settings hold only in one thread, and a backward pass has its own."""
+    return torch.compiler.config.patch(recompile_limit=MOST_COMPILATIONS, fail_on_recompile_limit_hit=True)  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -43,10 +61,11 @@ def _compiled_block_mask() -> Callable[..., Any]:
 
 
 def _visibility(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
+    # A window counts steps up the tree, not slots in the row. As a tensor, each window needs no compilation of its own.
+    oldest = depths - window if window else torch.full_like(depths, -1)
+
     def sees(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
-        ancestor = (key <= query) & (query < subtree_end[key])
-        # A window counts steps up the tree, not slots in the row.
-        return ancestor & (depths[query] - depths[key] < window) if window else ancestor
+        return (key <= query) & (query < subtree_end[key]) & (depths[key] > oldest[query])
 
     return sees
 

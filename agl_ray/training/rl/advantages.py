@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from agl_ray.training.rl.packs import Floats, Sample
+from agl_ray.training.rl.samples import Floats, Sample
 from agl_ray.types.training import INTRINSIC, Advantages, Metrics, Outcome, differ
 
 _STD_FLOOR = 1e-6

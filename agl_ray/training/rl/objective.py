@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from agl_ray.config.schema import AlgorithmConfig
 from agl_ray.types import InputError, RunError
 from agl_ray.utils.imports import import_named
 
-if TYPE_CHECKING:  # the driver declares these losses, and only the learner needs torch
+if TYPE_CHECKING:  # the driver declares these losses without torch, and the learner computes them without pydantic
     from torch import Tensor
 
+    from agl_ray.config.schema import AlgorithmConfig, Config
+
+Role = Literal["policy", "critic", "reference"]  # of one of the learner's models
 USER_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "calls")
 _MAX_LOG_RATIO = 20.0
 
@@ -60,6 +62,15 @@ class Objective:
     @property
     def needs_reference(self) -> bool:
         return any(term.needs_reference for term in (self.policy, *self.extra))
+
+    def roles(self, config: Config) -> list[Role]:
+        """The models that the learner holds. With LoRA, the reference is the policy without its adapters."""
+        held: dict[Role, object] = {
+            "policy": True,
+            "reference": (self.needs_reference or config.algorithm.kl_coef) and not config.model.lora_rank,
+            "critic": self.critic and config.critic.kind == "separate",
+        }
+        return [role for role, is_held in held.items() if is_held]
 
     @property
     def computes_every_rollout(self) -> bool:

@@ -1,39 +1,17 @@
-"""Lays calls out for forward passes, as prefix trees or padded rows, and splits those packs among the ranks."""
+"""Lays calls out for forward passes, as prefix trees or padded rows."""
 
-import bisect
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
 from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agl_ray.types.calls import Call, Ids, shared_length
-from agl_ray.types.training import Credit, Trajectory
+from agl_ray.training.rl.samples import Floats, Sample, tree_order
+from agl_ray.types.calls import Call
 
 Indices = NDArray[np.int64]
-Floats = NDArray[np.float32]
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """A call to train on. An array has an entry for each of its output tokens."""
-
-    rollout_id: str
-    call: Call
-    advantage: float | Floats
-    weight: float
-    old_logprobs: Floats | None = None  # what the ratio is taken against, if not the sampler's
-    old_values: float | Floats = 0.0
-    returns: float | Floats = 0.0
-
-    @cached_property
-    def inputs(self) -> Ids:
-        """The tokens to compute. The last one predicts nothing, so it is only a target."""
-        return np.concatenate([self.call.prompt_ids, self.call.output_ids[:-1]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +21,7 @@ class Targets:
     sources: Indices  # the node that predicts the token, counted along the pack's rows
     ids: Indices
     sampled_logprobs: Floats
+    versions: NDArray[np.int32]  # of the weights that sampled it
     temperatures: Floats
     advantages: Floats
     weights: Floats
@@ -64,65 +43,79 @@ class Pack:
     nodes: int  # tokens that are not padding
 
 
-def samples_of(trajectories: Mapping[str, Trajectory], credits: Mapping[str, Credit]) -> list[Sample]:
-    samples = []
-    for name, credit in credits.items():
-        calls = trajectories[name].calls
-        each = credit.advantage if isinstance(credit.advantage, tuple) else [credit.advantage] * len(calls)
-        samples += [Sample(name, call, advantage, credit.weight) for call, advantage in zip(calls, each, strict=True)]
-    return samples
-
-
-def tree_order(samples: Sequence[Sample]) -> list[Sample]:
-    """Sorts samples by their tokens, which makes them the leaves of their prefix tree from left to right."""
-    return sorted(samples, key=lambda sample: sample.inputs.astype(">u4").tobytes())
-
-
 def tree_pack(samples: Sequence[Sample]) -> Pack:
-    samples = tree_order(samples)
-    tokens, positions, paths = [], [], []
-    subtree_end = np.zeros(sum(len(sample.inputs) for sample in samples), np.int64)
-    previous, path, count = np.empty(0, np.int32), np.empty(0, np.int64), 0
-    for sample in samples:
-        shared = shared_length(previous, sample.inputs)
-        added = len(sample.inputs) - shared
-        path = np.concatenate([path[:shared], np.arange(count, count + added)])
-        count += added
-        subtree_end[path] = count
-        tokens.append(sample.inputs[shared:])
-        positions.append(np.arange(shared, shared + added))
-        paths.append(path)
-        previous = sample.inputs
-    row = np.concatenate(tokens).astype(np.int64)
-    return Pack(row[None], np.concatenate(positions)[None], subtree_end[:count], _targets(samples, paths), count)
+    leaves = [(samples[place], shared) for place, shared in tree_order(samples)]
+    tokens, positions, sources = [], [], []
+    subtree_end = np.zeros(sum(sample.length - shared for sample, shared in leaves), np.int64)
+    path = np.zeros(max(sample.length for sample in samples), np.int64)  # the last leaf's nodes, up to `depth`
+    depth = count = 0
+    for sample, shared in leaves:
+        subtree_end[path[shared:depth]] = count  # no later leaf is below these
+        depth = sample.length
+        path[shared:depth] = np.arange(count, count + depth - shared)
+        count += depth - shared
+        tokens.append(sample.inputs(shared))
+        positions.append(np.arange(shared, depth))
+        sources.append(path[sample.prompt_length - 1 : depth].copy())
+    subtree_end[path[:depth]] = count
+    row, targets = np.concatenate(tokens).astype(np.int64), _targets([sample for sample, _ in leaves], sources)
+    return Pack(row[None], np.concatenate(positions)[None], subtree_end, targets, count)
 
 
-def extends(last: Sample, sample: Sample) -> bool:
-    return last.rollout_id == sample.rollout_id and shared_length(last.inputs, sample.inputs) == len(last.inputs)
-
-
-def merge_turns(samples: Sequence[Sample], follows: Callable[[Sample, Sample], bool] = extends) -> list[list[Sample]]:
-    """Groups samples into rows for flat packs. A row's samples are of one rollout, and each extends the one before."""
-    rows: list[list[Sample]] = []
-    for sample in sorted(tree_order(samples), key=lambda sample: sample.rollout_id):
-        if rows and follows(rows[-1][-1], sample):
-            rows[-1].append(sample)
-        else:
-            rows.append([sample])
+def merge_turns(
+    samples: Sequence[Sample], may_follow: Callable[[Sample, Sample], bool] = lambda *_: True
+) -> list[list[int]]:
+    """Groups the samples' places into rows. A row's samples are of one rollout, and each extends the one before."""
+    rollouts = defaultdict(list)
+    for place, sample in enumerate(samples):
+        rollouts[sample.rollout_id].append(place)
+    rows: list[list[int]] = []
+    for _, places in sorted(rollouts.items()):
+        last = None
+        for leaf in tree_order([samples[place] for place in places]):
+            sample = samples[places[leaf.place]]
+            if not (last and leaf.shared == last.length and may_follow(last, sample)):
+                rows.append([])
+            rows[-1].append(places[leaf.place])
+            last = sample
     return rows
 
 
 def flat_pack(rows: Sequence[Sequence[Sample]]) -> Pack:
     """Packs rows with padding on the right, where no causal model can see it."""
-    lengths = [len(row[-1].inputs) for row in rows]
+    lengths = [row[-1].length for row in rows]
     width = max(lengths)
-    tokens = np.stack([np.pad(row[-1].inputs, (0, width - len(row[-1].inputs))) for row in rows]).astype(np.int64)
+    tokens = np.stack([np.pad(row[-1].inputs(), (0, width - row[-1].length)) for row in rows]).astype(np.int64)
     samples = [sample for row in rows for sample in row]
-    paths = [index * width + np.arange(len(sample.inputs)) for index, row in enumerate(rows) for sample in row]
-    return Pack(tokens, np.tile(np.arange(width), (len(rows), 1)), None, _targets(samples, paths), sum(lengths))
+    sources = [
+        index * width + np.arange(sample.prompt_length - 1, sample.length)
+        for index, row in enumerate(rows)
+        for sample in row
+    ]
+    return Pack(tokens, np.tile(np.arange(width), (len(rows), 1)), None, _targets(samples, sources), sum(lengths))
 
 
-def _targets(samples: Sequence[Sample], paths: Sequence[Indices]) -> Targets:
+def filler_pack(tree: bool) -> Pack:
+    """A pack that runs the whole forward and backward pass, and adds nothing."""
+    zeros = np.zeros(2, np.int32)
+    sample = Sample("", Call(zeros, zeros[:1], np.zeros(1, np.float32), 1.0, 0, "stop"), 0.0, 0.0)
+    return replace(tree_pack([sample]) if tree else flat_pack([[sample]]), nodes=0)
+
+
+def pad_tree(pack: Pack, multiple: int) -> Pack:
+    """Adds lone nodes, until the tree's size is a multiple of `multiple`."""
+    assert pack.subtree_end is not None
+    size = len(pack.subtree_end)
+    padding = -size % multiple
+    return replace(
+        pack,
+        tokens=np.pad(pack.tokens, ((0, 0), (0, padding))),
+        positions=np.pad(pack.positions, ((0, 0), (0, padding))),
+        subtree_end=np.concatenate([pack.subtree_end, np.arange(size, size + padding) + 1]),
+    )
+
+
+def _targets(samples: Sequence[Sample], sources: Sequence[Indices]) -> Targets:
     calls = [sample.call for sample in samples]
     lengths = [len(call.output_ids) for call in calls]
 
@@ -131,9 +124,10 @@ def _targets(samples: Sequence[Sample], paths: Sequence[Indices]) -> Targets:
         return np.concatenate(spread).astype(np.float32)
 
     return Targets(
-        sources=np.concatenate([path[len(call.prompt_ids) - 1 :] for call, path in zip(calls, paths, strict=True)]),
+        sources=np.concatenate(sources),
         ids=np.concatenate([call.output_ids for call in calls]).astype(np.int64),
         sampled_logprobs=np.concatenate([call.logprobs for call in calls]),
+        versions=np.concatenate([call.versions for call in calls]),
         temperatures=each_token(lambda sample: sample.call.temperature or 1.0),  # greedy logprobs are taken at 1
         advantages=each_token(attrgetter("advantage")),
         weights=each_token(attrgetter("weight")),
@@ -143,53 +137,3 @@ def _targets(samples: Sequence[Sample], paths: Sequence[Indices]) -> Targets:
         owners=np.repeat(np.arange(len(samples)), lengths),
         samples=samples,
     )
-
-
-def plan_packs(samples: Sequence[Sample], *, tree: bool, pack_tokens: int, ranks: int) -> list[list[Pack]]:
-    """The packs of each rank. All ranks get equally many, because each FSDP pass is a collective.
-
-    A tree that is split repeats its prefix. A sample longer than `pack_tokens` is never cut.
-    """
-    if not samples:
-        return [[] for _ in range(ranks)]
-    if tree:
-        leaves = tree_order(samples)
-        lengths = [len(leaf.inputs) for leaf in leaves]
-        added = [lengths[0], *(len(b.inputs) - shared_length(a.inputs, b.inputs) for a, b in pairwise(leaves))]
-        runs = _even_runs(lengths, lambda first, index: added[index], pack_tokens, ranks)
-        packs = [tree_pack(leaves[run]) for run in runs]
-    else:
-        rows = sorted(merge_turns(samples), key=lambda row: -len(row[-1].inputs))
-        widths = [len(row[-1].inputs) for row in rows]
-        packs = [flat_pack(rows[run]) for run in _even_runs(widths, lambda first, _: widths[first], pack_tokens, ranks)]
-    # Packs of like size run side by side, so no rank waits long for another.
-    packs.sort(key=lambda pack: -pack.tokens.size)
-    packs += [_filler(tree)] * (-len(packs) % ranks)
-    return [packs[rank::ranks] for rank in range(ranks)]
-
-
-def _even_runs(sizes: list[int], growth: Callable[[int, int], int], limit: int, ranks: int) -> list[slice]:
-    """Cuts the items into runs of even size: as few as `limit` allows, rounded up to a multiple of `ranks`.
-
-    A run that begins at `first` has the size `sizes[first]`, and item `index` adds `growth(first, index)` to it.
-    """
-
-    def cut(limit: int) -> list[slice]:
-        starts, size = [0], sizes[0]
-        for index in range(1, len(sizes)):
-            added = growth(starts[-1], index)
-            size += added
-            if added and size > max(limit, sizes[index]):  # a run of its own would be no smaller
-                starts.append(index)
-                size = sizes[index]
-        return [slice(start, end) for start, end in pairwise([*starts, len(sizes)])]
-
-    allowed = math.ceil(len(cut(limit)) / ranks) * ranks
-    return cut(bisect.bisect_left(range(limit), True, key=lambda smaller: len(cut(smaller)) <= allowed))
-
-
-def _filler(tree: bool) -> Pack:
-    """A pack that runs the whole forward and backward pass, and adds nothing."""
-    zeros = np.zeros(2, np.int32)
-    sample = Sample("", Call(zeros, zeros[:1], np.zeros(1, np.float32), 1.0, 0, "stop"), 0.0, 0.0)
-    return replace(tree_pack([sample]) if tree else flat_pack([[sample]]), nodes=0)

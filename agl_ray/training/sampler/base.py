@@ -1,10 +1,13 @@
 """The interface of an inference engine. tests/unit/test_engines.py checks every engine against it."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling
+
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those for which it reserves room
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,13 @@ class EngineSettings:
     shares_gpu: bool
     tensor_parallel: int = 1
     frozen_model: str | None = None  # served beside the policy, and never updated
+    lora_rank: int = 0  # above 0, new weights are an adapter
+    adapters: int = 1  # how many versions of it may be in use at once
+    engine_args: Mapping[str, Any] = field(default_factory=dict)  # vLLM's own
 
 
 class Engine(Protocol):
-    """Samples replies from one model. `load` and `sleep` are called only while nothing is being generated."""
+    """Samples replies from one model. Replies in progress pause for `load` and `sleep`, and then go on."""
 
     notices: list[str]
     seconds: Counter[str]  # spent on "prefill" and "decode", if it can tell them apart. The reader may clear it
@@ -30,14 +36,15 @@ class Engine(Protocol):
     async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         """Samples one reply, with no top-k or top-p. Streaming does not change it. Cancelling stops the work."""
 
-    async def load(self, source: str | Channel) -> None:
-        """Wakes if asleep, takes a folder's weights, and forgets all that was computed with the old ones.
+    async def load(self, source: str | Channel | None, version: int = 0) -> None:
+        """Wakes if asleep, takes new weights, and forgets all that was computed with the old ones.
 
-        vLLM can also take them from a broadcast.
+        `source` is the folder of a model or an adapter, or a broadcast. None keeps the weights. The tokens that are
+        sampled from now on get `version`. If it raises, nothing is sampled until another load succeeds.
         """
 
-    async def sleep(self) -> None:
-        """Frees the device until the next `load`."""
+    async def sleep(self, keep_weights: bool = False) -> None:
+        """Frees the device until the next `load`. Weights that it keeps wait in host memory."""
 
     def check_health(self) -> None:
         """Raises if the engine can serve no more."""

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 from agl_ray.model.chat.grammar import mask_logits, next_mask
-from agl_ray.types.calls import Ids, Reply, Sampling, TopLogprobs
+from agl_ray.types.calls import FinishReason, Ids, Reply, Sampling, TopLogprobs
 
 _BLOCK = 128
 _MAX_SEPARATE_REQUESTS = 8
@@ -25,6 +25,7 @@ class Request:
         self.max_length = len(prompt) + sampling.max_tokens
         self.logprobs: list[float] = []
         self.top_logprobs: list[TopLogprobs] = []
+        self.versions: list[int] = []
         self._streamed = 0
         # Its own random numbers, so that a reply does not depend on what else is in the batch.
         self.random = random.Random(sampling.seed)
@@ -34,9 +35,10 @@ class Request:
     def ids(self) -> Ids:
         return self._buffer[: self.prompt_length + len(self.logprobs)]
 
-    def append(self, token: int, logprob: float, top: TopLogprobs | None) -> Reply | None:
+    def append(self, token: int, logprob: float, top: TopLogprobs | None, version: int) -> Reply | None:
         """Adds a sampled token. Returns the reply if that ends it."""
         self.logprobs.append(logprob)
+        self.versions.append(version)
         self.ids[-1] = token
         if top is not None:
             self.top_logprobs.append(top)
@@ -53,8 +55,8 @@ class Request:
 
     def _reply_from(self, start: int) -> Reply:
         ids = self.ids[self.prompt_length + start :].tolist()
-        stopped = ids[-1] in self.sampling.stop_ids
-        return Reply(ids, self.logprobs[start:], "stop" if stopped else "length", self.top_logprobs[start:])
+        reason: FinishReason = "stop" if ids[-1] in self.sampling.stop_ids else "length"
+        return Reply(ids, self.logprobs[start:], reason, self.top_logprobs[start:], self.versions[start:])
 
 
 class SeparateBatch:

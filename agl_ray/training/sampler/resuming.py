@@ -9,7 +9,6 @@ class ResumableStream:
     """Passes each token on once, however often the call is tried. The same seed usually gives the same tokens."""
 
     def __init__(self, on_tokens: OnTokens) -> None:
-        self.is_resumed = False
         self._on_tokens = on_tokens
         self._runs: list[Reply] = []
         self._to_skip: list[int] = []
@@ -17,7 +16,6 @@ class ResumableStream:
     def start_again(self) -> None:
         """The next try must begin with the tokens that have been passed on."""
         self._to_skip = [token for run in self._runs for token in run.ids]
-        self.is_resumed = bool(self._to_skip)
 
     def add(self, run: Reply) -> None:
         repeated = min(len(run.ids), len(self._to_skip))

@@ -163,7 +163,7 @@ class SharedBatch:
     def _allocate(self, slots: int) -> None:
         # [layer, slot, key or value, head, dim]
         shape = len(self._windows), slots, *self._slot_shape
-        self._kv = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
+        self._kv = torch.empty(shape, dtype=self._model.dtype, device=self._model.get_input_embeddings().weight.device)
         self._cache = PrefixCache(slots)
 
     def _tensor(self, array: np.ndarray) -> Tensor:

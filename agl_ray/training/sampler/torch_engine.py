@@ -5,11 +5,14 @@ import gc
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from agl_ray.model import adapters, broadcast
 from agl_ray.model.chat.grammar import Grammars
 from agl_ray.model.cpu.layers import fuse_layers
 from agl_ray.model.cpu.library import has_kernels, kernel_notices
@@ -18,7 +21,7 @@ from agl_ray.model.loading import device_memory, load_model, pick_device, pick_d
 from agl_ray.training.sampler.base import EngineSettings
 from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
-from agl_ray.training.sampler.weights import drop_weights, map_weights, speed_up_decoding
+from agl_ray.training.sampler.weights import assign_weights, drop_weights, load_adapter, map_weights, speed_up_decoding
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling
 from agl_ray.utils.concurrency import settle
 
@@ -44,6 +47,9 @@ class TorchEngine:
         self._futures: dict[Request, asyncio.Future[Reply]] = {}
         self._listeners: dict[Request, OnTokens] = {}
         self._decoder: asyncio.Task[None] | None = None
+        self._awake = asyncio.Event()
+        self._awake.set()
+        self._version = 0
         self._model: Any = None
         self._can_share_pass = True
         self.batch: Batch | None = None
@@ -61,15 +67,16 @@ class TorchEngine:
             self._decoder = asyncio.create_task(self._decode())
         return await future
 
-    async def load(self, source: str | Channel) -> None:
-        assert isinstance(source, str)
-        await self.sleep()
-        await asyncio.wrap_future(self._thread.submit(self._load, source))
+    async def load(self, source: str | Channel | None, version: int = 0) -> None:
+        is_adapter = isinstance(source, str) and Path(source, adapters.CONFIG_FILE).exists()
+        await self.sleep(keep_weights=source is None or is_adapter, leaves_device=False)
+        await asyncio.wrap_future(self._thread.submit(self._load, source, is_adapter))
+        self._version = version
+        self._awake.set()
 
-    async def sleep(self) -> None:
-        if self._decoder:
-            await asyncio.wait([self._decoder])  # it may still be clearing out cancelled requests
-        await asyncio.wrap_future(self._thread.submit(self._unload))
+    async def sleep(self, keep_weights: bool = False, leaves_device: bool = True) -> None:
+        self._awake.clear()
+        await asyncio.wrap_future(self._thread.submit(self._unload, keep_weights, leaves_device))
 
     def check_health(self) -> None:
         """A pass that fails costs only its own requests, so there is no lasting fault to report."""
@@ -83,6 +90,8 @@ class TorchEngine:
             seen = len(self._waiting)
             await asyncio.sleep(_QUIET_S)
         while self._futures:
+            while not self._awake.is_set():  # it may have gone to sleep again before this task ran
+                await self._awake.wait()
             abandoned = {request for request, future in self._futures.items() if future.done()}
             self._waiting = deque(request for request in self._waiting if request not in abandoned)
             ended = await asyncio.wrap_future(self._thread.submit(self._step, abandoned))
@@ -116,7 +125,7 @@ class TorchEngine:
                 tokens, logprobs, tops = sample(batch.forward(), running)
                 spent, decoding = time.perf_counter() - began, len(running) / (batch.computed_tokens - before)
                 self.seconds.update({"decode": spent * decoding, "prefill": spent * (1 - decoding)})
-                replies = map(Request.append, running, tokens, logprobs, tops)
+                replies = map(Request.append, running, tokens, logprobs, tops, repeat(self._version))
                 finished = {request: reply for request, reply in zip(running, replies, strict=True) if reply}
                 ended |= finished
                 for request in reversed(finished):
@@ -162,10 +171,19 @@ class TorchEngine:
             self._build(folder)
         self.batch = self._new_batch()
 
-    def _load(self, folder: str) -> None:
-        if not (self._model and map_weights(self._model, folder, self._device)):
-            self._build(folder)
-        self._speed_up()
+    def _load(self, source: str | Channel | None, is_adapter: bool) -> None:
+        if isinstance(source, Channel):
+            if not assign_weights(self._model, dict(broadcast.receive(source, self._device)), self._device):
+                raise RuntimeError("The learner has sent the weights of another model.")
+            self._speed_up()
+        elif source and not is_adapter:
+            if not (self._model and map_weights(self._model, source, self._device)):
+                self._build(source)
+            self._speed_up()
+        else:
+            self._move(self._device)
+            if source:
+                load_adapter(self._model, Path(source), self._device, self._dtype)
         self.batch = self._new_batch()
 
     def _build(self, folder: str) -> None:
@@ -182,10 +200,18 @@ class TorchEngine:
         if self._can_share_pass and self._device.type == "cpu":
             speed_up_decoding(self._model)
 
-    def _unload(self) -> None:
+    def _move(self, device: torch.device) -> None:
+        if self._device.type == "cuda":
+            self._model.to(device)
+
+    def _unload(self, keep_weights: bool, leaves_device: bool) -> None:
+        """Requests in progress keep their tokens, and go back to the head of the queue."""
+        self._waiting.extendleft(reversed(self.batch.requests if self.batch else ()))
         self.batch = None
-        if self._model:
+        if self._model and not keep_weights:
             drop_weights(self._model)
+        elif self._model and leaves_device:
+            self._move(torch.device("cpu"))
         if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()

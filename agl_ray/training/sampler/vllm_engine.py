@@ -1,19 +1,27 @@
 """The engine that runs vLLM."""
 
+import itertools
 import math
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from agl_ray.model import broadcast
+import torch
+from transformers import AutoConfig
+
+from agl_ray.model import adapters, broadcast
+from agl_ray.model.attention import ignores_window
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
-from agl_ray.training.sampler.base import EngineSettings
+from agl_ray.training.sampler.base import VLLM_LORA_RANKS, EngineSettings
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, TopLogprobs
+
+_ADAPTERS_ON_GPU = 3  # the replies of any further one wait their turn
 
 
 class WorkerExtension:
@@ -50,7 +58,7 @@ class VllmEngine:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         from vllm import AsyncEngineArgs
-        from vllm.config import StructuredOutputsConfig
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         device = pick_device()
@@ -59,28 +67,14 @@ class VllmEngine:
         self._on_cpu = device.type == "cpu"
         self._frees_memory = settings.shares_gpu and not self._on_cpu  # vLLM's CPU build cannot
         self._asleep = False
-        placement: dict[str, Any] = {"gpu_memory_utilization": settings.gpu_memory}
-        if self._on_cpu:
-            placement = {"kv_cache_memory_bytes": 2**30, "block_size": 32, "enforce_eager": True}
-            if settings.tensor_parallel > 1:  # or it wants a NUMA node for each worker
-                os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        arguments = AsyncEngineArgs(
-            model=str(model_folder(settings.model)),
-            dtype=str(pick_dtype(settings.precision, device)).removeprefix("torch."),
-            max_model_len=settings.max_context,
-            structured_outputs_config=StructuredOutputsConfig(backend="guidance"),  # whose masks the learner repeats
-            generation_config="vllm",  # not the model's own top-p, top-k and penalties
-            logprobs_mode="processed_logprobs",  # after temperature, as the learner computes them
-            enable_prefix_caching=True,
-            enable_sleep_mode=self._frees_memory,
-            disable_log_stats=True,
-            worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
-            tensor_parallel_size=settings.tensor_parallel,
-            # Inside an actor it would otherwise ask Ray for GPUs, beside those that it has been given.
-            distributed_executor_backend="mp" if settings.tensor_parallel > 1 else None,
-            **placement,
-        )
-        self._llm = AsyncLLM.from_engine_args(arguments)
+        self._version, self._adapter = 0, None
+        self._adapter_numbers = itertools.count(1)
+        self._has_adapters = settings.lora_rank > 0
+        if self._on_cpu and settings.tensor_parallel > 1:  # or it wants a NUMA node for each worker
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        arguments = AsyncEngineArgs(**engine_arguments(settings, device))
+        # Only for a server does vLLM choose its batch limits by the hardware.
+        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)
 
     async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -94,27 +88,51 @@ class VllmEngine:
             logprobs=sampling.top_logprobs,  # besides that of the sampled token
             detokenize=False,
             structured_outputs=StructuredOutputsParams(grammar=sampling.grammar) if sampling.grammar else None,
-            output_kind=RequestOutputKind.DELTA if on_tokens else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA,  # so that each run of tokens gets the version of its own weights
         )
-        stream = self._llm.generate({"prompt_token_ids": prompt.tolist()}, parameters, uuid4().hex)
-        runs = []
+        tokens = {"prompt_token_ids": prompt.tolist()}
+        stream = self._llm.generate(tokens, parameters, uuid4().hex, lora_request=self._adapter)
+        runs, first_version = [], self._version
         async with aclosing(stream):  # closing it aborts the request, should `on_tokens` raise
             async for result in stream:
                 (output,) = result.outputs
                 if output.finish_reason not in (None, "stop", "length"):
                     raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
                 if output.token_ids:
-                    runs.append(_as_reply(output, sampling))
+                    # A reply keeps the adapter that it began with.
+                    runs.append(_as_reply(output, sampling, first_version if self._has_adapters else self._version))
                     if on_tokens:
                         on_tokens(runs[-1])
         return Reply.join(runs)
 
-    async def load(self, source: str | Channel) -> None:
+    async def load(self, source: str | Channel | None, version: int = 0) -> None:
         # Room for the weights comes first and for the KV cache last, so loading has the rest to work in.
         if self._asleep:
             await self._llm.wake_up(["weights"])
-        else:
-            await self._llm.pause_generation(mode="abort")  # clears out requests whose callers have left
+        if source and self._has_adapters:
+            await self._add_adapter(source)
+        elif source:
+            await self._replace_weights(source)
+        self._version = version
+        if self._asleep:
+            await self._llm.wake_up(["kv_cache"])
+            self._asleep = False
+        await self._llm.resume_generation()
+
+    async def _add_adapter(self, folder: str | Channel) -> None:
+        """The prefix cache tells adapters apart by name, so nothing has to pause."""
+        from vllm.lora.request import LoRARequest
+
+        assert isinstance(folder, str)
+        adapter = None
+        if Path(folder, adapters.CONFIG_FILE).exists():  # or it is the starting model
+            number = next(self._adapter_numbers)
+            await self._llm.add_lora(adapter := LoRARequest(f"adapter-{number}", number, folder))
+        self._adapter = adapter
+
+    async def _replace_weights(self, source: str | Channel) -> None:
+        if not self._asleep:  # this also clears the cache, so that running requests compute theirs anew
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
         if isinstance(source, str):
             await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": source})
         else:
@@ -123,17 +141,10 @@ class VllmEngine:
                 raise RuntimeError(f"The broadcast of the weights failed: {failure}")
         if self._on_cpu:
             await self._llm.collective_rpc("repack_output_layer")
-        if self._asleep:
-            await self._llm.wake_up(["kv_cache"])
-            self._asleep = False
-        # The prefix cache survives a reload, and would give the old weights' logprobs.
-        if not await self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM did not clear its prefix cache after a change of weights.")
-        await self._llm.resume_generation()
 
-    async def sleep(self) -> None:
+    async def sleep(self, keep_weights: bool = False) -> None:
         if self._frees_memory:
-            await self._llm.sleep(level=2)  # drops the weights too; `load` brings new ones
+            await self._llm.sleep(level=1 if keep_weights else 2, mode="keep")
             self._asleep = True
 
     def check_health(self) -> None:
@@ -144,11 +155,43 @@ class VllmEngine:
         self._llm.shutdown()
 
 
-def _as_reply(output: Any, sampling: Sampling) -> Reply:
+def engine_arguments(settings: EngineSettings, device: torch.device) -> dict[str, Any]:
+    """The user's `engine_args` replace those that only affect speed. The config refuses the others."""
+    from vllm.config import StructuredOutputsConfig
+
+    folder = model_folder(settings.model)
+    tunable: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
+    if device.type == "cpu":
+        tunable |= {"kv_cache_memory_bytes": 2**30, "block_size": 32, "enforce_eager": True}
+    else:
+        tunable |= {"gpu_memory_utilization": settings.gpu_memory}
+    if settings.lora_rank:
+        rank = min(each for each in VLLM_LORA_RANKS if each >= settings.lora_rank)
+        tunable |= {"enable_lora": True, "max_lora_rank": rank}
+        tunable |= {"max_loras": min(settings.adapters, _ADAPTERS_ON_GPU), "max_cpu_loras": 1 + settings.adapters}
+    if ignores_window(AutoConfig.from_pretrained(folder)):  # vLLM would apply it
+        tunable |= {"hf_overrides": {"sliding_window": None}}
+    fixed = {
+        "model": str(folder),
+        "dtype": str(pick_dtype(settings.precision, device)).removeprefix("torch."),
+        "max_model_len": settings.max_context,
+        "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),  # whose masks the learner repeats
+        "generation_config": "vllm",  # not the model's own top-p, top-k and penalties
+        "logprobs_mode": "processed_logprobs",  # after temperature, as the learner computes them
+        "enable_sleep_mode": settings.shares_gpu and device.type != "cpu",
+        "worker_extension_cls": f"{__name__}.{WorkerExtension.__name__}",
+        "tensor_parallel_size": settings.tensor_parallel,
+        # Inside an actor it would otherwise ask Ray for GPUs, beside those that it has been given.
+        "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else None,
+    }
+    return tunable | dict(settings.engine_args) | fixed
+
+
+def _as_reply(output: Any, sampling: Sampling, version: int) -> Reply:
     ids = list(output.token_ids)
     logprobs = [choices[token].logprob for token, choices in zip(ids, output.logprobs, strict=True)]
     tops = [_likeliest(choices, sampling.top_logprobs) for choices in output.logprobs] if sampling.top_logprobs else []
-    return Reply(ids, logprobs, "stop" if ids[-1] in sampling.stop_ids else "length", tops)
+    return Reply(ids, logprobs, "stop" if ids[-1] in sampling.stop_ids else "length", tops, [version] * len(ids))
 
 
 def _likeliest(choices: dict[int, Any], count: int) -> TopLogprobs:

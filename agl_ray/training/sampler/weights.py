@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from agl_ray.model import adapters
 from agl_ray.model.cpu.decoding import WholeBlock, can_decode_whole
 from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.cpu.linear import linear
@@ -28,16 +29,35 @@ def map_weights(model: Any, folder: str, device: torch.device) -> bool:
 
     Returns False if the files name or shape them otherwise. transformers converts those as it builds a model.
     """
-    wanted, stored = model.state_dict(), dict[str, torch.Tensor]()
+    stored: dict[str, torch.Tensor] = {}
     for file in weight_files(Path(folder)):
         stored |= load_file(Path(folder, file))
-    if not all(name in wanted and tensor.shape == wanted[name].shape for name, tensor in stored.items()):
+    return assign_weights(model, stored, device)
+
+
+def assign_weights(model: Any, weights: dict[str, torch.Tensor], device: torch.device) -> bool:
+    """Returns whether they are all of the model's weights, and nothing else."""
+    wanted = model.state_dict()
+    if not all(name in wanted and tensor.shape == wanted[name].shape for name, tensor in weights.items()):
         return False
-    state = {name: tensor.to(device, wanted[name].dtype) for name, tensor in stored.items()}
+    state = {name: tensor.to(device, wanted[name].dtype) for name, tensor in weights.items()}
     model.load_state_dict(state, strict=False, assign=True)
     if _lacks_weights(model):  # a head that is stored stays as it is, even if the config says that it is tied
         model.tie_weights()
     return not _lacks_weights(model)
+
+
+def load_adapter(model: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    """The model computes the adapter beside its own layers, whose weights stay as they are."""
+    if not any(adapters.is_adapter(name) for name, _ in model.named_parameters()):
+        adapters.add_adapters(model, adapters.read_settings(folder))
+        for layer in model.modules():
+            if isinstance(layer.forward, WholeBlock):  # it would pass the adapters by
+                layer.forward = layer.forward.stock_forward
+    stored = load_file(folder / adapters.WEIGHTS_FILE)
+    names = [name for name, _ in model.named_parameters() if adapters.is_adapter(name)]
+    state = {name: stored[adapters.name_in_file(name)].to(device, dtype, copy=True) for name in names}
+    model.load_state_dict(state, strict=False, assign=True)
 
 
 def _lacks_weights(model: nn.Module) -> bool:

@@ -1,8 +1,6 @@
 """The Ray backend: starts the components, and carries out the loop's requests on them."""
 
 import asyncio
-import functools
-import shutil
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,9 +10,8 @@ from typing import Any
 import ray
 from ray.util.metrics import Gauge
 
-from agl_ray.config import Config
 from agl_ray.llm_proxy.policy_endpoint import policy_resource
-from agl_ray.model.files import has_weights, model_folder
+from agl_ray.model.files import model_folder, refuse_quantised
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
@@ -23,18 +20,20 @@ from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.backends.ray.components import Components
 from agl_ray.training.backends.ray.context import ActorContext
 from agl_ray.training.backends.ray.placement import check_engine, fit_to_cluster, release, reserve
-from agl_ray.training.backends.ray.sampler import LEARNER_HAS_GPU, Sampler, serve_starting
-from agl_ray.training.backends.ray.session import joins_a_cluster, ray_session
+from agl_ray.training.backends.ray.publisher import Publisher
+from agl_ray.training.backends.ray.sampler import Sampler, serve_starting
+from agl_ray.training.backends.ray.session import ray_session
+from agl_ray.training.backends.ray.size_check import check_size
 from agl_ray.training.backends.ray.user_code import check_runtime_env, keep_uploaded
 from agl_ray.training.backends.ray.watchdog import Deaths, Watchdog, as_run_error, on_node
-from agl_ray.training.rl.updates import Update
+from agl_ray.training.rl.updates import Update, advantages_in
 from agl_ray.training.spec import RunSpec
 from agl_ray.types import InputError
-from agl_ray.types.calls import Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import url_of
-from agl_ray.utils.imports import call_without_importing
+
+_SAVE_CHECK_S = 0.1
 
 
 def _clear_nodes(context: ActorContext) -> None:
@@ -43,12 +42,6 @@ def _clear_nodes(context: ActorContext) -> None:
         await asyncio.gather(*(on_node(node, ActorContext.clear_node, context) for node in others))
 
     run_coroutine(clear())
-
-
-def _check_fits(folder: Path, config: Config) -> None:
-    from agl_ray.model.loading import check_fits
-
-    check_fits(folder, config)
 
 
 class RayBackend:
@@ -66,12 +59,9 @@ class RayBackend:
         if spec.worker and not isinstance(spec.worker.runner, LitAgentRunner):
             raise InputError("runner: training on Ray needs a LitAgentRunner. Start any other as an outside runner.")
         self._components = Components(spec)
-        folder = model_folder(self._config.model.name, weights=False)
-        if not has_weights(folder) and _is_one_machine():
-            call_without_importing("torch", _check_fits, folder, self._config.shared())
+        refuse_quantised(self._config.model.name)
+        check_size(spec, run)
         model_folder(self._config.model.name)
-        self._updated, self._version = False, 0
-        self._served: list[str | None] = [None]  # the paths of the weights that have been published, oldest first
 
     @contextmanager
     def started(self, console: RunConsole) -> Iterator[None]:
@@ -83,6 +73,7 @@ class RayBackend:
             own_cluster = stack.enter_context(ray_session())
             export_to_prometheus(self._run)
             context = ActorContext.of(self._run, config.model.name)
+            stack.enter_context(context.marking_checkpoints())
             self._sampler = Sampler(context, config.sampler.replicas)
             stack.callback(self._sampler.close)
             if not own_cluster:
@@ -99,6 +90,7 @@ class RayBackend:
             self._components.start(context, self._layout, groups, self._deaths, own_cluster)
             self.store, self.memory = self._components.store, self._components.memory
             self._learners, self._workers = self._components.learners, self._components.workers
+            self._publisher = Publisher(config, self._layout, self._run, self.store, self._learners, self._sampler)
             stack.callback(self._components.end)
             if not own_cluster:
                 stack.callback(self._sampler.delete)  # a Serve app outlives its job
@@ -125,6 +117,7 @@ class RayBackend:
             watchdog.watch(),
             self._workers.keep_running(),
             keep_learner_running(),
+            self._publisher.keep_replicas_current(),
             keep_uploaded(self._components.environment),
         ]
         main, *others = map(asyncio.ensure_future, [start_and_train(), *watchers])
@@ -142,8 +135,7 @@ class RayBackend:
         """Returns when the loop can begin. That needs the learner only if nothing is sampled, or to resume."""
         if not self._layout.samples:
             await self._wait_until_up({**self._components.ready(), "learner": self._learners.ready()})
-            self._version = self._run.checkpoints.newest_step()
-            return
+            return await self.publish(self._run.checkpoints.newest_step())
         await self._start_with_sampler()
         for notices in await self._tell_replicas("notices"):
             self._show(notices)
@@ -171,8 +163,8 @@ class RayBackend:
         llm = policy_resource(self._config, await self._components.proxies.driver_node_url())
         await self.store.update_resources(self._run.id, {"main_llm": llm} | self._spec.resources)
         if resumed_at:
-            await self._hand_device_to_learner()
-            self._updated = True
+            await self._publisher.begin_learners_turn(may_update=True)
+            self._publisher.is_updated = True
         await self.publish(resumed_at)
 
     async def _tell_replicas(self, method: str) -> list[Any]:
@@ -196,67 +188,34 @@ class RayBackend:
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         wanted = {rollout_id for update in updates for rollout_id in update}
         batches = await self._workers.take_batches(wanted, self._config.train.max_staleness)
-        await self._hand_device_to_learner()
-        metrics = await self._learners.step(batches, updates, self._version)
-        self._updated = bool(metrics["train/updated"])
+        await self._publisher.begin_learners_turn(may_update=self._may_update(updates))
+        metrics = await self._learners.step(batches, updates, self._publisher.version)
+        self._publisher.is_updated = bool(metrics["train/updated"])
         return metrics | self._deaths.end_step()
 
+    def _may_update(self, updates: Sequence[Update]) -> bool:
+        """If not, the replicas keep their weights, and nothing has to be sent."""
+        objective, critic = self._spec.objective, self._config.critic
+        assert objective
+        if objective.critic and self._publisher.version < critic.warmup_steps:
+            return False
+        advantages = advantages_in(updates, has_critic=False).values()
+        return any(objective.computes_every_rollout or any(each) for each in advantages)
+
     async def save(self, folder: Path) -> None:
-        await self._hand_device_to_learner()
-        await self._learners.write("save", folder)
+        await self._publisher.begin_learners_turn(may_update=False)
+        await self._learners.start_saving(folder)
         if self._components.memory:
             await self._components.memory.save(folder)
 
+    async def saved(self) -> None:
+        while not await self._learners.has_saved():
+            if not self._learners.is_up:
+                await self._publisher.revive_learner()
+            await asyncio.sleep(_SAVE_CHECK_S)
+
     async def publish(self, version: int) -> None:
-        if not self._layout.samples:
-            self._version = version
-            return
-        if self._updated:
-            self._served.append(str(folder := self._run.scratch / f"weights-{version}"))
-            await self._learners.write("export", folder)
-        if self._layout.shares_gpus:
-            await self._learners.call("offload")
-            (self._run.scratch / LEARNER_HAS_GPU).unlink(missing_ok=True)
-        weights, self._version = Weights(version, self._served[-1]), version
-        if self._updated and self._config.sampler.weight_transfer == "nccl":
-            await self._broadcast(weights)
-        await self.store.publish_weights(self._run.id, weights)
-        await self._sampler.tell_all("serve", weights)
-        # Earlier weights stay for a request that was already on its way to a restarted replica.
-        kept = 2 + self._config.train.max_staleness
-        for path in filter(None, self._served[:-kept]):
-            shutil.rmtree(path, ignore_errors=True)
-        del self._served[:-kept]
-
-    async def _broadcast(self, weights: Weights) -> None:
-        """A replica that this misses loads the files, as it does after a restart."""
-        assert weights.path
-        live = len(await self._sampler.tell_all("sleep"))  # so that no member waits for a long reply to end
-        receivers = live * self._config.sampler.tensor_parallel
-        receive = functools.partial(self._sampler.tell_all, "serve", weights)
-        if failure := await self._learners.broadcast(
-            Path(weights.path), receivers, self._config.run.silence_s, receive
-        ):
-            self._console.warn_once(
-                f"broadcast {weights.version}",
-                f"The weights of step {weights.version} go as files, since their broadcast failed: "
-                f"{failure.splitlines()[-1]}",
-            )
-
-    async def _hand_device_to_learner(self) -> None:
-        held = self._run.scratch / LEARNER_HAS_GPU
-        if self._layout.takes_turns and not held.exists():
-            await self._tell_replicas("sleep")
-        if self._layout.shares_gpus:
-            held.touch()
-            await self._learners.call("onload")
-
-
-def _is_one_machine() -> bool:
-    if not joins_a_cluster():
-        return True
-    with ray_session():
-        return sum(node["Alive"] for node in ray.nodes()) == 1
+        await self._publisher.publish(version)
 
 
 def export_to_prometheus(run: RunFolder) -> None:

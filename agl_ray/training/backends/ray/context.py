@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 import ray
@@ -27,7 +28,6 @@ from agl_ray.runs.folder import RunFolder, write_whole
 
 _CHUNK_BYTES = 64 * 2**20
 MAX_LOG_BYTES, _LOG_BYTES_KEPT = 16 * 2**20, 2**20
-_COPIES_KEPT = 2  # of weights, and of checkpoints
 BEAT_S = 1.0
 
 
@@ -41,11 +41,13 @@ class ActorContext:
     driver_node: str
     namespace: str
     model: tuple[str, Path]  # its name, and its folder on the driver's node
+    checkpoints: Path
 
     @classmethod
     def of(cls, run: RunFolder, model: str) -> "ActorContext":
         here, folder = ray.get_runtime_context(), model_files.model_folder(model)
-        context = cls(run.path, run.id, secrets.token_hex(4), here.get_node_id(), here.namespace, (model, folder))
+        place = here.get_node_id(), here.namespace
+        context = cls(run.path, run.id, secrets.token_hex(4), *place, (model, folder), run.checkpoints.folder)
         context._marker.touch()
         return context
 
@@ -86,14 +88,22 @@ class ActorContext:
         there = (folder / "config.json").is_file() and model_files.has_weights(folder)
         model_files.COPIES[name] = folder if there else self._copy(folder, model_files.patterns(weights))
 
-    def fetch(self, folder: Path) -> Path:
-        """A folder of the run, or its copy on this node."""
-        return folder if self.shares_disk else self._copy(folder, ["*"])
+    def fetch(self, folder: Path, kept: int) -> Path:
+        """A folder of the run, or its copy on this node. Of the copies of its siblings, the newest are `kept`."""
+        return folder if self.shares_disk else self._copy(folder, ["*"], kept)
+
+    def open_file(self, file: Path) -> BinaryIO:
+        """A file of the run or its checkpoints. From another node, only what is read of it travels."""
+        if self._sees(file):
+            return file.open("rb")
+        if (size := self._ask_file_server("size", file)) is None:
+            raise FileNotFoundError(file)
+        return io.BufferedReader(_DistantFile(size, functools.partial(self._ask_file_server, "read", file)), 2**16)
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Path]:
         """What is written to the yielded folder ends up in `folder`."""
-        if self.shares_disk:
+        if self._sees(folder):
             yield folder
             return
         with tempfile.TemporaryDirectory(dir=self.scratch) as aside:
@@ -106,6 +116,26 @@ class ActorContext:
         """Also of what earlier launches left."""
         shutil.rmtree(self._node_folder, ignore_errors=True)
 
+    def _sees(self, path: Path) -> bool:
+        """Whether this node has the driver's disk for that path. The checkpoints may have a disk of their own."""
+        if self.checkpoints in path.parents and not self.shares_disk:
+            return (self.checkpoints / self._marker.name).exists()
+        return self.shares_disk
+
+    @contextmanager
+    def marking_checkpoints(self) -> Iterator[None]:
+        """Leaves a file by which other nodes know `run.checkpoint_dir` from a folder of theirs with the same path."""
+        if not self.run.checkpoints.is_elsewhere:
+            yield
+            return
+        for earlier in self.checkpoints.glob("launch-*"):
+            earlier.unlink()
+        (marker := self.checkpoints / self._marker.name).touch()
+        try:
+            yield
+        finally:
+            marker.unlink(missing_ok=True)
+
     @property
     def _marker(self) -> Path:
         return self.run.scratch / f"launch-{self.launch}"
@@ -117,7 +147,7 @@ class ActorContext:
     def _ask_file_server(self, method: str, *arguments: Any) -> Any:
         return ray.get(getattr(actor_named(self.name_of("file_server"), self.namespace), method).remote(*arguments))
 
-    def _copy(self, folder: Path, patterns: Sequence[str]) -> Path:
+    def _copy(self, folder: Path, patterns: Sequence[str], kept: int = 2) -> Path:
         cache = self.scratch / hashlib.sha256(bytes(folder.parent)).hexdigest()[:12]
         cache.mkdir(exist_ok=True)
         with (cache / "lock").open("w") as lock:  # the processes of a node share one copy
@@ -130,9 +160,32 @@ class ActorContext:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     (cache / "part").rename(target)
             copies = sorted(filter(Path.is_dir, cache.iterdir()), key=lambda copy: copy.stat().st_mtime)
-            for old in set(copies[:-_COPIES_KEPT]) - {cache / folder.name}:
+            for old in set(copies[:-kept]) - {cache / folder.name}:
                 shutil.rmtree(old)
         return cache / folder.name
+
+
+class _DistantFile(io.RawIOBase):
+    """A file on the driver's node. `read_at` takes an offset and a length."""
+
+    def __init__(self, size: int, read_at: Callable[[int, int], bytes]) -> None:
+        self._size, self._read_at, self._offset = size, read_at, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._offset, os.SEEK_END: self._size}[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read_at(self._offset, min(len(buffer), _CHUNK_BYTES))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
 
 
 class FileServer:
@@ -144,8 +197,11 @@ class FileServer:
     def listing(self, folder: Path, patterns: Sequence[str]) -> list[tuple[str, int]]:
         return _listing(folder, patterns)
 
-    def read(self, file: Path, offset: int) -> bytes:
-        return _read(file, offset)
+    def read(self, file: Path, offset: int, length: int = _CHUNK_BYTES) -> bytes:
+        return _read(file, offset, length)
+
+    def size(self, file: Path) -> int | None:
+        return file.stat().st_size if file.is_file() else None
 
     def exists(self, file: Path) -> bool:
         return file.exists()
@@ -197,10 +253,10 @@ def _listing(folder: Path, patterns: Sequence[str]) -> list[tuple[str, int]]:
     return [(str(file.relative_to(folder)), file.stat().st_size) for file in sorted(files)]
 
 
-def _read(file: Path, offset: int) -> bytes:
+def _read(file: Path, offset: int, length: int = _CHUNK_BYTES) -> bytes:
     with file.open("rb") as opened:
         opened.seek(offset)
-        return opened.read(_CHUNK_BYTES)
+        return opened.read(length)
 
 
 class Heartbeat:

@@ -7,10 +7,11 @@ import secrets
 import shutil
 import socket
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 import ray
@@ -24,14 +25,16 @@ from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
 from agl_ray.training.backends.ray.watchdog import Deaths, as_run_error, is_death, is_out_of_memory, plain_text
 from agl_ray.training.rl.objective import Objective
 from agl_ray.training.rl.updates import Update
-from agl_ray.types.calls import Channel
+from agl_ray.types.calls import Channel, Receiver
 from agl_ray.types.training import Metrics, Trajectory
+from agl_ray.utils.access import LOOPBACK
 from agl_ray.utils.heap import return_free_memory
 from agl_ray.utils.imports import collector_paused, lasting_objects
 
 _BATCH_WAIT_S = 5  # longer means that its node has gone
 _LOST_PEER = re.compile("gloo|nccl|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
 _IDLE_CHECK_S = 1.0
+_SENDERS = 2  # a second rank serves the replica that is on the GPU of the first
 
 
 class LearnerActor:
@@ -44,14 +47,15 @@ class LearnerActor:
         self._context, self._config, self._index, self._store = context, config, index, store
         self._objective = objective
         self._listener: int | None = None
+        self._saving: Future[None] | None = None
         self._calls = itertools.count()
 
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    def listen(self) -> tuple[str, int]:
-        """Where ranks on several nodes meet, or the members of a broadcast."""
-        address = ray.util.get_node_ip_address()
+    def listen(self, is_local: bool = False) -> tuple[str, int]:
+        """Where ranks on several nodes meet, or the members of a broadcast. `is_local` if all are on this node."""
+        address = LOOPBACK if is_local else ray.util.get_node_ip_address()
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port, self._listener = listener.getsockname()[1], listener.detach()
         return address, port
@@ -70,13 +74,12 @@ class LearnerActor:
             rank = replace(rank, rendezvous=context.scratch / rendezvous)
         else:
             rank = replace(rank, rendezvous=rendezvous, listener=self._listener)
-        if not isinstance(rendezvous, str) or self._config.sampler.weight_transfer == "nccl":
+        if sum(node["Alive"] for node in ray.nodes()) > 1:
             rank = replace(rank, interface=_cluster_interface())
         with self._working():
             context.adopt_model()
-            checkpoint = context.fetch(checkpoint) if checkpoint else None
             with collector_paused():
-                self._learner = Learner(self._config, self._objective, rank, checkpoint, oom_retries)
+                self._learner = Learner(self._config, self._objective, rank, checkpoint, oom_retries, context.open_file)
         return self._learner.notices
 
     def step(self, batches: "list[ray.ObjectRef[Any]]", updates: Sequence[Update], version: int) -> Metrics:
@@ -92,17 +95,25 @@ class LearnerActor:
             metrics = self._learner.learn(trajectories, updates)
         return metrics | {"rollouts/reloaded": len(missing)}
 
-    def write(self, method: Literal["export", "save"], folder: Path) -> None:
+    def export(self, folder: Path, as_stored: bool) -> None:
         with self._working(), self._context.writing(folder) as place:
-            getattr(self._learner, method)(place)
+            self._learner.export(place, as_stored)
 
-    def broadcast(self, folder: Path, channel: Channel) -> None:
-        from agl_ray.model.broadcast import send
-        from agl_ray.model.loading import pick_device
-
-        assert self._listener is not None
+    def stream(self, channel: Channel, as_stored: bool) -> str | None:
         with self._working():
-            send(self._context.fetch(folder), channel, self._listener, pick_device())
+            return self._learner.stream(channel, self._listener if self._index == 0 else None, as_stored)
+
+    def start_saving(self, folder: Path) -> None:
+        with self._working():
+            self._saving = self._learner.start_saving(self._context.writing(folder))
+
+    def has_saved(self) -> bool:
+        """Raises the error of a write that has failed."""
+        if self._saving and self._saving.done():
+            self._saving.result()
+            self._saving = None
+            return_free_memory()
+        return self._saving is None
 
     def offload(self) -> None:
         with self._working():
@@ -119,7 +130,7 @@ class LearnerActor:
         try:
             yield
         finally:
-            self._heartbeat.progress = lambda: None
+            self._heartbeat.progress = lambda: f"{call}/saving" if self._saving and not self._saving.done() else None
             return_free_memory()
 
 
@@ -127,6 +138,12 @@ def _cluster_interface() -> str:
     """Left alone, gloo takes whatever the host name resolves to, which is often loopback."""
     ours = ray.util.get_node_ip_address()
     return next(name for name, each in psutil.net_if_addrs().items() if ours in {one.address for one in each})
+
+
+def _clear_subfolders(checkpoint: Path) -> None:
+    """Ranks that died half way have left files, which must not mix with the new ones. The driver's own files stay."""
+    for folder in filter(Path.is_dir, checkpoint.iterdir()):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _RankLost(Exception):
@@ -147,7 +164,13 @@ class Learners:
         self._loaded = False
         self._oom_retries = 0  # how often a step has run out of memory
         self._unsaved: dict[int, Sequence[Update]] = {}  # by the version that they were applied to
+        self._saving: tuple[Path, int] | None = None  # the checkpoint that is being written, and its version
+        self._version = 0  # after the last step
         self._turn = asyncio.Lock()
+
+    @property
+    def is_up(self) -> bool:
+        return self._loaded
 
     async def ready(self) -> None:
         await self.call("node")
@@ -156,30 +179,50 @@ class Learners:
         metrics = await self.call("step", batches, updates, version)
         saved = self._checkpoints.newest_step()
         self._unsaved = {each: done for each, done in self._unsaved.items() if each >= saved} | {version: updates}
+        self._version = version + 1
         return metrics
 
-    async def write(self, method: str, folder: Path) -> None:
-        """Ranks that died half way have left files, which must not mix with the new ones."""
+    async def export(self, folder: Path, as_stored: bool) -> None:
+        await self.call("export", folder, as_stored, prepare=lambda: shutil.rmtree(folder, ignore_errors=True))
 
-        def empty() -> None:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
+    async def start_saving(self, folder: Path) -> None:
+        await self.call("start_saving", folder, prepare=lambda: _clear_subfolders(folder))
+        self._saving = folder, self._version
 
-        await self.call("write", method, folder, prepare=empty)
-
-    async def broadcast(
-        self, folder: Path, receivers: int, timeout_s: float, receive: Callable[[Channel], Awaitable[Any]]
-    ) -> str | None:
-        """From rank 0. Returns what went wrong, and leaves a death for the next call to find."""
+    async def has_saved(self) -> bool:
+        """False too if the ranks are lost. Those that replace them write the checkpoint as they redo its step."""
         async with self._turn:
             try:
-                host, port = await self._ranks[0].listen.remote()
-            except RayError as error:
-                return plain_text(error)
-            channel = Channel(host, port, receivers, timeout_s)
-            ends = self._ranks[0].broadcast.remote(folder, channel), receive(channel)
-            results = await asyncio.gather(*ends, return_exceptions=True)
-        return next((plain_text(each) for each in results if isinstance(each, BaseException)), None)
+                if not (self._loaded and all(await self._on_all("has_saved"))):
+                    return False
+            except _RankLost as loss:
+                self._replace(loss)
+                return False
+            self._saving = None
+            return True
+
+    async def stream(
+        self,
+        receivers: Sequence[Receiver],
+        as_stored: bool,
+        timeout_s: float,
+        receive: Callable[[Channel], Awaitable[list[str | None]]],
+    ) -> str | None:
+        """Broadcasts the weights while the replicas `receive`. Returns what went wrong."""
+        async with self._turn:
+            receiving = None
+            try:
+                await self._load()
+                is_local = len({*await self._on_all("node"), *(each.node for each in receivers)}) == 1
+                ((host, port),) = await self._on_all("listen", is_local, ranks=1)
+                senders, gpus = min(self._count, _SENDERS), sum(each.gpus for each in receivers)
+                receiving = asyncio.ensure_future(receive(channel := Channel(host, port, senders, gpus, timeout_s)))
+                failures = await self._on_all("stream", channel, as_stored)
+            except _RankLost as loss:
+                self._replace(loss)
+                failures = [plain_text(loss.error)]
+            failures += await receiving if receiving else []
+        return next(filter(None, failures), None)
 
     async def call(self, method: str, *arguments: Any, prepare: Callable[[], None] = lambda: None) -> Any:
         """Rank 0's result, however often the ranks have to be replaced first."""
@@ -215,6 +258,9 @@ class Learners:
         for version, updates in self._unsaved.items():
             if not checkpoint or version >= step_of(checkpoint):
                 await self._on_all("step", [], updates, version)
+                if self._saving and self._saving[1] == version + 1:
+                    _clear_subfolders(self._saving[0])
+                    await self._on_all("start_saving", self._saving[0])
         self._loaded = True
 
     def _replace(self, loss: _RankLost) -> None:

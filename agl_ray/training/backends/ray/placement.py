@@ -2,9 +2,12 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import ray
@@ -12,7 +15,10 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 
 from agl_ray.config import Config
 from agl_ray.runs.folder import HOSTED
+from agl_ray.training.sampler.base import VLLM_LORA_RANKS
+from agl_ray.training.sizing.gpus import shares_gpus
 from agl_ray.types import InputError
+from agl_ray.utils.imports import call_without_importing
 
 # The components take turns, so they reserve little: these only keep a node from being overrun.
 LIGHT_CPU = 0.05  # store, proxy, a worker
@@ -28,7 +34,7 @@ class Layout:
 
     engine: Literal["vllm", "torch"]
     gpus: bool
-    shares_gpus: bool  # replica r then runs in the bundle of learner rank r
+    shares_gpus: bool  # the replicas then run in the bundles of the learner's ranks
     overlaps: bool  # sampling goes on while the learner works
     samples: bool = True  # otherwise there is no sampler, proxy or worker
 
@@ -65,15 +71,17 @@ class PlacementGroups:
 
 def check_engine(config: Config) -> None:
     config.sampler.check_engine()
-    if (key := _key_for_own_vllm(config)) and config.sampler.share_gpus is True:
-        raise InputError(f"{key}: such replicas need GPUs of their own. Leave out sampler.share_gpus.")
+    if config.sampler.engine_args and find_spec("vllm"):
+        call_without_importing("torch", _check_engine_args, config.sampler.engine_args)
 
 
-def _key_for_own_vllm(config: Config) -> str | None:
-    """One that needs vLLM, on GPUs that are not the learner's."""
-    if config.sampler.tensor_parallel > 1:
-        return "sampler.tensor_parallel"
-    return "sampler.weight_transfer" if config.sampler.weight_transfer == "nccl" else None
+def _check_engine_args(given: Mapping[str, Any]) -> None:
+    from vllm import AsyncEngineArgs
+
+    known = [each.name for each in fields(AsyncEngineArgs)]
+    for name in sorted(given.keys() - known):
+        hint = "".join(f" Did you mean {guess}?" for guess in get_close_matches(name, known, n=1))
+        raise InputError(f"sampler.engine_args.{name}: vLLM has no such argument.{hint}")
 
 
 def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, float], samples: bool = True) -> Layout:
@@ -81,23 +89,8 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
     if not samples:
         return _plan_learner_alone(config, total, free)
     ranks, replicas, workers = config.learner.ranks, config.sampler.replicas, config.rollout.workers
-    gpus, share = total.get("GPU", 0) > 0, config.sampler.share_gpus
-    split, apart = config.sampler.tensor_parallel, _key_for_own_vllm(config)
-    shares = gpus and not apart and (free.get("GPU", 0) < ranks + replicas if share == "auto" else share)
-    needed_gpus = max(ranks, replicas) if shares else ranks + replicas * split
-    if gpus and needed_gpus > free.get("GPU", 0):
-        times_split = f" x sampler.tensor_parallel={split}" if split > 1 else ""
-        raise InputError(
-            f"This run needs {needed_gpus} GPUs: learner.ranks={ranks} {'shared with' if shares else '+'} "
-            f"sampler.replicas={replicas}{times_split}. "
-            f"The cluster has {free.get('GPU', 0):g} free of {total['GPU']:g}. "
-            f"Lower those keys{'' if shares or apart else ', set sampler.share_gpus=true'} or add GPUs."
-        )
-    if shares and replicas > ranks:
-        raise InputError(
-            f"sampler.replicas={replicas} cannot share the GPUs of learner.ranks={ranks}: each needs one to itself. "
-            "Raise learner.ranks or lower sampler.replicas."
-        )
+    gpus = total.get("GPU", 0) > 0
+    shares = gpus and shares_gpus(config, free.get("GPU", 0), total["GPU"])
     needed_cpus = round((2 + workers) * LIGHT_CPU + (ranks + replicas) * MODEL_CPU, 4)
     if needed_cpus > round(free.get("CPU", 0), 4):
         raise InputError(
@@ -106,8 +99,11 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
             f"The cluster has {free.get('CPU', 0):g} free of {total.get('CPU', 0):g}. Lower those keys or add CPUs."
         )
     engine = config.sampler.engine_on(gpus)
-    if apart and engine != "vllm":
-        raise InputError(f"{apart}: only vLLM can do that. Set sampler.engine=vllm, or leave the key out.")
+    for key in ("tensor_parallel", "engine_args"):
+        if engine != "vllm" and getattr(config.sampler, key) not in (1, None):
+            raise InputError(f"sampler.{key}: that is only for vLLM. Set sampler.engine=vllm, or leave the key out.")
+    if engine == "vllm" and config.model.lora_rank > max(VLLM_LORA_RANKS):
+        raise InputError(f"model.lora_rank: vLLM serves adapters up to rank {max(VLLM_LORA_RANKS)}. Lower it.")
     return Layout(engine, gpus, shares, config.train.max_staleness > 0)
 
 
@@ -129,6 +125,21 @@ def check_split(config: Config, gpus_by_node: Sequence[int]) -> None:
             f"sampler.tensor_parallel={split}: each of sampler.replicas={replicas} needs that many GPUs on one node, "
             f"and the nodes have {', '.join(map(str, gpus_by_node))}. Lower those keys."
         )
+
+
+def bundles_of_replica(group: PlacementGroup, index: int, split: int) -> list[int]:
+    """Those of the `split` ranks whose GPUs a replica shares. They must be on one node."""
+    by_node = defaultdict(list)
+    for bundle, node in sorted(placement_group_table(group)["bundles_to_node_id"].items()):
+        if bundle != DRIVER_BUNDLE:
+            by_node[node].append(bundle)
+    teams = sorted(own[end - split : end] for own in by_node.values() for end in range(split, len(own) + 1, split))
+    if index >= len(teams):
+        raise InputError(
+            f"sampler.tensor_parallel={split}: each replica shares the GPUs of that many ranks on one node, and the "
+            f"nodes have {', '.join(str(len(own)) for own in by_node.values())} ranks. Lower sampler.replicas."
+        )
+    return teams[index]
 
 
 def fit_to_cluster(config: Config, samples: bool) -> Layout:

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import logging
+import os
+import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,7 +25,7 @@ from agl_ray.runs.folder import RunFolder
 from agl_ray.training.backends.ray import private_api
 from agl_ray.training.backends.ray.actor_process import take_cores
 from agl_ray.training.backends.ray.context import ActorContext, Heartbeat
-from agl_ray.training.backends.ray.placement import DRIVER_BUNDLE, MODEL_CPU, Layout
+from agl_ray.training.backends.ray.placement import MODEL_CPU, Layout, bundles_of_replica
 from agl_ray.training.backends.ray.sampler_calls import (
     BatchForwarder,
     BatchReceiver,
@@ -35,7 +37,7 @@ from agl_ray.training.backends.ray.sampler_calls import (
 from agl_ray.training.sampler import EngineSettings, start_replica
 from agl_ray.training.sampler.resuming import ResumableStream
 from agl_ray.types import RunError
-from agl_ray.types.calls import FROZEN, Channel, Ids, OnTokens, Reply, Sampling, Weights
+from agl_ray.types.calls import Channel, Ids, OnTokens, Receiver, Reply, Sampling, Weights
 from agl_ray.types.training import Metrics
 from agl_ray.utils.heap import return_free_memory
 from agl_ray.utils.imports import collector_paused, lasting_objects
@@ -43,7 +45,9 @@ from agl_ray.utils.imports import collector_paused, lasting_objects
 if TYPE_CHECKING:  # replicas import this module, and need little of what that one imports
     from agl_ray.training.spec import RunSpec
 
-LEARNER_HAS_GPU = "learner-has-gpu"  # a file in the run's scratch folder
+# Files in the run's scratch folder.
+LEARNER_HAS_GPU = "learner-has-gpu"
+WEIGHTS_WANTED = "weights-wanted"
 MAX_IN_FLIGHT = 4096  # Serve's default of 5 would starve the batch
 _ORPHAN_CHECK_S = 3
 _DEPLOYMENT = "sampler"
@@ -61,13 +65,19 @@ class EngineReplica(BatchReceiver):
         sharers: int,
         group: PlacementGroup,
         index: int | None = None,
+        gpus: Sequence[str] = (),
     ) -> None:
+        """`index` and `gpus` are given if this is not Serve's own process."""
         super().__init__()
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if index is None:
             _leave_with(group)
             private_api.keep_serve_replica_on_loopback()
             index = serve.get_replica_context().rank.rank
         heartbeat = Heartbeat(context, "sampler", index)
+        self._name, self._gpus = secrets.token_hex(8), settings.tensor_parallel
+        print(f"Starting on the GPUs [{os.environ.get('CUDA_VISIBLE_DEVICES', '')}].", flush=True)
         heartbeat.progress = time.monotonic_ns  # the learner's turn may be long
         while settings.shares_gpu and context.on_driver_node("exists", context.run.scratch / LEARNER_HAS_GPU):
             time.sleep(0.5)
@@ -76,7 +86,10 @@ class EngineReplica(BatchReceiver):
         with lasting_objects():
             take_cores(sharers)
         with collector_paused():
-            self._replica = start_replica(settings, lambda path: str(context.fetch(Path(path))))
+            ask = functools.partial(context.on_driver_node, "write", context.run.scratch / WEIGHTS_WANTED, 0, b"")
+            self._replica = start_replica(
+                settings, lambda path: str(context.fetch(Path(path), 1 + settings.adapters)), ask
+            )
         self._answered = self._checks = 0
         heartbeat.progress = lambda: f"busy {self._answered}" if self._replica.is_busy else self._checks
 
@@ -90,13 +103,27 @@ class EngineReplica(BatchReceiver):
     async def call(self, method: str, *arguments: Any) -> Any:
         return await getattr(self, method)(*arguments)
 
-    async def serve(self, weights: Weights, channel: Channel | None = None) -> None:
-        await self._replica.serve(weights, channel)
-        how = " by broadcast" if channel else ""
-        print(f"Serving version {weights.version}{how}, after {self._answered} calls in all.", flush=True)
+    async def lacking(self, weights: Weights) -> Receiver | None:
+        here = ray.get_runtime_context().get_node_id()
+        return Receiver(self._name, here, self._gpus) if self._replica.lacks(weights) else None
 
-    async def sleep(self) -> None:
-        await self._replica.sleep()
+    async def receive(self, weights: Weights, names: Sequence[str], channel: Channel) -> str | None:
+        """Only the replicas in `names` are expected. Returns what went wrong, which may be another member's death."""
+        if self._name not in names:
+            return None
+        try:
+            await self._replica.serve(weights, channel)
+        except RuntimeError as error:
+            return str(error)
+        print(f"Received version {weights.version} by broadcast.", flush=True)
+        return None
+
+    async def serve(self, weights: Weights) -> None:
+        await self._replica.serve(weights)
+        print(f"Serving version {weights.version}, after {self._answered} calls in all.", flush=True)
+
+    async def sleep(self, keep_weights: bool) -> None:
+        await self._replica.sleep(keep_weights)
         return_free_memory()
 
     async def notices(self) -> list[str]:
@@ -112,17 +139,21 @@ class EngineReplica(BatchReceiver):
 
 
 class SharedGpuReplica(BatchForwarder):
-    """A replica on a learner's GPU. Serve cannot place one in our bundles, so it owns an actor that is there."""
+    """A replica on the learner's GPUs. Serve cannot place one in our bundles, so it owns an actor that is there."""
 
     def __init__(self, context: ActorContext, settings: EngineSettings, sharers: int, group: PlacementGroup) -> None:
         _leave_with(group)
         private_api.keep_serve_replica_on_loopback()
         index = serve.get_replica_context().rank.rank
-        bundle = PlacementGroupSchedulingStrategy(group, DRIVER_BUNDLE + 1 + index)
-        actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=bundle)(EngineReplica)
+        bundles = bundles_of_replica(group, index, settings.tensor_parallel)
+        places = [PlacementGroupSchedulingStrategy(group, bundle) for bundle in bundles]
+        # Ray gives an actor the GPUs of only one bundle, so a split replica asks each of its bundles for its own.
+        ask: Any = ray.remote(num_cpus=0, num_gpus=0.25)(_own_gpu)
+        gpus = ray.get([ask.options(scheduling_strategy=place).remote() for place in places if len(places) > 1])
+        actor: Any = ray.remote(num_cpus=0, num_gpus=0.5, scheduling_strategy=places[0])(EngineReplica)
         # More than Serve lets in, so that there is room for `serve`, which the requests may be waiting for.
         actor = actor.options(max_concurrency=2 * MAX_IN_FLIGHT)
-        super().__init__(actor.remote(context, settings, sharers, group, index))
+        super().__init__(actor.remote(context, settings, sharers, group, index, gpus))
         ray.get(self._host.check_health.remote())
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -130,6 +161,10 @@ class SharedGpuReplica(BatchForwarder):
 
     async def check_health(self) -> None:
         await self._host.check_health.remote()
+
+
+def _own_gpu() -> str:
+    return str(ray.get_gpu_ids()[0])
 
 
 def _leave_with(group: PlacementGroup) -> None:
@@ -165,28 +200,29 @@ class Sampler:
         return CallBatcher(self._handle, self._replicas)
 
     async def generate(
-        self, prompt: Ids, sampling: Sampling, at_least: Weights, group: str | None, on_tokens: OnTokens | None = None
+        self, prompt: Ids, sampling: Sampling, at_least: Weights, replica: int | None, on_tokens: OnTokens | None = None
     ) -> tuple[Reply, int]:
         request = prompt, sampling, at_least
         if on_tokens is None:
-            return await self._try_until_answered(request, group, None)
+            return await self._try_until_answered(request, replica, None)
         stream = ResumableStream(on_tokens)
-        _, version = await self._try_until_answered(request, group, stream)
-        if stream.is_resumed and at_least != FROZEN:
-            version = at_least.version  # the oldest that the dead replica can have sampled from
-        return stream.reply(), version
+        _, version = await self._try_until_answered(request, replica, stream)
+        reply = stream.reply()
+        return reply, reply.versions[0] if reply.versions else version  # a replica that has died may have begun it
 
-    async def _try_until_answered(self, request: Request, group: str | None, stream: ResumableStream | None) -> Sampled:
+    async def _try_until_answered(
+        self, request: Request, replica: int | None, stream: ResumableStream | None
+    ) -> Sampled:
         on_tokens = stream.add if stream else None
         for _ in range(_TRIES - 1):
             try:
-                return await self._batcher.generate(request, group, on_tokens)
+                return await self._batcher.generate(request, replica, on_tokens)
             except (RayActorError, DeploymentUnavailableError):  # the replica died; Serve starts another
                 self._last_outage = time.monotonic()
                 if stream:
                     stream.start_again()
                 await asyncio.sleep(1)
-        return await self._batcher.generate(request, group, on_tokens)
+        return await self._batcher.generate(request, replica, on_tokens)
 
     async def tell_all(self, method: str, *arguments: Any) -> list[Any]:
         """Calls every live replica. One that is missed catches up from the weights named in its next request."""

@@ -7,8 +7,8 @@ tokens of all its streamed calls come back together, a few times a second.
 import asyncio
 import functools
 import logging
+import random
 import secrets
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Coroutine
 from contextlib import suppress
@@ -148,10 +148,10 @@ class CallBatcher:
         self._unsent: dict[int, dict[str, _Call]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def generate(self, request: Request, group: str | None, on_tokens: OnTokens | None = None) -> Sampled:
-        """Calls of one group go to one replica, which has their prefix cached."""
+    async def generate(self, request: Request, replica: int | None, on_tokens: OnTokens | None = None) -> Sampled:
+        """The store has chosen the replica of an attempt's calls. Any other call goes to one at random."""
         name, reply = secrets.token_hex(8), asyncio.get_running_loop().create_future()
-        replica = zlib.crc32((group or name).encode()) % len(self._handles)
+        replica = random.randrange(len(self._handles)) if replica is None else replica % len(self._handles)
         if replica not in self._unsent:
             self._unsent[replica] = {}
             self._spawn(self._send(replica))

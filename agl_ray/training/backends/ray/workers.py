@@ -57,6 +57,8 @@ class WorkerActor:
     ) -> None:
         self._heartbeat = Heartbeat(context, "worker", index)
         reap_after_this_process()
+        if "CUDA_VISIBLE_DEVICES" not in ray.get_runtime_context().runtime_env.env_vars():
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPUs' memory is planned for the learner and the sampler
         os.environ.update(secrets)
         access.adopt(token)
         bypass_web_proxies()  # before the agent's module can make a client

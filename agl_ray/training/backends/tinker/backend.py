@@ -50,6 +50,9 @@ class TinkerBackend(LocalBackend):
     async def save(self, folder: Path) -> None:
         await asyncio.to_thread(self._learner.save, folder)
 
+    async def saved(self) -> None:
+        """`save` has already waited for the service."""
+
     async def publish(self, version: int) -> None:
         if self._updated:
             self._path = await asyncio.to_thread(self._learner.export, f"step-{version}")

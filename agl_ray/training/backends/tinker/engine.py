@@ -77,15 +77,15 @@ class TinkerEngine:
             on_tokens(reply)  # the service does not stream
         return reply
 
-    async def load(self, source: str | Channel) -> None:
-        """`source` is the `tinker://` path of sampler weights."""
+    async def load(self, source: str | Channel | None, version: int = 0) -> None:
+        """`source` is the `tinker://` path of sampler weights. A reply in progress ends on those it began with."""
         assert isinstance(source, str)
         with service_errors(f"load {source}"):
             # On a thread, because the SDK takes a lock before it hands out the future.
             created = await asyncio.to_thread(self._service.create_sampling_client, model_path=source)
             self._client = await created
 
-    async def sleep(self) -> None:
+    async def sleep(self, keep_weights: bool = False) -> None:
         """The devices are the service's, so there is nothing to free."""
 
     def check_health(self) -> None:

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agl_ray.training.backends.tinker.engine import SEED_RANGE, service_errors
-from agl_ray.training.rl.packs import Floats, Sample, extends, flat_pack, merge_turns, samples_of
+from agl_ray.training.rl.packs import flat_pack, merge_turns
+from agl_ray.training.rl.samples import Floats, Sample, samples_of
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Credit, Metrics, Trajectory
 
@@ -147,11 +148,11 @@ class TinkerLearner:
         """One optimiser step. With nothing to learn from, nothing is sent and `train/updated` is 0."""
         every = samples_of(trajectories, credits)
         samples = [sample for sample in every if sample.advantage or self._reference]
-        rows = [_Row(turns) for turns in merge_turns(samples, _holds_whole_reply)]
-        flat = sum(len(sample.inputs) for sample in samples)
+        rows = [_Row([samples[place] for place in row]) for row in merge_turns(samples, _holds_whole_reply)]
+        flat = sum(sample.length for sample in samples)
         metrics: Metrics = {
             "tokens/flat": flat,
-            "tokens/skipped": sum(len(sample.inputs) for sample in every) - flat,
+            "tokens/skipped": sum(sample.length for sample in every) - flat,
             "tokens/computed": sum(len(row.tokens) - 1 for row in rows),
             "train/updated": 1 if rows else 0,
         }
@@ -200,7 +201,7 @@ class _Row:
     """The calls of one conversation as one sequence. Position i predicts `tokens[i + 1]`."""
 
     def __init__(self, turns: Sequence[Sample]) -> None:
-        self.tokens = np.concatenate([turns[-1].call.prompt_ids, turns[-1].call.output_ids])
+        self.tokens = np.concatenate([turns[-1].inputs(), turns[-1].call.output_ids[-1:]])
         self.targets = flat_pack([turns]).targets
 
     def datum(self, advantages: Floats) -> "tinker.Datum":
@@ -225,10 +226,9 @@ class _Row:
 def _holds_whole_reply(before: Sample, sample: Sample) -> bool:
     """Whether two calls can share a row. A datum has one target a position, so the prompt must hold the reply before.
 
-    That is stricter than `extends`, which also joins a repeated call, or one whose prompt dropped the end token.
+    Without this, a row would also join a repeated call, or one whose prompt dropped the end token.
     """
-    prompt, end = sample.call.prompt_ids, len(before.inputs)
-    return extends(before, sample) and len(prompt) > end and prompt[end] == before.call.output_ids[-1]
+    return sample.prompt_length > before.length and sample.inputs(before.length)[0] == before.call.output_ids[-1]
 
 
 def _drifts(reference: "tinker.SamplingClient", rows: Sequence[_Row]) -> list[Floats]:

@@ -1,0 +1,1 @@
+"""What a run needs of its machines, calculated from the config of its model before anything is loaded."""
