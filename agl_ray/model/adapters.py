@@ -13,8 +13,8 @@ _PREFIX = "base_model.model."  # peft's files name a weight by its place in a Pe
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # they choose among experts, and vLLM cannot adapt them all
 
 
-def adapter_settings(model: Any, name: str, rank: int, alpha: float) -> dict[str, Any]:
-    """The contents of `adapter_config.json`, for adapters on the linear layers of the model's text."""
+def adapted_layers(model: Any) -> list[str]:
+    """The paths of the linear layers that compute the model's text, less its head and its routers."""
     of_text = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     layers = [
         path
@@ -23,9 +23,14 @@ def adapter_settings(model: Any, name: str, rank: int, alpha: float) -> dict[str
     ]
     if not layers:
         raise InputError(f"model.lora_rank: {type(model).__name__} has no linear layers to adapt. Set it to 0.")
+    return layers
+
+
+def adapter_settings(model: Any, name: str, rank: int, alpha: float) -> dict[str, Any]:
+    """The contents of `adapter_config.json`."""
     described = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": name, "bias": "none"}
     # By whole paths, since peft takes a bare `up_proj`, or a pattern that matches one, to mean the joined experts too.
-    return described | {"r": rank, "lora_alpha": alpha, "target_modules": layers}
+    return described | {"r": rank, "lora_alpha": alpha, "target_modules": adapted_layers(model)}
 
 
 def add_adapters(model: Any, settings: dict[str, Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
@@ -57,6 +58,10 @@ class LightningStore(ABC):
     @property
     def capabilities(self) -> dict[str, bool]:
         return {"thread_safe": True, "async_safe": True, "zero_copy": False, "otlp_traces": False}
+
+    def committing_together(self) -> AbstractContextManager[None]:
+        """The requests within may share a commit, which costs more than most of them. Answer none before it ends."""
+        return nullcontext()
 
     def for_browsing(self) -> "LightningStore":
         """The same data, for reads that may take long."""

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -120,8 +121,12 @@ class Database:
 
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[None]:
-        # SQLite waits for another process only here. A read that later turned into a write would fail at once.
+        """Within another, it is still undone by itself if it fails, but is committed only with that one."""
         try:
+            if self._connection.in_transaction:
+                yield from self._savepoint()
+                return
+            # SQLite waits for another process only here. A read that later turned into a write would fail at once.
             self._connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             with self._connection:  # commits, or rolls back on an exception
                 yield
@@ -129,6 +134,17 @@ class Database:
             if _is_damage(error):
                 raise self._damaged(str(error)) from None
             raise
+
+    def _savepoint(self) -> Iterator[None]:
+        self._connection.execute("SAVEPOINT part")
+        try:
+            yield
+        except BaseException:
+            if self._connection.in_transaction:  # on a full disk, SQLite has undone the whole transaction
+                self._connection.execute("ROLLBACK TO part")
+                self._connection.execute("RELEASE part")
+            raise
+        self._connection.execute("RELEASE part")
 
     def check(self) -> None:
         """Reads the whole file, so that damage shows now and not in the middle of a run."""
@@ -184,5 +200,7 @@ def _encode(row: Row) -> list[Any]:
 
 
 def _decode(cursor: sqlite3.Cursor, values: tuple[Any, ...]) -> Row:
-    pairs = zip((column[0] for column in cursor.description), values, strict=True)
-    return {column: json.loads(value) if column in JSON_COLUMNS else value for column, value in pairs}
+    row = dict(zip(map(itemgetter(0), cursor.description), values, strict=True))
+    for column in JSON_COLUMNS.intersection(row):
+        row[column] = json.loads(row[column])
+    return row

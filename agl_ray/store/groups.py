@@ -24,9 +24,10 @@ _BATCH = (
 _POOLED = "groups INDEXED BY pooled_groups"
 _OF_STEP = "run_id = ? AND queued_for = ?"
 _OLDEST_VERSION = (
-    "SELECT min(version) FROM rollouts JOIN attempts AS latest USING (rollout_id) JOIN calls USING (rollout_id, "
-    "attempt_id) WHERE group_id = ? AND received AND role = 'policy' AND latest.sequence_id = "
-    "(SELECT max(sequence_id) FROM attempts WHERE rollout_id = latest.rollout_id)"
+    "SELECT min((SELECT min(version) FROM calls WHERE rollout_id = latest.rollout_id AND received "
+    "AND attempt_id = latest.attempt_id AND role = 'policy')) "
+    "FROM rollouts JOIN attempts AS latest USING (rollout_id) WHERE group_id = ? "
+    "AND latest.sequence_id = (SELECT max(sequence_id) FROM attempts WHERE rollout_id = latest.rollout_id)"
 )
 _ONE_BATCH_S = 5  # a batch's rollouts are queued within this
 StoredMetrics = dict[str, int | float]

@@ -11,6 +11,7 @@ JSON_COLUMNS = frozenset(
 
 _NEW_INDEXES = """
 CREATE INDEX calls_by_length ON calls (rollout_id, attempt_id, transcript_length);
+CREATE INDEX calls_by_version ON calls (rollout_id, attempt_id, version) WHERE received AND role = 'policy';
 CREATE INDEX busy_replicas ON attempts (replica) WHERE end_time IS NULL AND replica NOT NULL;
 """
 

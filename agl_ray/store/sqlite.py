@@ -5,8 +5,8 @@ import json
 import os
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,18 @@ class SqliteLightningStore(LightningStore):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._db = path if path == ":memory:" else Path(path).absolute(), Database(Path(path))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._next_watch = 0.0
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
+
+    @contextmanager
+    def committing_together(self) -> Iterator[None]:
+        # The inner transaction makes this raise if SQLite has undone the outer one meanwhile.
+        with self._lock, self._db.transaction(), self._db.transaction():
+            yield
 
     def for_browsing(self) -> LightningStore:
         return self if self._path == ":memory:" else _ThreadedReader(self._path)

@@ -33,6 +33,7 @@ async def test_the_store_does_and_is_sent_as_much_at_turn_100_as_at_turn_4(episo
     async def counted(name, args, kwargs, request_id):
         if name == "begin_call":
             work.append(Counter())
+            await perform("get_group_buffer", ("run", 1), {}, None)  # the driver asks for this all the time
         result = await perform(name, args, kwargs, request_id)
         if work:
             work[-1]["bytes"] += len(pickle.dumps((args, kwargs, result)))
@@ -41,6 +42,7 @@ async def test_the_store_does_and_is_sent_as_much_at_turn_100_as_at_turn_4(episo
     store.perform, store._next_watch = counted, float("inf")
     store._db._connection.set_progress_handler(lambda: work[-1].update(["steps"]) if work else None, 1)
     async with episode(scripted(*[REPLY] * 100), tiny("long")) as one:
+        store._db.run("UPDATE groups SET pooled = 1, queued_for = 1, position = 0")
         await one.converse(*["hello"] * 100)
         assert dict(work[99]) == pytest.approx(dict(work[3]), rel=0.05)
         trajectories, calls = await store.get_trajectories(one.ids[:1]), await one.calls()

@@ -91,7 +91,8 @@ async def until(path):
 class Scripted(BatchReceiver):
     async def generate(self, order, files, at_least, on_tokens):
         def say(*ids):
-            on_tokens(Reply(list(ids), [-1.0] * len(ids), "length", [[(each, -1.0)] for each in ids], [version] * len(ids)))
+            tops = [[(each, -1.0)] for each in ids]
+            on_tokens(Reply(list(ids), [-1.0] * len(ids), "length", tops, [version] * len(ids)))
 
         version = 4 if (files / "died").exists() else 3
 

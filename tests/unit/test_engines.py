@@ -113,7 +113,8 @@ async def test_vllm_serves_an_adapter_unmerged(tiny, tmp_path, kind):
                 models.append(PeftModel.from_pretrained(plain_model(tiny(kind)), tmp_path / f"for peft {version}"))
             reply = await engine.generate(ids(70), sampling(20))
             *older, own = (np.abs(reply.logprobs - plain_logprobs(each, ids(70), reply.ids)).mean() for each in models)
-            assert own < 0.1 and all(gap > 0.3 for gap in older) and set(reply.versions) == {version}
+            assert own < 0.1 and all(gap > 5 * own for gap in older), (own, older)
+            assert set(reply.versions) == {version}
     finally:
         engine.close()
 

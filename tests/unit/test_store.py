@@ -13,6 +13,7 @@ from hypothesis import given, strategies as st
 
 from agl_ray import emit_reward
 from agl_ray.store import SqliteLightningStore, lifecycle
+from agl_ray.store.sqlite import SqliteReader
 from agl_ray.types import LLM, EnqueueRolloutRequest, InputError, PromptTemplate, RolloutConfig, Span
 from agl_ray.types.calls import Call, CallRecord, Transcript, context_after
 
@@ -312,3 +313,20 @@ async def test_a_second_report_brings_no_reward_metadata_or_worker(store):
     attempt = await store.update_attempt(*ids_of(rollout), status="failed", metadata={"x": 1}, worker_id="late")
     assert (attempt.status, attempt.worker_id, attempt.metadata) == ("succeeded", "first", {"stale_report": "failed"})
     assert len(await store.query_spans(rollout.rollout_id)) == 1
+
+
+async def test_requests_that_share_a_commit_fail_alone_and_none_counts_if_sqlite_undoes_them(store, tmp_path):
+    with closing(SqliteReader(tmp_path / "store.db")) as other:
+        with store.committing_together():
+            await store.enqueue_rollout("kept")
+            with pytest.raises(KeyError), store._db.transaction():
+                await store.enqueue_rollout("undone")
+                raise KeyError
+            assert not await other.query_rollouts()
+        store._db.run(f"PRAGMA max_page_count = {store._db.value('PRAGMA page_count') + 5}")
+        with pytest.raises(sqlite3.Error), store.committing_together():
+            await store.enqueue_rollout("lost")
+            with suppress(sqlite3.Error):
+                await store.enqueue_rollout("too large for the disk" * 10**5)
+            store._db._connection.rollback()  # as SQLite may do by itself then
+        assert [each.input for each in await other.query_rollouts()] == ["kept"]

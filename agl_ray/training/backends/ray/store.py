@@ -46,7 +46,8 @@ class StoreActor:
 
     async def perform_many(self, requests: list[bytes]) -> list[bytes]:
         began = time.perf_counter()
-        outcomes = [await self._outcome(request) for request in requests]
+        with self._store.committing_together():
+            outcomes = [await self._outcome(request) for request in requests]
         self._busy_s += time.perf_counter() - began
         return outcomes
 
@@ -56,7 +57,7 @@ class StoreActor:
 
     async def _outcome(self, request: bytes) -> bytes:
         try:
-            return cloudpickle.dumps(await self._store.perform(*pickle.loads(request)))
+            return pickle.dumps(await self._store.perform(*pickle.loads(request)))
         except Exception as error:
             error.add_note(f"In the store:\n{traceback.format_exc()}")
             return cloudpickle.dumps(error)
