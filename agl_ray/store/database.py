@@ -113,6 +113,7 @@ class Database:
                 f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
             )
         self._connection.execute("PRAGMA cache_size = -65536")  # KiB
+        self._connection.execute("PRAGMA wal_autocheckpoint = 8000")  # pages; each time it waits for the disk
         # A commit then survives the death of any process; only a power cut can take the last few.
         self._connection.execute("PRAGMA synchronous = NORMAL")
 

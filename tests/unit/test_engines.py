@@ -43,6 +43,13 @@ def assert_plain(model, prompt, reply, temperature=1.0):
     np.testing.assert_allclose(reply.logprobs, plain_logprobs(model, prompt, reply.ids, temperature), atol=EXACT)
 
 
+async def stream_to(engine, learner):
+    listener = socket.create_server(("127.0.0.1", 0))
+    channel = Channel(*listener.getsockname(), senders=1, receivers=1, timeout_s=60)
+    sent = asyncio.to_thread(learner.stream, channel, listener.detach(), as_stored=hasattr(engine, "_llm"))
+    assert await asyncio.gather(sent, engine.load(channel, 5)) == [None, None]
+
+
 def assert_top(reply, distributions, count):
     assert len(reply.top_logprobs) == len(reply.ids)
     for top, row in zip(reply.top_logprobs, np.asarray(distributions), strict=True):
@@ -98,7 +105,7 @@ async def test_vllm_split_in_two_samples_and_reloads_as_one(tiny, model, other_w
 
 @pytest.mark.vllm
 @NO_VLLM
-@pytest.mark.parametrize("kind", ["llama", "ignored_window", "many_experts"])
+@pytest.mark.parametrize("kind", ["llama", "ignored_window"])  # with experts, adapters need Triton
 async def test_vllm_serves_an_adapter_unmerged(tiny, tmp_path, kind):
     learner = bare_learner(tiny(kind), {"model.lora_rank": 4, "train.lr": 1e-2})
     settings = EngineSettings("vllm", str(tiny(kind)), "bf16", 512, 0.3, shares_gpu=False, lora_rank=4, adapters=2)
@@ -115,6 +122,18 @@ async def test_vllm_serves_an_adapter_unmerged(tiny, tmp_path, kind):
             *older, own = (np.abs(reply.logprobs - plain_logprobs(each, ids(70), reply.ids)).mean() for each in models)
             assert own < 0.1 and all(gap > 5 * own for gap in older), (own, older)
             assert set(reply.versions) == {version}
+    finally:
+        engine.close()
+
+
+@pytest.mark.vllm
+@NO_VLLM
+async def test_vllm_takes_a_stream_of_experts(tiny, tmp_path):
+    other, engine = write_tiny_model(tmp_path, "many_experts", seed=1), start(tiny("many_experts"), "vllm", "bf16")
+    try:
+        await stream_to(engine, bare_learner(other, {"model.precision": "bf16"}))
+        reply = await engine.generate(ids(40), sampling(20))
+        assert np.abs(reply.logprobs - plain_logprobs(plain_model(other), ids(40), reply.ids)).mean() < 0.1
     finally:
         engine.close()
 
@@ -291,11 +310,7 @@ class TestContract:
             np.testing.assert_allclose(reply.logprobs, by_version[reply.versions, range(500)], atol=EXACT)
 
     async def test_it_takes_weights_from_the_learners_stream(self, engine, other_weights):
-        learner = bare_learner(other_weights[0])
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            channel = Channel(*listener.getsockname(), senders=1, receivers=1, timeout_s=60)
-            sent = asyncio.to_thread(learner.stream, channel, listener.detach(), as_stored=hasattr(engine, "_llm"))
-        assert await asyncio.gather(sent, engine.load(channel, 5)) == [None, None]
+        await stream_to(engine, bare_learner(other_weights[0]))
         assert_plain(plain_model(other_weights[0]), ids(40), reply := await engine.generate(ids(40), sampling()))
         assert reply.versions == [5] * 8
 
