@@ -19,6 +19,10 @@ from agl_ray.model.torch_private import new_process_group
 from agl_ray.types.calls import Channel
 
 
+class LostMemberError(RuntimeError):
+    """A member of a broadcast did not arrive, or has gone."""
+
+
 @dataclass(frozen=True)
 class Route:
     """One process group: a sender, and the receivers that it serves."""
@@ -44,7 +48,28 @@ def plan_routes(senders: Sequence[str], receivers: Sequence[str]) -> list[Route]
 def send(
     buckets: Iterable[dict[str, Tensor]], channel: Channel, sender: int, listener: int | None, device: torch.device
 ) -> None:
-    """`listener` is sender 0's socket at the channel's address. Raises RuntimeError if a member is lost."""
+    """`listener` is sender 0's socket at the channel's address. An error of `buckets` itself is raised as it is."""
+    own_errors: list[RuntimeError] = []
+
+    def watched() -> Iterator[dict[str, Tensor]]:
+        try:
+            for bucket in buckets:  # noqa: UP028 (`yield from` would close them too, and the caller needs the rest)
+                yield bucket
+        except RuntimeError as error:
+            own_errors.append(error)
+            raise
+
+    try:
+        _send(watched(), channel, sender, listener, device)
+    except RuntimeError as error:
+        if own_errors:
+            raise
+        raise LostMemberError(str(error)) from None
+
+
+def _send(
+    buckets: Iterable[dict[str, Tensor]], channel: Channel, sender: int, listener: int | None, device: torch.device
+) -> None:
     store = _store(channel, is_master=sender == 0, master_listen_fd=listener, wait_for_workers=False)
     routes = [route for route in _meet(store, f"sender-{sender}", channel, device) if route.sender == sender]
     with ExitStack() as stack:

@@ -19,27 +19,34 @@ def use_checkpoint_dir(run: RunFolder, name: str | None) -> list[str]:
         raise InputError(
             f"{_KEY}: this run's checkpoints are in {linked}, which is not there. Mount it, or restore it."
         )
-    if name is None:
+    if name is None and not run.checkpoints.is_elsewhere:
         return []
-    folder = Path(name)
+    folder = Path(name or linked)
     if folder == run.path or run.path in folder.parents:
         raise InputError(f"{_KEY}: {folder} is inside run.dir. Name another place, or leave the key out.")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        owns_present = not (run.checkpoints.is_elsewhere and _other_owner(run, linked))  # a copied run folder does not
         notes = _claim(run, folder)
         if folder != linked:
-            run.checkpoints.link_to(folder)
+            run.checkpoints.link_to(folder, owns_present)
     except OSError as error:
         raise InputError(f"{_KEY}: cannot write to {folder} ({error.strerror}). Name another folder.") from None
     return notes
+
+
+def _other_owner(run: RunFolder, folder: Path) -> Path | None:
+    """The run folder whose checkpoints these are, if that is another and still exists."""
+    owner = read_json(folder / _OWNER_FILE)
+    other = Path(owner.get("run_dir", run.path))
+    return other if RunFolder(other).id == owner.get("id") and not other.samefile(run.path) else None
 
 
 def _claim(run: RunFolder, folder: Path) -> list[str]:
     owner, notes = read_json(folder / _OWNER_FILE), []
     if not owner and any(folder.iterdir()):
         raise InputError(f"{_KEY}: {folder} holds other files. Name a new or empty folder.")
-    # Two run folders would write over each other, and each would remove what the other needs.
-    if (other := owner.get("run_dir", str(run.path))) != str(run.path) and RunFolder(Path(other)).id == owner["id"]:
+    if other := _other_owner(run, folder):  # two run folders would each remove what the other needs
         raise InputError(f"{_KEY}: {folder} holds the checkpoints of the run in {other}. Name a new folder.")
     if owner.get("id", run.id) != run.id and (newest := Checkpoints(folder).newest()):
         if run.logged_steps() or run.checkpoints.newest() or not (newest / RUN_FILES).is_dir():

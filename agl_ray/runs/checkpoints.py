@@ -18,6 +18,7 @@ from agl_ray.types.training import DataPosition
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+_STAGING = "incomplete"
 RUN_FILES = "run"  # within a checkpoint that is outside its run folder
 
 
@@ -72,25 +73,26 @@ class Checkpoints:
 
     @property
     def _staging(self) -> Path:
-        return self.folder / "incomplete"
+        (begun,) = self.folder.glob(f"{_STAGING}*")
+        return begun
 
-    def link_to(self, folder: Path) -> None:
-        """Moves them to `folder`. A kill at any moment leaves all of them in the one place or the other."""
-        moved, there = self.by_step(), Checkpoints(folder)
-        for step in moved.keys() - there.by_step().keys():
-            shutil.copytree(moved[step], there.staging(), dirs_exist_ok=True)
+    def link_to(self, folder: Path, owns_present: bool) -> None:
+        """Takes them to `folder`, and removes those here if the run owns them. A kill at any moment loses none."""
+        present, there = self.by_step(), Checkpoints(folder)
+        stay = not owns_present or (self.folder.exists() and self.folder.samefile(folder))
+        for step in present.keys() - there.by_step().keys():
+            shutil.copytree(present[step], there.staging(), dirs_exist_ok=True)
             there.adopt(step)
+        left = self.folder
         if self.is_elsewhere:
             self._link.unlink()
         elif self._link.exists():
-            self._link.rename(self._link.with_name(f"moved-checkpoints-{secrets.token_hex(2)}"))
-            moved = {step: next(self._link.parent.glob(f"moved-checkpoints-*/{name_of(step)}")) for step in moved}
+            left = self._link.rename(self._link.with_name(f"moved-checkpoints-{secrets.token_hex(2)}"))
         self._link.symlink_to(folder)
-        for old in moved.values():
-            shutil.rmtree(old)
-        for aside in self._link.parent.glob("moved-checkpoints-*"):
-            with suppress(OSError):  # it stays if it has a damaged checkpoint
-                aside.rmdir()
+        for old in () if stay else present.values():
+            shutil.rmtree(left / old.name)
+        with suppress(OSError):  # it stays if it holds anything else, such as a damaged checkpoint
+            left.rmdir()
 
     def newest(self) -> Path | None:
         return next(reversed(self.by_step().values()), None)
@@ -110,21 +112,28 @@ class Checkpoints:
     def staging(self) -> Path:
         """An empty folder for the next checkpoint."""
         self.drop_staging()
-        self._staging.mkdir(parents=True)
-        return self._staging
+        (folder := self._new_staging()).mkdir(parents=True)
+        return folder
 
     def drop_staging(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+        for folder in self.folder.glob(f"{_STAGING}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(FileNotFoundError):  # on NFS, a file that is still open cannot be removed
+                folder.rename(folder.with_name(f"abandoned-{folder.name}"))
+
+    def _new_staging(self) -> Path:
+        """Never the same name twice, since another node's cache of a shared disk may still know the last by it."""
+        return self.folder / f"{_STAGING}-{secrets.token_hex(4)}"
 
     def promote(self, step: int, position: DataPosition, run_files: Sequence[Path] = ()) -> None:
         """Makes the staged checkpoint the newest. With the `run_files`, it can stand in for a lost run folder."""
-        files = (file for file in self._staging.rglob("*") if file.is_file())
-        sizes = {str(file.relative_to(self._staging)): file.stat().st_size for file in files}
+        staging = self._staging
+        sizes = {str(file.relative_to(staging)): file.stat().st_size for file in staging.rglob("*") if file.is_file()}
         manifest = {"format": FORMAT_VERSION, "step": step, **vars(position), "sizes": sizes}
-        (self._staging / MANIFEST).write_text(json.dumps(manifest))
+        (staging / MANIFEST).write_text(json.dumps(manifest))
         for file in filter(Path.exists, run_files):
-            (self._staging / RUN_FILES).mkdir(exist_ok=True)
-            shutil.copyfile(file, self._staging / RUN_FILES / file.name)
+            (staging / RUN_FILES).mkdir(exist_ok=True)
+            shutil.copyfile(file, staging / RUN_FILES / file.name)
         self.adopt(step)
 
     def adopt(self, step: int) -> None:
@@ -145,7 +154,7 @@ class Checkpoints:
         """Leaves the newest `keep`, and those of the `spared` steps."""
         self.drop_staging()
         for old in (path for step, path in list(self.by_step().items())[:-keep] if step not in spared):
-            shutil.rmtree(old.rename(self._staging))  # renamed first, so that a half-deleted one is never loaded
+            shutil.rmtree(old.rename(self._new_staging()))  # renamed first, so that a half-deleted one is never loaded
 
     def _manifest(self) -> dict[str, Any]:
         if (newest := self.newest()) is None:

@@ -67,7 +67,7 @@ def test_sampling_goes_on_during_a_checkpoint_and_a_kill_then_loses_nothing(tiny
     with Ordeal(tmp_path, tiny(), 5, settings) as ordeal:
         ordeal.wait(lambda: (tmp_path / "writing").exists() and len(acknowledged(ordeal.run.path)) == 4 * 2 * 4)
         assert ordeal.steps() == 1 + 3 and not ordeal.run.checkpoints.newest()
-        assert any((ordeal.run.checkpoints.folder / "incomplete").rglob("*.safetensors"))
+        assert any(ordeal.run.checkpoints.folder.glob("incomplete-*/model/*.safetensors"))
         ordeal.kill(role, random.Random(0))
         (tmp_path / "disk hangs").unlink()
         ordeal.finish()
@@ -159,6 +159,6 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tiny, tmp_path)
     assert [line for line in lines if line.startswith("exit")] == ["exit 1", "exit 0"], result.stdout + result.stderr
     last = int([line for line in lines if line.startswith("kept")][-1].removeprefix("kept step-"))
     assert f"is full. The checkpoint of step {last} is whole." in result.stderr
-    assert "Traceback" not in result.stderr and "kept incomplete" not in lines
+    assert "Traceback" not in result.stderr and "kept incomplete" not in result.stdout
     steps = read_lines(tmp_path / "metrics.jsonl")
     assert [(step["step"], step["rollouts/failed"]) for step in steps[1:]] == [(n, 0) for n in range(1, 13)]

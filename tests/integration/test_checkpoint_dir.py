@@ -41,3 +41,17 @@ async def test_a_folder_that_is_not_the_runs_own_is_refused_and_left_alone(fit, 
     shared.rename(tmp_path / "unmounted")
     with pytest.raises(InputError, match="which is not there"):
         await fit(agents.letters, key, "train.steps=2")
+
+
+async def test_neither_a_copied_run_folder_nor_a_second_name_costs_a_checkpoint(fit, tmp_path):
+    shared = tmp_path / "shared"
+    await fit(agents.letters, f"run.checkpoint_dir={shared}")
+    shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=True)
+    with pytest.raises(InputError, match="holds the checkpoints of the run in"):
+        await fit(agents.letters, "train.steps=2", name="copy")
+    await fit(agents.letters, "train.steps=2", f"run.checkpoint_dir={tmp_path}/own", name="copy")
+    assert (steps_in(shared), steps_in(tmp_path / "own")) == (["step-000001"], ["step-000001", "step-000002"])
+
+    shared.symlink_to(moved := shared.rename(tmp_path / "moved"))
+    await fit(agents.letters, f"run.checkpoint_dir={moved}")
+    assert steps_in(moved) == steps_in(tmp_path / "run/checkpoints") == ["step-000001"]

@@ -67,7 +67,9 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(project, plan, m
     file = project("32B")
 
     def check(*overrides, free_disk=1e13):
-        layouts.check_fits(file.parent / "32B", load_config(file, overrides), ["policy"], True, 8, free_disk)
+        layouts.check_fits(
+            file.parent / "32B", load_config(file, ["sampler.engine=vllm", *overrides]), ["policy"], True, 8, free_disk
+        )
 
     with pytest.raises(InputError, match=r"each rank needs .* GB for a call of 8,192 tokens") as refusal:
         check("learner.ranks=8", "sampler.replicas=8")

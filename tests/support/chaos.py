@@ -97,7 +97,7 @@ class Ordeal:
     def is_replaced(self, victim):
         return any(
             entry["index"] == victim["index"] and entry["pid"] != victim["pid"]
-            and entry["progress"] not in ("starting", "0/0")
+            and not str(entry["progress"]).startswith(("starting", "0/0"))
             for entry in self.parts(victim["role"])
         )  # fmt: skip
 

@@ -1,9 +1,13 @@
 """Several ranks over gloo: each reads and writes only its share, and may compute only a part of each pack."""
 
+import socket
+
 import pytest
 import torch
 
+from agl_ray.model import broadcast
 from agl_ray.model.broadcast import Route, plan_routes
+from agl_ray.types.calls import Channel
 from tests.support.batches import backward, gradient_of, mixed_batch, plain_gradient, relative_error, step
 from tests.support.models import plain_model, tensors_in, write_tiny_model
 from tests.support.rank import CRITICS, ppo_gradient, run_ranks
@@ -70,3 +74,20 @@ def test_the_ranks_give_what_one_rank_gives(ran):
 )
 def test_no_nccl_group_has_two_members_on_one_gpu(senders, receivers, routes):
     assert plan_routes(senders, receivers) == routes
+
+
+def test_a_lost_replica_is_told_apart_from_a_fault_of_the_ranks():
+    def out_of_memory():
+        raise torch.OutOfMemoryError("while gathering")
+        yield
+
+    def send(buckets, receivers):
+        listener = socket.create_server(("127.0.0.1", 0))
+        channel = Channel(*listener.getsockname(), senders=1, receivers=receivers, timeout_s=0.2)
+        broadcast.send(buckets, channel, 0, listener.detach(), torch.device("cpu"))
+
+    with pytest.raises(broadcast.LostMemberError):
+        send(untouched := (each for each in [{}]), receivers=1)
+    assert list(untouched) == [{}]
+    with pytest.raises(torch.OutOfMemoryError):
+        send(out_of_memory(), receivers=0)

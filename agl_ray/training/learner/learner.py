@@ -146,7 +146,7 @@ class Learner:
         if self._rank.index < channel.senders:
             try:
                 broadcast.send(buckets, channel, self._rank.index, listener, self._device)
-            except RuntimeError as error:
+            except broadcast.LostMemberError as error:
                 failure = str(error)
         deque(buckets, maxlen=0)  # every rank takes part in gathering each
         return failure

@@ -22,6 +22,7 @@ from agl_ray.model.storage import Bucket, Spans, StoredModel, write_tensors
 from agl_ray.model.tensor_files import TensorFiles
 from agl_ray.training.learner.checkpoint import Saved, Snapshot
 from agl_ray.training.learner.rounding import add_dither
+from agl_ray.types import InputError
 
 if TYPE_CHECKING:
     from agl_ray.config.schema import PolicyConfig
@@ -35,6 +36,7 @@ class Lora:
     def __init__(self, model: Any, config: PolicyConfig, seed: int, saved: Saved | None) -> None:
         self._seed, self._files = seed, None
         self._settings = adapters.adapter_settings(model, config.name, config.lora_rank, config.lora_alpha)
+        self._usual_layers = set(self._settings["target_modules"])
         if saved:  # an earlier release may have adapted other layers
             self._settings = saved.read_json(f"adapter/{adapters.CONFIG_FILE}")
             self._files = TensorFiles([saved.folder / "adapter" / adapters.WEIGHTS_FILE], saved.open_file)
@@ -75,6 +77,11 @@ class Lora:
         """A folder that `peft.PeftModel.from_pretrained` reads. Given `stored`, its layers have their files' names."""
         settings, is_writer = self._settings, dist.get_rank() == 0
         if stored:
+            if unusual := {name.partition(".lora_")[0] for name in weights} - self._usual_layers:
+                raise InputError(
+                    f"sampler.engine: this run's adapters cover {min(unusual)}, which vLLM is not set up to adapt. "
+                    "Set sampler.engine=torch, or export the model and train that in a new run.dir."
+                )
             weights = {_as_stored(name, stored): each for name, each in weights.items()}
             settings = settings | {"target_modules": sorted({name.partition(".lora_")[0] for name in weights})}
 

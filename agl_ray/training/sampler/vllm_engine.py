@@ -109,10 +109,15 @@ class VllmEngine:
         # Room for the weights comes first and for the KV cache last, so loading has the rest to work in.
         if self._asleep:
             await self._llm.wake_up(["weights"])
-        if source and self._has_adapters:
-            await self._add_adapter(source)
-        elif source:
-            await self._replace_weights(source)
+        try:
+            if source and self._has_adapters:
+                await self._add_adapter(source)
+            elif source:
+                await self._replace_weights(source)
+        except Exception:
+            if self._asleep:  # a learner that has died needs the whole GPU to come back
+                await self.sleep(keep_weights=self._has_adapters)
+            raise
         self._version = version
         if self._asleep:
             await self._llm.wake_up(["kv_cache"])

@@ -58,6 +58,8 @@ class Sizer:
         config, gpus = _with_settings(self._config, settings), self._gpus
         if config.learner.ranks > gpus.count:
             raise InputError(f"learner.ranks={config.learner.ranks} needs as many GPUs, and there are {gpus.count}.")
+        if config.sampler.engine == "torch" and config.sampler.tensor_parallel > 1:
+            raise InputError("sampler.tensor_parallel is only for vLLM.")
         check_splits(config, self.models)
         shares = self._samples and shares_gpus(config, gpus.count, gpus.count)
         needs, of_replica = (
@@ -131,6 +133,7 @@ def check_fits(folder: Path, config: Config, roles: list[Role], samples: bool, g
     """Refuses a run that cannot fit on `gpus` GPUs like this machine's, or with 0 in this machine's memory."""
     device = pick_device()
     if device.type == "cuda":
+        config = _with_settings(config, {"sampler.engine": config.sampler.engine_on(gpus=True)})
         sizer = Sizer(folder, config, roles, samples, Gpus(gpus or torch.cuda.device_count(), device_memory(device)))
         try:
             needs = sizer.plan({}).needs
@@ -165,7 +168,8 @@ def as_arguments(settings: Mapping[str, Any]) -> str:
 
 
 def _can_split_further(config: Config, gpus: Gpus) -> bool:
-    return 2 * config.sampler.tensor_parallel <= min(gpus.count, max(_WITHIN_A_NODE))
+    most = 1 if config.sampler.engine == "torch" else min(gpus.count, max(_WITHIN_A_NODE))
+    return 2 * config.sampler.tensor_parallel <= most
 
 
 def _value(config: Config, key: str) -> Any:

@@ -93,6 +93,8 @@ class Models:
         copied = 0 if device == "cpu" else checkpoint / learner.ranks / (3 if learner.offload_optimizer else 1)
         model = self.parameters * size * (1 + config.has_frozen_model) + self._adapter * size
         of_replica, others = model / sampler.tensor_parallel, (learner.ranks - 1) / learner.ranks
+        # vLLM refuses to start without room for one call of the whole context.
+        cached = tokens if sampler.engine == "torch" else sampler.max_context or limit
         return Needs(
             tokens=tokens,
             rank_weights=weights,
@@ -100,7 +102,7 @@ class Models:
             rank_peak=max(least, with_pack(largest)),
             rank_host=footprint.offloaded + copied + max(parked, footprint.offloaded_activations(largest)),
             replica_weights=of_replica,
-            replica_least=of_replica + self._cache_bytes(sampler.max_context or limit, sampler.tensor_parallel),
+            replica_least=of_replica + self._cache_bytes(cached, sampler.tensor_parallel),
             replica_host=of_replica * shares,  # they wait there during a step that will not replace them
             checkpoint=checkpoint,
             disk=checkpoint * most_checkpoints(config),
@@ -109,7 +111,6 @@ class Models:
         )
 
     def _cache_bytes(self, tokens: int, split: int) -> float:
-        """vLLM refuses to start without room for one call of the whole context."""
         config = self.config
         kv_heads = getattr(config, "num_key_value_heads", None) or self.heads
         dim = getattr(config, "head_dim", None) or config.hidden_size // self.heads

@@ -118,7 +118,7 @@ class ActorContext:
 
     def _sees(self, path: Path) -> bool:
         """Whether this node has the driver's disk for that path. The checkpoints may have a disk of their own."""
-        if self.checkpoints in path.parents and not self.shares_disk:
+        if self.checkpoints in path.parents and self.path not in self.checkpoints.parents:
             return (self.checkpoints / self._marker.name).exists()
         return self.shares_disk
 

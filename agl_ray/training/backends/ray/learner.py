@@ -126,12 +126,18 @@ class LearnerActor:
     @contextmanager
     def _working(self) -> Iterator[None]:
         call = next(self._calls)
-        self._heartbeat.progress = lambda: f"{call}/{self._learner.packs_done if call else 0}"
+        self._heartbeat.progress = lambda: f"{call}/{self._learner.packs_done if call else 0}/{_files_moved()}"
         try:
             yield
         finally:
-            self._heartbeat.progress = lambda: f"{call}/saving" if self._saving and not self._saving.done() else None
+            self._heartbeat.progress = lambda: _files_moved() if self._saving and not self._saving.done() else None
             return_free_memory()
+
+
+def _files_moved() -> int:
+    """Rises while this process reads or writes large files, so that a slow disk is not taken for a hang."""
+    counters = psutil.Process().io_counters()
+    return (counters.read_chars + counters.write_chars) // 2**26
 
 
 def _cluster_interface() -> str:
@@ -189,17 +195,23 @@ class Learners:
         await self.call("start_saving", folder, prepare=lambda: _clear_subfolders(folder))
         self._saving = folder, self._version
 
+    async def answer(self) -> bool:
+        """Whether all ranks are there. Unlike `ready`, it starts none."""
+        return await self._ask_if_up("node")
+
     async def has_saved(self) -> bool:
         """False too if the ranks are lost. Those that replace them write the checkpoint as they redo its step."""
+        if is_saved := await self._ask_if_up("has_saved"):
+            self._saving = None
+        return is_saved
+
+    async def _ask_if_up(self, method: str) -> bool:
         async with self._turn:
             try:
-                if not (self._loaded and all(await self._on_all("has_saved"))):
-                    return False
+                return self._loaded and all(await self._on_all(method))
             except _RankLost as loss:
                 self._replace(loss)
                 return False
-            self._saving = None
-            return True
 
     async def stream(
         self,

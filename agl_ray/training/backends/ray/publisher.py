@@ -87,11 +87,11 @@ class Publisher:
         return Weights(version, str(folder))
 
     async def _hand_device_to_learner(self, keep_weights: bool) -> None:
-        if self._layout.shares_gpus:
-            (self._run.scratch / LEARNER_HAS_GPU).touch()
-        if self._layout.takes_turns:
+        held = self._run.scratch / LEARNER_HAS_GPU  # no replica starts while it is there, so none can be waited for
+        if self._layout.takes_turns and not held.exists():
             await self._sampler.tell_all("sleep", keep_weights)
         if self._layout.shares_gpus:
+            held.touch()
             await self._learners.call("onload")
 
     async def _hand_out(self) -> None:
@@ -110,7 +110,7 @@ class Publisher:
         )
 
     async def _hand_device_to_sampler(self) -> None:
-        if not self._learners.is_up:  # its new ranks need the whole device to redo their steps
+        if not await self._learners.answer():  # its new ranks need the whole device to redo their steps
             await self._hand_device_to_learner(keep_weights=True)
         await self._learners.call("offload")
         (self._run.scratch / LEARNER_HAS_GPU).unlink(missing_ok=True)
