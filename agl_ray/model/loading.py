@@ -55,14 +55,24 @@ def load_model(folder: Path | str, dtype: torch.dtype) -> Any:
     return _auto_class(config).from_pretrained(folder, config=config, **options)
 
 
+def meta_model(config: Any) -> Any:
+    """The model's shapes alone, in fp32 on the meta device."""
+    with torch.device("meta"):
+        return _from_config(config)
+
+
 def empty_model(config: Any) -> Any:
-    """The model in fp32 with its parameters on the meta device, where they take no memory. Its buffers are real."""
+    """A model that lacks only its weights. Its buffers, some of which no file holds, are real."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        model = _auto_class(config).from_config(config, dtype=torch.float32, attn_implementation=_stock(config))
+        model = _from_config(config)
     model.tie_weights()
-    return model.eval()
+    return model
+
+
+def _from_config(config: Any) -> Any:
+    return _auto_class(config).from_config(config, dtype=torch.float32, attn_implementation=_stock(config)).eval()
 
 
 def _auto_class(config: Any) -> Any:

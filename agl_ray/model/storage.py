@@ -4,7 +4,6 @@ The two differ for many families: transformers renames tensors as it loads them,
 those that it has no use for. Only its own conversions know how, so this module asks them.
 """
 
-import copy
 import json
 import math
 import re
@@ -20,7 +19,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging
 
-from agl_ray.model.loading import NO_HUB_KERNELS, empty_model, read_config
+from agl_ray.model.loading import NO_HUB_KERNELS, empty_model, meta_model, read_config
 from agl_ray.model.tensor_files import INDEX_FILE, WHOLE_FILE, TensorFiles
 from agl_ray.types import InputError
 
@@ -117,7 +116,7 @@ class StoredModel:
         """Writes all of a Hugging Face folder but the weights and the tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
         config = json.loads((self._base / "config.json").read_text(encoding="utf-8"))
-        for part in [config, *(each for key, each in config.items() if key.endswith("_config") and each)]:
+        for part in [config, *(each for each in config.values() if isinstance(each, dict))]:
             if part is config or "dtype" in part or "torch_dtype" in part:
                 part.pop("torch_dtype", None)
                 part["dtype"] = str(dtype).removeprefix("torch.")
@@ -200,7 +199,7 @@ def _with_tying(config: Any, tied: bool) -> Any:
 
 def _load_without_memory(config: Any, files: TensorFiles) -> Any:
     """A model remembers which conversions its files needed."""
-    model = empty_model(copy.deepcopy(config))
+    model = meta_model(config)
     with _quiet():  # it would report a tied head as missing
         return type(model).from_pretrained(
             None, config=model.config, state_dict=dict(files.empty), device_map="meta", **NO_HUB_KERNELS

@@ -180,7 +180,7 @@ def _exported_call(record: CallRecord, turn: Turn | None) -> Json:
         "output_ids": record.call.output_ids.tolist(),
         "logprobs": record.call.logprobs.tolist(),
         "version": record.call.version,
-        **({} if record.call.later_versions is None else {"versions": record.call.later_versions.tolist()}),
+        "versions": None if record.call.later_versions is None else record.call.later_versions.tolist(),
         "text": record.text,
         "temperature": record.call.temperature,
         "finish_reason": record.call.finish_reason,

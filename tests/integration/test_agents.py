@@ -149,6 +149,7 @@ def test_a_reward_outside_a_rollout_is_an_error():
         agl.emit_reward(1)
 
 
+@pytest.mark.slow
 async def test_an_async_agent_that_hangs_is_cancelled_and_retried(run):
     cancelled = []
 

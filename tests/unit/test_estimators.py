@@ -1,5 +1,6 @@
 """Each advantage estimator and loss, against a plain implementation and a case worked by hand."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -27,9 +28,15 @@ def episode(name, steps):
     return replace(outcome(str(name), sum(step[1] for step in steps), len(steps), 2 * len(steps)), turns=turns)
 
 
+@functools.cache
+def algorithm_with(*overrides):
+    return load_algorithm(load_config({"model": {"name": "any"}}, overrides))
+
+
 def credits(group, *overrides):
-    algorithm = load_algorithm(load_config({"model": {"name": "any"}}, overrides))
-    (update,) = algorithm.assign_credit([Group("g", [episode(n, steps) for n, steps in enumerate(group)])])
+    (update,) = algorithm_with(*overrides).assign_credit(
+        [Group("g", [episode(n, steps) for n, steps in enumerate(group)])]
+    )
     return list(update.values())
 
 

@@ -17,7 +17,7 @@ from transformers import AutoConfig
 from agl_ray.model import adapters, broadcast
 from agl_ray.model.attention import ignores_window
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import empty_model, pick_device, pick_dtype, read_config
+from agl_ray.model.loading import meta_model, pick_device, pick_dtype, read_config
 from agl_ray.training.sampler.base import VLLM_LORA_RANKS, EngineSettings
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, TopLogprobs
 
@@ -174,7 +174,7 @@ def engine_arguments(settings: EngineSettings, device: torch.device) -> dict[str
         rank = min(each for each in VLLM_LORA_RANKS if each >= settings.lora_rank)
         tunable |= {"enable_lora": True, "max_lora_rank": rank}
         # Otherwise it would make room for adapters on every expert, and run their slower kernels.
-        paths = adapters.adapted_layers(empty_model(read_config(folder)))
+        paths = adapters.adapted_layers(meta_model(read_config(folder)))
         tunable |= {"lora_target_modules": sorted({path.rpartition(".")[2] for path in paths})}
         tunable |= {"max_loras": min(settings.adapters, _ADAPTERS_ON_GPU), "max_cpu_loras": 1 + settings.adapters}
     if ignores_window(AutoConfig.from_pretrained(folder)):  # vLLM would apply it

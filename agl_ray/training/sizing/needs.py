@@ -10,7 +10,7 @@ import torch
 from agl_ray.config import Config
 from agl_ray.model import adapters
 from agl_ray.model.attention import layer_kinds
-from agl_ray.model.loading import empty_model, read_config
+from agl_ray.model.loading import meta_model, read_config
 from agl_ray.training.learner.costs import Costs
 from agl_ray.training.learner.footprint import Footprint
 from agl_ray.training.learner.network import empty_policy
@@ -55,10 +55,11 @@ class Models:
 
     @staticmethod
     def _policy(folder: Path, config: Config, role: Role) -> Policy:
-        policy, settings = empty_policy(empty_model(read_config(folder)), role), config.model
+        policy, settings = empty_policy(meta_model(read_config(folder)), role), config.model
         if settings.lora_rank and role != "reference":
             described = adapters.adapter_settings(policy.model, settings.name, settings.lora_rank, settings.lora_alpha)
-            adapters.add_adapters(policy.model, described)
+            with torch.device("meta"):
+                adapters.add_adapters(policy.model, described)
         return policy
 
     @functools.cached_property

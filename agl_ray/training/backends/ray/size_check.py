@@ -21,20 +21,24 @@ _PLAINLY_FITS = 20  # times the size of the weights' files, in memory and in fre
 
 
 def check_size(spec: RunSpec, run: RunFolder) -> None:
-    assert spec.objective
-    config, folder = spec.config.shared(), model_folder(spec.config.model.name, weights=False)
+    config, folder = spec.config, model_folder(spec.config.model.name, weights=False)
     disk = _room_for_checkpoints(Path(config.run.checkpoint_dir or run.checkpoints.folder))
-    arguments = (folder / "config.json").read_text(), config, spec.objective.roles(config), spec.samples
     nodes, gpus = 1, 0
     if joins_a_cluster():
         with ray_session():
             nodes, gpus = sum(node["Alive"] for node in ray.nodes()), int(ray.available_resources().get("GPU", 0))
             if gpus:
-                return _on_a_gpu(*arguments, gpus, disk)
+                return _on_a_gpu(*_described(spec, folder), gpus, disk)
     is_split = config.learner.sequence_parallel * config.sampler.tensor_parallel > 1
     is_small = has_weights(folder) and _PLAINLY_FITS * _size(folder) < min(psutil.virtual_memory().total, disk)
     if is_split or not is_small or shutil.which("nvidia-smi"):
-        call_without_importing("torch", _check, *arguments, 0 if nodes == 1 else nodes, disk)
+        call_without_importing("torch", _check, *_described(spec, folder), 0 if nodes == 1 else nodes, disk)
+
+
+def _described(spec: RunSpec, model: Path) -> tuple[Any, ...]:
+    """The run, in values that another process can read without the user's code."""
+    assert spec.objective
+    return (model / "config.json").read_text(), spec.config.shared(), spec.objective.roles(spec.config), spec.samples
 
 
 def _on_a_gpu(*arguments: Any) -> None:
