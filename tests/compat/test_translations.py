@@ -163,7 +163,7 @@ def test_a_model_that_cannot_fit_is_refused_without_its_weights(tiny, tmp_path):
     huge = json.loads((folder / "config.json").read_text()) | {"intermediate_size": 2**31}
     (folder / "config.json").write_text(json.dumps(huge))
     config = tinker_config(model_name=str(folder), log_path=str(tmp_path / "log"), llm_proxy_port=0)
-    with pytest.raises(agl.InputError, match=r"824\.6 billion parameters.*not downloaded"):
+    with pytest.raises(agl.InputError, match=r"824\.6 billion parameters.*Choose a smaller model"):
         agl.Trainer(algorithm=Tinker(config)).fit(lambda task, llm: 0)
 
 

@@ -41,13 +41,15 @@ class WorkerExtension:
         self.reload_weights(weights_iterator=received())
         return failure
 
-    def repack_output_layer(self: Any) -> None:
-        """On a CPU vLLM multiplies by a packed copy of each weight, and a reload leaves that of a tied head stale."""
+    def repack_for_cpu(self: Any) -> None:
+        """On a CPU vLLM multiplies by packed weights, and a reload packs neither a tied head nor experts again."""
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
         for layer in self.get_model().modules():
             if isinstance(layer, ParallelLMHead):
                 layer.quant_method.process_weights_after_loading(layer)
+            elif hasattr(layer, "w13_weight"):
+                layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 class VllmEngine:
@@ -145,7 +147,7 @@ class VllmEngine:
             if failure := next(filter(None, failures), None):
                 raise RuntimeError(f"The broadcast of the weights failed: {failure}")
         if self._on_cpu:
-            await self._llm.collective_rpc("repack_output_layer")
+            await self._llm.collective_rpc("repack_for_cpu")
 
     async def sleep(self, keep_weights: bool = False) -> None:
         if self._frees_memory:
