@@ -14,7 +14,7 @@ from agl_ray.model.cpu import layers, library
 from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
 from agl_ray.model.cpu.decoding import DENSE_FAMILIES, WholeBlock
 from agl_ray.model.cpu.elementwise import rms_norm, rotate, swiglu
-from agl_ray.model.cpu.linear import linear
+from agl_ray.model.cpu.linear import has_kernel_for, linear
 from agl_ray.training.learner.tree_attention import TreeAttention
 from agl_ray.training.sampler.weights import speed_up_decoding
 
@@ -50,10 +50,15 @@ def assert_same(kernel, plain, *inputs):
 
 @few_cases
 @given(rows=st.integers(1, 150), width=st.integers(1, 70), outputs=st.integers(1, 210), biased=st.booleans())
-def test_linear(vectors, rows, width, outputs, biased):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_linear(vectors, dtype, rows, width, outputs, biased):
     inputs, weight, bias = torch.randn(1, width, rows).mT, torch.randn(outputs, width), torch.randn(outputs) * biased
+    inputs, weight, bias = (each.to(dtype) for each in (inputs, weight, bias))
     expected = inputs.double() @ weight.double().T + bias
-    torch.testing.assert_close(linear(inputs, weight, bias if biased else None), expected.float(), atol=1e-4, rtol=0)
+    rounding = 2**-8 if dtype == torch.bfloat16 else 0  # of the result alone
+    slack = 1e-4 if has_kernel_for(weight) else 0.1  # torch rounds before it adds the bias, too
+    output = linear(inputs, weight, bias if biased else None)
+    torch.testing.assert_close(output.double(), expected, atol=slack, rtol=rounding)
 
 
 @few_cases
@@ -148,6 +153,13 @@ def test_in_bf16_a_fused_model_is_as_close_to_fp32_as_the_stock_one(family):
     ours, theirs = fused(ids, use_cache=False, agl_attend=chain).logits, stock(ids).logits
     assert ours.dtype == torch.bfloat16
     assert (ours - exact).abs().median() < 1.2 * (theirs - exact).abs().median()
+
+    with torch.no_grad():
+        speed_up_decoding(fused)
+        is_whole = family in DENSE_FAMILIES and library.multiplies_bf16()
+        assert isinstance(fused.model.layers[0].forward, WholeBlock) == is_whole
+        decoded = fused(ids, use_cache=False, agl_attend=chain).logits
+    assert (decoded - exact).abs().median() < 1.2 * (theirs - exact).abs().median()
 
 
 @pytest.mark.parametrize("family", layers.FAMILIES)

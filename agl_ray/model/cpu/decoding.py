@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agl_ray.model.cpu.library import run_kernel
-from agl_ray.model.cpu.linear import MOST_ROWS
+from agl_ray.model.cpu.linear import MOST_ROWS, has_kernel_for
 
 DENSE_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
@@ -16,7 +16,9 @@ def can_decode_whole(block: Any) -> bool:
     return (
         type(block).__name__ in {f"{family}DecoderLayer" for family in DENSE_FAMILIES}
         and block.mlp.config.hidden_act == "silu"
-        and all(each.dtype == torch.float32 and each.is_contiguous() for each in block.parameters())
+        and all(each.is_contiguous() for each in block.parameters())
+        and len({each.dtype for each in block.parameters()}) == 1
+        and all(has_kernel_for(each) for each in block.parameters() if each.dim() == 2)
     )
 
 
@@ -34,7 +36,11 @@ class WholeBlock:
         norms = block.input_layernorm, block.post_attention_layernorm
         norms_of_heads = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
         self._weights = _Weights(
-            *map(_linear, linears + linears_of_mlp), *map(_norm, norms + norms_of_heads), self._dim, attention.scaling
+            *map(_linear, linears + linears_of_mlp),
+            *map(_norm, norms + norms_of_heads),
+            self._dim,
+            _is_bf16(attention.q_proj),
+            attention.scaling,
         )
 
     def __call__(self, hidden_states: Tensor, **options: Any) -> Tensor:
@@ -42,7 +48,7 @@ class WholeBlock:
         if rows > MOST_ROWS or "agl_attend" not in options or cos.shape != (1, rows, self._dim):
             return self.stock_forward(hidden_states, **options)
         hidden, angles = hidden_states.contiguous(), (cos.contiguous(), sin.contiguous())
-        query = hidden.new_empty(rows, self._kv_heads, self._group, self._dim)
+        query = hidden.new_empty(rows, self._kv_heads, self._group, self._dim, dtype=torch.float32)
         key, value = hidden.new_empty(2, rows, self._kv_heads, self._dim).unbind()
         run_kernel("before_attention", self._weights, hidden, *angles, query, key, value, rows)
         attended = options["agl_attend"](self._number, *(each.transpose(0, 1) for each in (query, key, value)))
@@ -54,27 +60,37 @@ class WholeBlock:
 class _Linear(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("weight", "bias")),
-        *((name, ctypes.c_int64) for name in ("inputs", "outputs")),
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "is_bf16")),
     )
 
 
 class _Norm(ctypes.Structure):
-    _fields_ = ("weight", ctypes.c_void_p), ("width", ctypes.c_int64), ("epsilon", ctypes.c_float)
+    _fields_ = (
+        ("weight", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("width", "is_bf16")),
+        ("epsilon", ctypes.c_float),
+    )
 
 
 class _Weights(ctypes.Structure):
     _fields_ = (
         *((name, _Linear) for name in ("query", "key", "value", "output", "gate", "up", "down")),
         *((name, _Norm) for name in ("first_norm", "second_norm", "query_norm", "key_norm")),
-        ("head_dim", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("head_dim", "is_bf16")),
         ("scaling", ctypes.c_float),
     )
 
 
 def _linear(layer: Any) -> _Linear:
     bias = None if layer.bias is None else layer.bias.data_ptr()
-    return _Linear(layer.weight.data_ptr(), bias, layer.in_features, layer.out_features)
+    return _Linear(layer.weight.data_ptr(), bias, layer.in_features, layer.out_features, _is_bf16(layer))
 
 
 def _norm(layer: Any) -> _Norm:
-    return _Norm() if layer is None else _Norm(layer.weight.data_ptr(), len(layer.weight), layer.variance_epsilon)
+    if layer is None:
+        return _Norm()
+    return _Norm(layer.weight.data_ptr(), len(layer.weight), _is_bf16(layer), layer.variance_epsilon)
+
+
+def _is_bf16(layer: Any) -> bool:
+    return layer.weight.dtype == torch.bfloat16

@@ -7,6 +7,7 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fPIC", "-fvisibility=protected")
-_TO_C: dict[type, Any] = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_float}
+_TO_C: dict[type, Any] = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_float, NoneType: ctypes.c_void_p}
 
 
 @functools.cache
@@ -41,6 +42,11 @@ def kernel_notices(device: torch.device) -> list[str]:
         f"The model runs on torch alone, which is slower, because our CPU kernels could not be built: "
         f"{why_no_kernels()}. They need a C++ compiler, as `c++` or in CXX, and a writable {_cache_folder()}."
     ]
+
+
+def multiplies_bf16() -> bool:
+    """Whether the linear layer takes bf16 on this processor."""
+    return bool(_library().multiplies_bf16())
 
 
 def run_kernel(name: str, *arguments: Any) -> None:

@@ -10,8 +10,7 @@ from torch import nn
 
 from agl_ray.model import adapters
 from agl_ray.model.cpu.decoding import WholeBlock, can_decode_whole
-from agl_ray.model.cpu.library import has_kernels
-from agl_ray.model.cpu.linear import linear
+from agl_ray.model.cpu.linear import has_kernel_for, linear
 from agl_ray.model.files import weight_files
 from agl_ray.model.torch_private import can_pack, packed_linear
 
@@ -67,7 +66,7 @@ def _lacks_weights(model: nn.Module) -> bool:
 def speed_up_decoding(model: Any) -> None:
     """For a CPU, where a plain linear layer rearranges its weight again in every pass."""
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
-    if model.dtype == torch.float32 and has_kernels(model.device):
+    if all(has_kernel_for(layer.weight) for layer in layers):
         for layer in layers:
             layer.forward = functools.partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
         for block in filter(can_decode_whole, model.modules()):
