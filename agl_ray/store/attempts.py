@@ -105,7 +105,7 @@ def renew_leases(db: Database, worker_id: str, held: Sequence[tuple[str, str]]) 
     A lease shows that the runner is alive. Only spans and calls show that the agent is.
     """
     update_worker(db, worker_id)
-    attempts = [lifecycle.find_attempt(db, *ids) for ids in held]
+    attempts = [lifecycle.find_attempt(db, *ids) for ids in held if not lifecycle.renew_if_running(db, *ids)]
     for attempt in attempts:
         lifecycle.renew_lease(db, attempt)
     return [attempt.attempt_id for attempt in attempts if not lifecycle.is_current(db, attempt)]
@@ -116,8 +116,13 @@ def expire_attempts(db: Database) -> None:
     now = time.time()
     columns = "rollout_id, attempt_id, attempts.start_time, last_heartbeat_time, lease_until, config"
     source = "attempts INDEXED BY open_attempts JOIN rollouts USING (rollout_id) WHERE attempts.end_time IS NULL"
+    # Nearly all are in time, and SQLite can rule those out far sooner.
+    may_be_over = (
+        "lease_until < ?1 OR attempts.start_time + json_extract(config, '$.timeout_seconds') < ?1 "
+        "OR coalesce(last_heartbeat_time, attempts.start_time) + json_extract(config, '$.unresponsive_seconds') < ?1"
+    )
     abandoned = []
-    for row in db.all(f"SELECT {columns} FROM {source} ORDER BY attempts.start_time"):
+    for row in db.all(f"SELECT {columns} FROM {source} AND ({may_be_over}) ORDER BY attempts.start_time", now):
         timeout, max_silence = row["config"]["timeout_seconds"], row["config"]["unresponsive_seconds"]
         # No heartbeat could arrive while the store was down.
         silence = now - max(row["last_heartbeat_time"] or row["start_time"], db.opened_at)

@@ -147,12 +147,21 @@ def record_heartbeat(db: Database, attempt: Attempt) -> None:
 
 def beat_if_running(db: Database, rollout_id: str, attempt_id: str) -> bool:
     """`is_current` and `record_heartbeat` in one statement, for the usual case. False leaves the question open."""
+    return _set_if_running(db, rollout_id, attempt_id, "last_heartbeat_time", time.time())
+
+
+def renew_if_running(db: Database, rollout_id: str, attempt_id: str) -> bool:
+    """Likewise for `renew_lease`."""
+    return _set_if_running(db, rollout_id, attempt_id, "lease_until", time.time() + LEASE_S)
+
+
+def _set_if_running(db: Database, rollout_id: str, attempt_id: str, column: str, value: float) -> bool:
     sql = (
-        "UPDATE attempts SET last_heartbeat_time = ?3 WHERE rollout_id = ?1 AND attempt_id = ?2 AND status = 'running' "
+        f"UPDATE attempts SET {column} = ?3 WHERE rollout_id = ?1 AND attempt_id = ?2 AND status = 'running' "
         "AND sequence_id = (SELECT max(sequence_id) FROM attempts WHERE rollout_id = ?1) "
         "AND (SELECT status FROM rollouts WHERE rollout_id = ?1) = 'running'"
     )
-    return db.run(sql, rollout_id, attempt_id, time.time()) == 1
+    return db.run(sql, rollout_id, attempt_id, value) == 1
 
 
 def change_worker(db: Database, worker_id: str, **changes: Any) -> None:

@@ -16,7 +16,7 @@ from agl_ray.store.database import Database
 
 _REMEMBER_ANSWERS_S = 600  # far longer than any caller retries
 _WATCHDOG_S = 0.1
-_WATCHDOG_SHARE = 0.05  # of the store's time, however many attempts are open
+_WATCHDOG_SHARE = 0.01  # of the store's time, however many attempts are open
 
 
 class SqliteLightningStore(LightningStore):
