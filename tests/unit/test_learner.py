@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from agl_ray.config.schema import LearnerConfig
 from agl_ray.model.loading import load_model
 from agl_ray.training.learner import policy, token_scores, tree_attention
 from agl_ray.training.learner.sharding import Rank
@@ -269,3 +270,20 @@ def test_flex_attention_raises_when_it_cannot_be_compiled_again(tiny, monkeypatc
     model.use_attention(policy.FLEX_ATTENTION)
     with pytest.raises(Exception, match="recompile"):
         model(tree_pack(samples_of(*mixed_batch(tiny()))))
+
+
+@pytest.mark.slow
+def test_in_bf16_the_self_check_accepts_our_attention_on_a_real_model_and_refuses_a_leak(smol, monkeypatch):
+    from agl_ray.training.learner import self_check
+    from tests.support.bare import bare_learner
+
+    policy = bare_learner(smol, {"model.precision": "bf16", "model.lora_rank": 1}).policy
+    assert not policy.has_dense_masks
+
+    def seeing_siblings(samples):
+        pack = tree_pack(samples)
+        return replace(pack, subtree_end=np.full_like(pack.subtree_end, len(pack.subtree_end)))
+
+    monkeypatch.setattr(self_check, "tree_pack", seeing_siblings)
+    policy.use_attention("sdpa")
+    assert not self_check.choose_attention([policy], LearnerConfig(), next(policy.parameters()).device)[0]

@@ -28,7 +28,9 @@ class WholeWeights:
                 loaded[name] = parameter
             elif parameter.requires_grad:
                 loaded[name] = values.to("cpu" if offloads else device, torch.float32, copy=True).requires_grad_()
-                parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, loaded[name]))
+                # On a CPU it is kept for good, since fresh pages in each step would cost more than the arithmetic.
+                buffer = torch.empty_like(loaded[name]) if device.type == "cpu" else None
+                parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, loaded[name], buffer))
         self._masters = {name: loaded[name] for name in parameters if name in loaded}
         policy.to(device)
         if device.type == "cpu" and dtype == torch.float32 and not offloads:
@@ -52,11 +54,14 @@ class WholeWeights:
             master.data = master.data.to(device)
 
 
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+def _move_gradient(master: Tensor, buffer: Tensor | None, parameter: Tensor) -> None:
     """So that the packs' gradients add up in fp32."""
     assert parameter.grad is not None
     gradient = parameter.grad.to(master.device)
-    master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+    if master.grad is not None:
+        master.grad.add_(gradient)
+    else:
+        master.grad = gradient.float() if buffer is None else buffer.copy_(gradient)
     parameter.grad = None
 
 

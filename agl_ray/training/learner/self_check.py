@@ -27,14 +27,7 @@ if TYPE_CHECKING:
     from agl_ray.config.schema import LearnerConfig
 
 _WINDOW = 4  # a real window is thousands of tokens long, so the check narrows it to a third of its own calls
-_PROMPT = np.arange(5, 9, dtype=np.int32)
-# Two replies to one prompt, already in tree order.
-_SAMPLES = [
-    Sample(
-        "", Call(_PROMPT, np.arange(start, start + 8, dtype=np.int32), np.zeros(8, np.float32), 1.0, 0, "stop"), 0, 0
-    )
-    for start in (10, 20)
-]
+_ORDINARY_ID = 300  # lower ones are often control tokens, on which bf16's rounding has wild effects
 
 
 @torch.no_grad()
@@ -61,9 +54,16 @@ def choose_attention(policies: Sequence[Policy], config: LearnerConfig, device: 
     return True, notices
 
 
+def _samples(policy: Policy) -> list[Sample]:
+    """Two replies to one prompt, in tree order. They end alike, so a model that sees the first would copy from it."""
+    ids = np.arange(13, dtype=np.int32) + min(_ORDINARY_ID, policy.config.vocab_size - 13)
+    replies = (np.concatenate([ids[[first]], ids[6:]]) for first in (4, 5))
+    return [Sample("", Call(ids[:4], reply, np.zeros(8, np.float32), 1.0, 0, "stop"), 0, 0) for reply in replies]
+
+
 def _flat_logprobs(policy: Policy) -> Tensor:
     """Refuses a model that does something to its logits that `Policy.logits` does not."""
-    rows = flat_pack([[sample] for sample in _SAMPLES])
+    rows = flat_pack([[sample] for sample in _samples(policy)])
     own = policy(rows)
     if _gap(own.logprobs, policy(rows, stock_head=True).logprobs) > _tolerance(own.hidden.dtype):
         raise InputError(
@@ -80,7 +80,7 @@ def _why_not(policy: Policy, attention: str, expected: Tensor) -> str | None:
         if attention == FLEX_ATTENTION and not supports_flex_attention(policy.model):
             return "it does not support FlexAttention"
         policy.use_attention(attention)
-        scores = policy(tree_pack(_SAMPLES))
+        scores = policy(tree_pack(_samples(policy)))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # each architecture objects in its own way
@@ -92,14 +92,15 @@ def _why_not(policy: Policy, attention: str, expected: Tensor) -> str | None:
 
 
 def _gap(first: Tensor, second: Tensor) -> float:
-    """The largest of all ranks, which must come to the same choice."""
-    gap = (first - second).abs().mean().nan_to_num(torch.inf).cpu()
+    """The largest of all ranks, which must come to the same choice. Rounding alone can throw a token or two far off."""
+    gaps = (first - second).abs().nan_to_num(torch.inf, torch.inf).sort().values.cpu()
+    gap = gaps[:-2].mean() if gaps.isfinite().all() else gaps[-1]
     dist.all_reduce(gap, dist.ReduceOp.MAX)
     return float(gap)
 
 
 def _tolerance(dtype: torch.dtype) -> float:
-    return 1e-4 if dtype == torch.float32 else 0.1
+    return 1e-4 if dtype == torch.float32 else 0.2  # in bf16, two right answers of a real model differ by 0.07
 
 
 @contextmanager
