@@ -1,6 +1,8 @@
 """The base class of the algorithms that train weights, and finding the one that a config names."""
 
 import copy
+import textwrap
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +10,16 @@ from typing import Any, ClassVar, Self
 
 from agl_ray.adapter import LlmProxyTraceToTriplet, TracerTraceToTriplet
 from agl_ray.algorithm.base import Algorithm
+from agl_ray.algorithm.first_stage import after_first_stage, first_stage_spec, first_stage_tree
 from agl_ray.config import Config, ConfigSource
 from agl_ray.config.algorithm_keys import AlgorithmKeys, schema_with
 from agl_ray.config.load import bad_value, check_tree, load_config, read_tree, search_folders, with_overrides
 from agl_ray.config.schema import Section
+from agl_ray.runs.folder import RunFolder, lasting_folder
 from agl_ray.training.algorithm import TrainingAlgorithm
-from agl_ray.training.launch import launch
-from agl_ray.training.spec import RunSpec
+from agl_ray.training.launch import launch, with_checked_inputs
+from agl_ray.training.run_models import start_taken_from, with_model_to_train
+from agl_ray.training.spec import RunControls, RunSpec
 from agl_ray.types import Dataset, InputError
 from agl_ray.utils.imports import import_named
 
@@ -29,6 +34,7 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
     section = "algorithm"  # where those keys go
     defaults: ClassVar[dict[str, Any]] = {}  # its own, for shared keys under `algorithm`
     notes: Sequence[str] = ()  # shown as the run starts
+    folders: Sequence[Path] = ()  # where the files and modules that its config names are looked for
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls) and cls.__module__.startswith("agl_ray."):
@@ -37,6 +43,7 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
     def __init__(self, config: ConfigSource) -> None:
         """`config` is the config tree, as a path, a dict or OmegaConf. It is checked at once."""
         self.config = load_config(config, self._name_override(config), self.schema())
+        self.folders = search_folders(config)
         settings = self.config.algorithm
         if self.traits.compares_within_groups and settings.group_size < 2:
             reason = "this algorithm compares the rollouts of a task, so it needs 2 or more"
@@ -67,18 +74,38 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
         return getattr(self.config, self.section)
 
     def prepare_run(self, spec: RunSpec) -> RunSpec:
-        return replace(super().prepare_run(spec), notes=self.notes)
+        return replace(super().prepare_run(spec), notes=[*spec.notes, *self.notes], folders=self.folders)
 
     def with_steps(self, steps: int) -> Self:
+        return self._with_config(with_overrides(self.config, {"train.steps": steps}))
+
+    def launch(self, spec: RunSpec, controls: RunControls | None = None) -> RunFolder:
+        """Runs the config's first stage, if it has one, and then this run."""
+        config = self.config if self.config.first_stage is None else self._run_first_stage(spec, controls)
+        started = with_model_to_train(config)
+        notes = [f"It starts from {started.model.name}."] if started.model.name != config.model.name else []
+        return launch(self._with_config(started), replace(spec, config=started, notes=notes), controls)
+
+    def _run_first_stage(self, spec: RunSpec, controls: RunControls | None) -> Config:
+        """Returns the config of the run that follows. Once that has a checkpoint, the stage is left as it is."""
+        config, first = self.config, _first_stage(self)
+        stage, own = (RunFolder(lasting_folder(each.run.dir)) for each in (first.config, config))
+        if not start_taken_from(stage, own):
+            with_checked_inputs(self._with_config(config), spec)  # now, and not when the stage is over
+            # To the owner, the run has begun only once its own components are up.
+            unannounced = controls and replace(controls, began=threading.Event())
+            first.launch(first_stage_spec(config, first.config, self.folders, spec), unannounced)
+        return after_first_stage(config, stage)
+
+    def _with_config(self, config: Config) -> Self:
         other = copy.copy(self)
-        other.config = with_overrides(self.config, {"train.steps": steps})
+        other.config = config
         return other
 
     def run(self, train_dataset: Dataset[Any] | None = None, val_dataset: Dataset[Any] | None = None) -> None:
         """Trains without a Trainer, and so with outside runners."""
         overrides = overrides_of(self._adapter)
-        launch(
-            self,
+        self.launch(
             RunSpec(
                 self.config,
                 train_dataset,
@@ -128,7 +155,16 @@ def algorithm_of_tree(tree: Mapping[str, Any], folders: list[Path], *, strict: b
             f"algorithm.name: {name!r} will not do: it should be one of {', '.join(map(repr, _BUILT_IN))}, "
             "or a subclass of theirs as file.py:Class."
         )
-    return kind(check_tree(tree, folders, kind.schema(), strict=strict))
+    algorithm = kind(check_tree(tree, folders, kind.schema(), strict=strict))
+    algorithm.folders = folders
+    return algorithm
+
+
+def _first_stage(algorithm: WeightTraining) -> WeightTraining:
+    try:
+        return algorithm_of_tree(first_stage_tree(algorithm.config), list(algorithm.folders))
+    except InputError as error:
+        raise InputError(textwrap.indent(str(error), "first_stage.")) from None
 
 
 def overrides_of(adapter: Any, trained_agents: str | None = None) -> dict[str, Any]:

@@ -10,11 +10,14 @@ from typing import Any
 
 from agl_ray.runs.findings import Finding
 from agl_ray.runs.folder import read_json
+from agl_ray.runs.history import History
+from agl_ray.runs.scores import change_of, of_source, sources_in
 from agl_ray.runs.view import FolderView
 from agl_ray.traces.views import as_episode
 from agl_ray.types import InputError
 from agl_ray.types.calls import Message
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.training import Metrics
 from agl_ray.utils import access
 from agl_ray.utils.logs import printable
 
@@ -31,16 +34,28 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
     findings, status, error = await view.findings(), view.status(), read_json(view.run.summary).get("error")
     if as_json:
         listed = [{"code": each.code, "message": each.message} | vars(each) for each in findings]
-        return json.dumps({"findings": listed, "state": status["state"], "step": status["step"], "error": error})
+        about = {"state": status["state"], "step": status["step"], "error": error}
+        return json.dumps({"findings": listed} | about | {"val_change": read_json(view.run.summary).get("val_change")})
     lines = [f"{view.name}: {status['state']}, at step {status['step']}."]
     steps, history = await view.steps(), view.run.read_history()
     for mode in ("train", "val"):
-        if rewards := list(history.scores_of(steps, mode).values()):
-            lines.append(f"{mode}/reward: {rewards[0]} at first, {rewards[-1]} now.")
+        lines += _progress(f"{mode}/reward", history, steps, mode)
+        for name in sources_in(steps, mode):
+            lines += _progress(f"  source {name}", history, [of_source(step, name) for step in steps], mode)
     lines += [f"From step {change.step} on: {change}." for change in history.changes]
     if error:
         lines.append(f"It stopped with this error: {error}")
     return "\n".join([*lines, "", describe_findings(findings, f"agl explain {shlex.quote(str(path))} --rollout ")])
+
+
+def _progress(label: str, history: History, steps: Sequence[Metrics], mode: str) -> list[str]:
+    """A line on the first score and the newest, if there are any."""
+    if not (scores := history.scores_of(steps, mode)):
+        return []
+    line = f"{label}: {scores[min(scores)].with_interval} at first, {scores[max(scores)].with_interval} now."
+    change = change_of(next(step for step in steps if step["step"] == max(scores)), mode)
+    since = f" since step {history.comparable_since}" if min(scores) < history.comparable_since <= max(scores) else ""
+    return [f"{line} The change{since} is {change}." if change else line]
 
 
 async def _rollout(view: FolderView, rollout_id: str, as_json: bool) -> str:

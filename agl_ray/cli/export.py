@@ -4,25 +4,19 @@ import asyncio
 import json
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
-from agl_ray.cli.model_card import model_card
-from agl_ray.model.files import model_folder, weights_digest
-from agl_ray.runs.checkpoints import damage_of, remote_weights
 from agl_ray.runs.folder import RunFolder
-from agl_ray.runs.history import History, Project
 from agl_ray.runs.view import FolderView
 from agl_ray.store import LightningStore
 from agl_ray.traces.views import RolloutView, as_chats, as_export_line, as_summary
+from agl_ray.training.run_models import StepChoice, find_checkpoint, write_model
 from agl_ray.types import InputError
-from agl_ray.types.training import Metrics
 from agl_ray.utils.concurrency import run_coroutine
 
 Page = list[RolloutView]
-StepChoice = int | Literal["best"] | None
 _EXPORT_START = b'{"rollout_id"'
 
 
@@ -61,63 +55,15 @@ def read_step(text: str | None) -> StepChoice:
     return int(text)
 
 
-def model_of(run: RunFolder, checkpoint: Path, scratch: Path) -> Path:
-    """The checkpoint's Hugging Face folder, which for LoRA is written to `scratch`."""
-    if (checkpoint / "model").is_dir():
-        return checkpoint / "model"
-    from agl_ray.training.learner.lora import write_merged
-
-    check_starting_weights(run)
-    write_merged(checkpoint / "adapter", scratch)
-    return scratch
-
-
-def check_starting_weights(run: RunFolder) -> None:
-    name = run.read_config().model.name
-    if Project(weights=weights_digest(name)).differs(run.read_history().project, "weights"):
-        raise InputError(f"model.name: {name} no longer has the weights that the run began with. Put those back.")
-
-
-def find_checkpoint(run: RunFolder, choice: StepChoice) -> tuple[int, Path]:
-    """The step and folder of the chosen checkpoint. None chooses the newest."""
-    if not (newest := run.checkpoints.newest_step()):
-        raise InputError(f"{run.path} has no checkpoint yet. One is written every train.save_every steps.")
-    kept, step = run.checkpoints.by_step(), newest if choice is None else choice
-    if step == "best":
-        if (best := run.read_history().best_step(run.logged_steps(), kept)) is None:
-            raise InputError("--step: no checkpoint has been validated, so none is the best. Leave it out.")
-        step = best
-    if step not in kept:
-        raise InputError(
-            f"--step: choose a step that has a checkpoint: {', '.join(map(str, kept))}. "
-            "train.save_every and train.keep_checkpoints decide which a run has."
-        )
-    if damage := damage_of(kept[step], ("model/", "adapter/")):
-        others = ", ".join(str(other) for other in kept if other != step)
-        ways = [f"Choose another with --step: {others}."] if others else []
-        ways += ["Resuming the run does that step again."] if step == newest else []
-        raise InputError(" ".join([f"The checkpoint of step {step} is damaged: {damage}.", *ways]))
-    if remote := remote_weights(kept[step]):
-        raise InputError(f"A Tinker service holds the weights. Run `tinker checkpoint download {remote}`.")
-    return step, kept[step]
-
-
 def _export_weights(run: RunFolder, choice: StepChoice, kind: str, target: Path) -> None:
     step, checkpoint = find_checkpoint(run, choice)
     if kind == "adapter" and not (checkpoint / kind).is_dir():
         raise InputError("--adapter: the run trained all weights, not LoRA adapters. Use --model.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--{kind}: {target} is already there and is not an empty folder. Name a new one.")
-    from agl_ray.model.chat import ChatCodec
-
-    steps, config, history = run.logged_steps(), run.read_config(), run.read_history()
-    with _written_aside(f"--{kind}", target) as aside, _still_kept(checkpoint):
-        if (source := checkpoint / kind if kind == "adapter" else model_of(run, checkpoint, aside)) != aside:
-            shutil.copytree(source, aside, copy_function=shutil.copyfile)
-        described = model_folder(config.model.name, weights=False) if kind == "adapter" else aside
-        ChatCodec(described, config.sampler.max_context).save(aside, *_validation_settings(history, steps, step))
-        card = model_card(run, steps, step, is_adapter=kind == "adapter")
-        (aside / "README.md").write_text(card, encoding="utf-8")
+    steps, history = run.logged_steps(), run.read_history()
+    with _written_aside(f"--{kind}", target) as aside:
+        write_model(run, step, aside, kind)
     print(f"Wrote the {kind} of step {step} to {target}")
     best = history.best_step(steps, run.checkpoints.by_step())
     if choice is None and best not in (None, step):
@@ -125,27 +71,6 @@ def _export_weights(run: RunFolder, choice: StepChoice, kind: str, target: Path)
     is_comparable = step in history.scores_of(steps, "val") and not history.comparable_since
     if is_comparable and history.best_step(steps, [0, step]) == 0:
         print("The starting model validated better than this one.")
-
-
-def _validation_settings(history: History, steps: Sequence[Metrics], step: int) -> tuple[float, int | None]:
-    """The temperature and the longest reply. Without a setting, the first is what the agent asked for most often."""
-    settings = history.settings_at(step)
-    temperature = settings["sampler.val_temperature"]
-    if temperature is None:
-        used = [each["val/temperature"] for each in steps if each["step"] <= step and "val/temperature" in each]
-        temperature = used[-1] if used else 1.0
-    return temperature, settings["sampler.max_tokens"]
-
-
-@contextmanager
-def _still_kept(checkpoint: Path) -> Iterator[None]:
-    """A live run prunes its checkpoints, whoever is reading them."""
-    try:
-        yield
-    except Exception:
-        if checkpoint.exists():
-            raise
-        raise InputError(f"The run removed {checkpoint.name} during the export. Export a later step.") from None
 
 
 def _check_file(run: RunFolder, kind: str, target: Path) -> None:
@@ -229,7 +154,7 @@ async def _write_parquet(pages: AsyncIterator[Page], file: Path) -> str:
         "excluded": pa.bool_(),
     }
     rollout = {
-        **dict.fromkeys(("rollout_id", "group_id", "mode", "status", "task", "error", "ending"), pa.string()),
+        **dict.fromkeys(("rollout_id", "group_id", "mode", "status", "task", "error", "ending", "source"), pa.string()),
         **dict.fromkeys(("step", "attempts"), pa.int64()),
         "reward": pa.float64(),
         "calls": pa.list_(pa.struct(call)),

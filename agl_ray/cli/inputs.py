@@ -9,9 +9,10 @@ from agl_ray.algorithm.verl.translate import is_verl_shaped
 from agl_ray.algorithm.weight_training import WeightTraining, load_algorithm
 from agl_ray.config import Config
 from agl_ray.config.load import read_tree
-from agl_ray.config.tasks import check_for_agent, load_tasks
-from agl_ray.litagent.command import CommandAgent
-from agl_ray.litagent.source import AgentName, resolve_agent
+from agl_ray.config.sources import DrawnTask, load_data
+from agl_ray.litagent.by_source import agent_for
+from agl_ray.litagent.configured import agent_of, check_for_agent, with_agents_of_sources
+from agl_ray.litagent.source import resolve_agent
 from agl_ray.runner import LitAgentRunner
 from agl_ray.runner.pool import WorkerSpec
 from agl_ray.store import InMemoryLightningStore
@@ -30,7 +31,7 @@ def training_tasks(algorithm: WeightTraining) -> Dataset[Any]:
     if (data := algorithm.config.data) is None or data.train is None:
         key = "data.train_files" if isinstance(algorithm, VERL) else "data.train"
         raise InputError(f"{key}: missing. Name the file of training tasks.")
-    return load_tasks("data.train", data.train)
+    return load_data("data.train", data.train)
 
 
 def worker_of(agent: Any) -> WorkerSpec:
@@ -38,33 +39,16 @@ def worker_of(agent: Any) -> WorkerSpec:
 
 
 def spec_without_training(
-    config: Config, folders: Sequence[Path], tasks: list[Any], checked: Mapping[str, Any]
+    config: Config, folders: Sequence[Path], tasks: list[DrawnTask], datasets: Mapping[str, Dataset[Any]]
 ) -> RunSpec:
-    """For `agl dev` and `agl eval`. The agent is first asked whether it can use the data sets in `checked`."""
-    agent = agent_of(config, folders)
+    """For `agl dev` and `agl eval`. The agents are first asked whether they can use the `datasets`."""
+    agent = with_agents_of_sources(agent_of(config, folders), config, folders, datasets)
     if not agent:
         raise InputError(
             "agent: missing. Name the agent, as in agent=my_agent.py:solve. "
             'For SFT without an agent, each task must be {"messages": [...]}, and end with the assistant.'
         )
     built = resolve_agent(agent)
-    check_for_agent(built, checked)
-    overrides = {} if config.algorithm.agent_match else {"algorithm.agent_match": built.trained_agents}
+    check_for_agent(built, datasets)
+    overrides = {} if config.algorithm.agent_match else {"algorithm.agent_match": agent_for(built, None).trained_agents}
     return RunSpec(config, tasks, worker=worker_of(agent), overrides=overrides, store=InMemoryLightningStore())
-
-
-def agent_of(config: Config, folders: Sequence[Path]) -> Any:
-    command = config.command
-    if not isinstance(config.agent, list):
-        if command.verifier or command.files or command.env or command.fields:
-            raise InputError(
-                "command: its keys apply only if `agent` is a list of arguments. Write it as one, or leave them out."
-            )
-        if config.agent is None:
-            return None
-        return AgentName(config.agent, tuple(folders), config.agent_config, bool(config.rollout.runtime_env))
-    if command.verifier is None:
-        raise InputError(
-            "command.verifier: missing. Name the command that prints the reward, such as [python, check.py]."
-        )
-    return CommandAgent(config.agent, command.verifier, files=command.files, env=command.env, fields=command.fields)

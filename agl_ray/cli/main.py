@@ -103,7 +103,7 @@ def dev(
     count: Annotated[int, typer.Option("-n", "--count", min=1, max=1024, help="Tasks. Each gets a group.")] = 4,
 ) -> None:
     """Run a few rollouts, and show them in full. Nothing is trained or kept."""
-    from agl_ray.cli.evaluate import try_out
+    from agl_ray.cli.dev import try_out
 
     try_out(config_file, overrides or [], count)
 
@@ -114,18 +114,17 @@ def train(config_file: ConfigArgument, overrides: Overrides = None) -> None:
     from agl_ray.utils.imports import collector_paused
 
     with collector_paused():
-        from agl_ray.cli.inputs import agent_of, read_algorithm, training_tasks
+        from agl_ray.cli.inputs import read_algorithm, training_tasks
         from agl_ray.config.load import search_folders
-        from agl_ray.config.tasks import load_tasks
         from agl_ray.execution import ClientServerExecutionStrategy
+        from agl_ray.litagent.configured import agent_of
         from agl_ray.trainer import Trainer
 
     algorithm = read_algorithm(config_file, overrides or [])
     config, tasks = algorithm.config, training_tasks(algorithm)
-    val_tasks = load_tasks("data.val", config.data.val) if config.data and config.data.val else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `ray job stop` ends a run as Ctrl-C does
     trainer = Trainer(algorithm=algorithm, strategy=ClientServerExecutionStrategy("both"))
-    trainer.fit(agent_of(config, search_folders(config_file)), tasks, val_dataset=val_tasks)
+    trainer.fit(agent_of(config, search_folders(config_file)), tasks)
 
 
 @_command("serve", resumable=True)
@@ -203,12 +202,15 @@ def score(
     source: Annotated[Path, typer.Argument(metavar="CONFIG_OR_RUN", help="A run is scored at its newest checkpoint.")],
     overrides: Overrides = None,
     tasks: Annotated[str | None, typer.Option(metavar="FILE", help="In place of data.val.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many tasks.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many tasks of each source.")] = None,
     samples: Annotated[int, typer.Option("-k", "--samples", min=1, max=1024, help="Tries at each task.")] = 1,
     pass_reward: Annotated[float, typer.Option(help="The least reward that passes, for pass@k.")] = 1.0,
     step: Annotated[str | None, typer.Option(metavar="N|best", help="Its checkpoint. 0 is the starting model.")] = None,
     hosted: Annotated[str | None, typer.Option(metavar="MODEL", help="A hosted model, by its LiteLLM name.")] = None,
     api_base: Annotated[str | None, typer.Option(metavar="URL", help="Where the hosted model is.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For its rollouts. Unset, a new one in evals/.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a base model, a checkpoint or a hosted model."""
@@ -217,9 +219,45 @@ def score(
 
     # What the agent or a library prints must not mix with the report.
     with redirect_stdout(sys.stderr):
-        evaluation = Evaluation(tasks, limit, samples, pass_reward, read_step(step), hosted, api_base)
+        evaluation = Evaluation(tasks, limit, samples, pass_reward, read_step(step), hosted, api_base, out)
         report = evaluate(source, overrides or [], evaluation)
     print(describe(report, as_json))
+
+
+@_command("compare")
+def compare(
+    a: Annotated[Path, typer.Argument(metavar="A", help="A run, or the folder of an evaluation.")],
+    b: Annotated[
+        Path | None, typer.Argument(metavar="[B]", help="Another. Unset, A's best against its step 0.")
+    ] = None,
+    step_a: Annotated[int | None, typer.Option(metavar="N", min=0, help="A validated step, and not the best.")] = None,
+    step_b: Annotated[int | None, typer.Option(metavar="N", min=0, help="Likewise, of B.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether B is better than A on the same tasks, and which tasks changed."""
+    from agl_ray.cli.compare import compare
+
+    compare(a, b, step_a, step_b, as_json)
+
+
+@_command("host")
+def host_model(
+    source: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help="A model's folder or hub name, or a run.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as sampler.max_context=4096.")
+    ] = None,
+    step: Annotated[str | None, typer.Option(metavar="N|best", help="Another checkpoint than the newest.")] = None,
+    port: Port = 8000,
+    host: Host = "127.0.0.1",
+) -> None:
+    """Serve a model to OpenAI's and Anthropic's clients. Nothing is trained or recorded."""
+    from agl_ray.utils.imports import collector_paused
+
+    with collector_paused():
+        from agl_ray.cli.export import read_step
+        from agl_ray.cli.host import serve_model
+
+    serve_model(source, overrides or [], read_step(step), host, port)
 
 
 @_command("export")

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.cli.inputs import read_algorithm
-from agl_ray.config.load import read_tree
+from agl_ray.config.load import read_tree, with_overrides
 from agl_ray.model.files import model_folder, refuse_quantised
+from agl_ray.training.run_models import base_model
 from agl_ray.training.sizing.layouts import LAYOUT_KEYS, Gpus, Plan, Sizer, as_arguments, gigabytes
 from agl_ray.training.sizing.needs import ASSUMED_TOKENS
 from agl_ray.types import InputError
@@ -17,7 +18,7 @@ from agl_ray.types import InputError
 def show_plan(file: Path, overrides: Sequence[str], count: int, gigabytes_each: float, as_json: bool) -> None:
     """The layout keys that the config sets stay as they are, and the others are chosen."""
     algorithm, gpus = read_algorithm(file, overrides), Gpus(count, gigabytes_each * 1e9)
-    config = algorithm.config
+    config = with_overrides(algorithm.config, {"model.name": base_model(algorithm.config.model.name)})
     refuse_quantised(config.model.name)
     sizer = Sizer(
         model_folder(config.model.name, weights=False), config, algorithm.objective().roles(config), True, gpus

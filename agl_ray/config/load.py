@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from agl_ray.config.schema import VARIANTS, AlgorithmConfig, Config, Section, locate
+from agl_ray.config.schema import AGENT_KEYS, VARIANTS, AlgorithmConfig, Config, Section, SourceConfig, locate
 from agl_ray.config.secrets import map_texts, note_references
 from agl_ray.config.text import read_as_utf8
 from agl_ray.config.yaml_text import as_meant, refuse_runaway_references
@@ -93,7 +93,7 @@ def check_tree(
     except ValidationError as error:
         raise InputError(_explain(error, schema)) from None
     _check_variant(config.algorithm)
-    return _locate_inputs(config, folders)
+    return _check_agents_of_sources(_locate_inputs(config, folders))
 
 
 def with_private_values(config: Config, change: Callable[[Any], Any]) -> dict[str, Any]:
@@ -105,7 +105,13 @@ def with_private_values(config: Config, change: Callable[[Any], Any]) -> dict[st
         section, _, name = key.rpartition(".")
         place = tree[section] if section else tree
         place[name] = change(place[name])
+    for source in _sources_in(tree):
+        source |= {key: change(source[key]) for key in AGENT_KEYS}
     return tree
+
+
+def _sources_in(tree: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [source for given in (tree["data"] or {}).values() if isinstance(given, dict) for source in given.values()]
 
 
 def search_folders(source: ConfigSource) -> list[Path]:
@@ -150,6 +156,16 @@ def _check_variant(algorithm: AlgorithmConfig) -> None:
             f"algorithm.variant: {algorithm.variant} would have no effect, since the config sets {', '.join(keys)} "
             "back to the usual values. Leave those keys out, or set algorithm.variant=null."
         )
+
+
+def _check_agents_of_sources(config: Config) -> Config:
+    for name, source in config.sources("val").items():
+        if source.agent and source.agent_keys != config.sources_with_agents[name].agent_keys:
+            raise InputError(
+                f"data.val.{name}: its agent differs from that of data.train.{name}. "
+                "Name the agent only once, or give the sources different names."
+            )
+    return config
 
 
 def _read(path: Path) -> DictConfig:
@@ -210,6 +226,8 @@ def _explain(error: ValidationError, schema: type[Config]) -> str:
         key = ".".join(map(str, problem["loc"][: 1 if problem["loc"][0] in fields else 2]))
         if key == "models" and problem["loc"][1:]:  # without its value, which may be a secret
             key, text = f"models.{problem['loc'][1]}", f"{_reason(problem, error)}."
+        elif problem["loc"][0] == "data" and problem["loc"][2:3] == ("sources",):
+            key, text = _explain_source(problem)
         elif problem["type"] in ("extra_forbidden", "invalid_key"):
             text = f"unknown key. {_suggest(key, list(fields))}"
         elif problem["type"] == "missing":
@@ -220,6 +238,19 @@ def _explain(error: ValidationError, schema: type[Config]) -> str:
             text = _refusal_text(problem["input"], _reason(problem, error), fields[key])
         problems.setdefault(key, text)
     return "\n".join(f"{key}: {text}" for key, text in problems.items())
+
+
+def _explain_source(problem: ErrorDetails) -> tuple[str, str]:
+    """The key and the text of a problem under `data.train` or `data.val`. The value may hold a secret."""
+    section, name, _, *inner = map(str, problem["loc"])
+    key = ".".join([section, name, *inner[: 3 if inner[1:2] == ["command"] else 2]])
+    if problem["type"] == "extra_forbidden":
+        return key, f"unknown key. A source takes {', '.join(SourceConfig.model_fields)}."
+    if problem["type"] == "missing":
+        return key, "missing. Name the source's file, or its data set on the hub."
+    if problem["type"] == "model_type":
+        return key, "it should be a path, or keys such as {path: tasks.jsonl, weight: 2}."
+    return key, problem["msg"].removeprefix("Value error, ").replace("Input should", "it should") + "."
 
 
 def bad_value(config: Config, key: str, reason: str) -> InputError:
@@ -258,15 +289,20 @@ def _locate_inputs(config: Config, folders: list[Path]) -> Config:
             tree["algorithm"][key] = f"{path}:{attribute}"
     if environment := tree["rollout"]["runtime_env"]:
         _locate_uploads(environment, folders)
-    if config.command.verifier:
-        tree["command"]["verifier"] = _locate_scripts(config.command.verifier, folders)
-    if isinstance(config.agent, list):
-        tree["agent"] = _locate_scripts(config.agent, folders)
-    elif config.agent:
-        file, _, attribute = config.agent.rpartition(":")
-        if file.endswith(".py") and (path := locate(file, folders)):
-            tree["agent"] = f"{path}:{attribute}"
+    for keys in (tree, *_sources_in(tree)):
+        _locate_agent(keys, folders)
     return type(config).model_validate(tree)
+
+
+def _locate_agent(keys: dict[str, Any], folders: list[Path]) -> None:
+    if verifier := keys["command"]["verifier"]:
+        keys["command"]["verifier"] = _locate_scripts(verifier, folders)
+    if isinstance(agent := keys["agent"], list):
+        keys["agent"] = _locate_scripts(agent, folders)
+    elif agent:
+        file, _, attribute = agent.rpartition(":")
+        if file.endswith(".py") and (path := locate(file, folders)):
+            keys["agent"] = f"{path}:{attribute}"
 
 
 def _locate_uploads(environment: dict[str, Any], folders: list[Path]) -> None:

@@ -7,13 +7,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    model_validator,
+)
 
 from agl_ray.types.errors import InputError
 from agl_ray.types.statuses import Role, Until
+from agl_ray.types.training import INTRINSIC
 
 UNTIL_STOPPED = 1_000_000  # steps
 UNASKED_MAX_TOKENS = 4096  # of a reply, if neither the agent nor the config sets a limit
+MAX_SOURCES = 256
+AGENT_KEYS = ("agent", "agent_config", "command")
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -87,6 +100,14 @@ def _engine_args(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def _reward_weights(weights: dict[str, float]) -> dict[str, float]:
+    if INTRINSIC in weights:
+        raise ValueError(f"the weight of {INTRINSIC} is algorithm.intrinsic_coef")
+    if not any(weights.values()):
+        raise ValueError("no part has a weight other than 0, so every reward would be 0")
+    return weights
+
+
 def _as_typed(value: Any) -> Any:
     """Restores a command's argument as it was typed: YAML reads an unquoted 5 as a number, and {task} as a mapping."""
     if isinstance(value, dict) and list(value.values()) == [None]:
@@ -128,7 +149,9 @@ class PolicyConfig(Section):
     """The model that is trained."""
 
     name: LocalPath
-    """A Hugging Face hub name or a folder. It needs a chat template and safetensors weights."""
+    """A Hugging Face hub name or folder, with a chat template and safetensors weights, or another run's folder."""
+    step: Annotated[int, Field(ge=0)] | Literal["best"] | None = None
+    """If `model.name` is a run: the step to start from, or `best`. Unset, its newest checkpoint."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """The precision to compute in: `bf16`, `fp32`, or `auto` for bf16 where it is native. Master weights are fp32."""
     lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
@@ -158,13 +181,64 @@ def _declaration(given: Any) -> Any:
 Declaration = Annotated[HostedModelConfig | Role, BeforeValidator(_declaration)]
 
 
+class CommandConfig(Section):
+    """An agent that is a command."""
+
+    verifier: Arguments | None = None
+    """The command that scores a command agent's work. The last line that it prints is the reward."""
+    files: LocalPath | None = None
+    """A folder whose contents each rollout of a command agent starts with."""
+    env: dict[str, Argument] | None = None
+    """More environment variables for the agent and its verifier."""
+    fields: list[Text] | None = None
+    """Fields of the task that the agent may read from `AGL_TASK_FILE`, besides those in its arguments."""
+
+
+class SourceConfig(Section):
+    """One of several named sets of tasks. Its last three keys mean what they do at the top of the config."""
+
+    path: LocalPath
+    weight: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    agent: Text | Arguments | None = None
+    agent_config: dict[str, Any] | None = None
+    command: CommandConfig = CommandConfig()
+
+    @property
+    def agent_keys(self) -> dict[str, Any]:
+        return self.model_dump(include=set(AGENT_KEYS), exclude_defaults=True)
+
+    @model_validator(mode="after")
+    def _has_agent_for_its_keys(self) -> "SourceConfig":
+        if self.agent_keys and not self.agent:
+            raise ValueError("agent_config and command go with an agent, so name that in the source too")
+        return self
+
+
+def _sources(given: Any) -> Any:
+    """A source may be given by its path alone, and null removes one."""
+    for name in given:
+        if name in SourceConfig.model_fields:
+            raise ValueError("each source needs a name, as in {maths: {path: maths.jsonl, weight: 2}}")
+        if not (isinstance(name, str) and re.fullmatch(r"[\w-]{1,64}", name)):
+            raise ValueError(f"a source's name is text of up to 64 letters, digits, _ and -, unlike {name!r:.80}")
+    kept = {name: each for name, each in given.items() if each is not None}
+    return {name: {"path": each} if isinstance(each, str) else each for name, each in kept.items()}
+
+
+Sources = Annotated[dict[str, SourceConfig], Field(min_length=1, max_length=MAX_SOURCES), BeforeValidator(_sources)]
+Tasks = Annotated[
+    Annotated[LocalPath, Tag("path")] | Annotated[Sources, Tag("sources")],
+    Discriminator(lambda given: "sources" if isinstance(given, dict) else "path"),
+]
+
+
 class DataConfig(Section):
     """The tasks."""
 
-    train: LocalPath | None = None
-    """The training tasks: a file or a hub name. `agl train` needs them."""
-    val: LocalPath | None = None
-    """The validation tasks. Each is run once at every validation."""
+    train: Tasks | None = None
+    """The training tasks: a file, a hub name, or several named sources. `agl train` needs them."""
+    val: Tasks | None = None
+    """The validation tasks, likewise. Every validation runs all of them."""
 
 
 class AlgorithmConfig(Section):
@@ -256,7 +330,13 @@ class TrainConfig(Section):
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
     """How many times a step goes through its mini-batches."""
     lr: NonNegative = 1.0e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate, at the peak of its schedule."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """The learning rate rises in equal parts, and reaches `train.lr` in this step."""
+    lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """After the warm-up the rate stays `constant`, or falls until `train.steps`: by a `cosine`, or `linear`."""
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of `train.lr` towards which a schedule falls."""
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
     """AdamW's second beta. The first is 0.9."""
     weight_decay: NonNegative = 0.01
@@ -267,6 +347,12 @@ class TrainConfig(Section):
     """How many steps old a rollout's weights may be. Above 0, sampling overlaps training."""
     val_every: Annotated[int, Field(ge=0)] = 10
     """Steps between validations. Step 0 and the last step are always validated; 0 means only those."""
+    val_samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Tries at each task in a validation. More of them narrow its interval."""
+    patience: Count | None = None
+    """The run stops early once this many validations in a row have not beaten the best."""
+    target_reward: float | None = None
+    """The run stops early once a validation scores this or more."""
     save_every: Annotated[int, Field(ge=0)] = 10
     """Steps between checkpoints. The last step and each new best are always saved; 0 means only those."""
     keep_checkpoints: Count = 2
@@ -304,6 +390,11 @@ class SamplerConfig(Section):
     def check_engine(self) -> None:
         if self.engine == "vllm" and not find_spec("vllm"):
             raise InputError("sampler.engine: vLLM is not installed. Install agl-ray[vllm], or choose torch.")
+
+    def check_keys_for(self, engine: str) -> None:
+        for key in ("tensor_parallel", "engine_args"):
+            if engine != "vllm" and getattr(self, key) not in (1, None):
+                raise InputError(f"sampler.{key}: that is only for vLLM. Set sampler.engine=vllm, or leave it out.")
 
     def engine_on(self, gpus: bool) -> Literal["vllm", "torch"]:
         if self.engine != "auto":
@@ -345,19 +436,8 @@ class WorkersConfig(Section):
     """A Ray runtime environment for the workers alone, such as `{pip: [...]}`."""
     failure_reward: float | None = None
     """The reward of an episode that fails. Unset, it is 0, or below every negative reward of its group."""
-
-
-class CommandConfig(Section):
-    """An agent that is a command."""
-
-    verifier: Arguments | None = None
-    """The command that scores a command agent's work. The last line that it prints is the reward."""
-    files: LocalPath | None = None
-    """A folder whose contents each rollout of a command agent starts with."""
-    env: dict[str, Argument] | None = None
-    """More environment variables for the agent and its verifier."""
-    fields: list[Text] | None = None
-    """Fields of the task that the agent may read from `AGL_TASK_FILE`, besides those in its arguments."""
+    reward_weights: Annotated[dict[Text, float], AfterValidator(_reward_weights)] | None = None
+    """Weights by the name of a reward part. A reward that has any of these parts becomes their weighted sum."""
 
 
 class SwarmConfig(Section):
@@ -420,6 +500,8 @@ class Config(Section):
     swarm: SwarmConfig = SwarmConfig()
     store: StoreConfig = StoreConfig()
     run: RunConfig = RunConfig()
+    first_stage: dict[str, Any] | None = None
+    """The keys that differ in a run that comes first, such as SFT. This run then starts from that one's best step."""
 
     def shared(self) -> "Config":
         """A copy without any algorithm's own keys, which a process can read without that algorithm's code."""
@@ -429,6 +511,24 @@ class Config(Section):
     def roles(self) -> dict[str, Role]:
         """The role of each name under `models` that our own sampler answers."""
         return {name: role for name, role in self.models.items() if isinstance(role, str)}
+
+    def sources(self, key: Literal["train", "val"]) -> dict[str, SourceConfig]:
+        """Empty unless `data.train` or `data.val` names sources."""
+        given = getattr(self.data, key, None)
+        return given if isinstance(given, dict) else {}
+
+    @property
+    def sources_with_agents(self) -> dict[str, SourceConfig]:
+        """An agent that a source names serves both the training and the validation tasks of that name."""
+        named = [*self.sources("val").items(), *self.sources("train").items()]
+        return {name: source for name, source in named if source.agent}
+
+    @property
+    def val_weights(self) -> dict[str, float]:
+        """Each source's weight in the validation reward. Empty if none is given: every task then counts the same."""
+        sources = self.sources("val")
+        is_weighted = any(source.weight for source in sources.values())
+        return {name: source.weight or 1.0 for name, source in sources.items()} if is_weighted else {}
 
     @property
     def has_frozen_model(self) -> bool:

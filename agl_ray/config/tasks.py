@@ -31,14 +31,14 @@ _MAX_BYTES_AHEAD = 2**22
 
 def load_tasks(key: str, source: str) -> Dataset[Any]:
     """The tasks of `source`. Errors name the config key `key`."""
-    path = Path(source)
+    path, splits = Path(source), next((each for name, each in _SPLITS.items() if key.startswith(name)), ["train"])
     try:
         if os.path.isfile(source):  # noqa: PTH113 (Path.is_file raises on an overlong name)
             return _read_file(path)
         if os.path.isdir(source):  # noqa: PTH112
-            return _read_folder(path, _SPLITS[key])
+            return _read_folder(path, splits)
         if not _reader_of(path) and (hub := _HUB_NAME.fullmatch(source)):
-            return _read_hub(hub["name"], hub["subset"], hub["split"], _SPLITS[key])
+            return _read_hub(hub["name"], hub["subset"], hub["split"], splits)
         raise InputError(
             f"there is no file {source}, beside the config or in the working folder. "
             "Give the path of a task file, or a hub name such as openai/gsm8k:main."
@@ -76,14 +76,6 @@ def _fit_together(tasks: list[Any]) -> bool:
     return True
 
 
-def check_for_agent(agent: Any, given: Mapping[str, Any]) -> None:
-    """Runs the agent's own check of its tasks, if it has one. `given` maps config keys to data sets."""
-    if checker := getattr(agent, "task_checker", None):
-        with checker() as check:
-            for key, tasks in given.items():
-                check_tasks(key, tasks, check)
-
-
 def is_conversation(task: Any) -> bool:
     messages = task.get("messages") if isinstance(task, dict) else None
     last = messages[-1] if isinstance(messages, list) and messages else None
@@ -111,7 +103,9 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, and not the data. Run: git lfs pull")
 
 
-class _Joined:
+class Joined:
+    """Several data sets, one after another."""
+
     def __init__(self, parts: Sequence[Dataset[Any]]) -> None:
         self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
 
@@ -136,7 +130,7 @@ def _read_folder(folder: Path, usual_splits: Sequence[str]) -> Dataset[Any]:
     files = _choose_split(str(folder), splits, usual_splits)
     _warn_of_unused(folder, {file.resolve() for each in splits.values() for file in each})
     if builder.name in ("json", "csv", "text") and all(map(_reader_of, files)) and not _has_own_options(builder):
-        return _Joined([_read_file(file) for file in files])
+        return Joined([_read_file(file) for file in files])
     for file in files:
         refuse_lfs_pointer(file)
     return _read_hub(str(folder), None, None, usual_splits)

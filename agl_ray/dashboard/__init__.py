@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.applications import Starlette
@@ -25,6 +25,7 @@ from agl_ray.utils.access import Refusal
 from agl_ray.utils.http import strict_json
 
 MOST_POINTS = 400  # of a curve
+MOST_TASKS = 200  # that a comparison lists as better, and as worse
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -67,6 +68,12 @@ class RunView(Protocol):
     async def findings(self) -> Sequence[object] | None:
         """None without the run's config."""
 
+    async def settings(self) -> dict[str, Any] | None:
+        """Likewise."""
+
+    async def compare(self, own_step: int | None, other: Any, other_step: int | None) -> dict[str, Any]:
+        """The report of `agl compare`, with this run as A and the view `other` as B."""
+
     async def health(self) -> dict[str, Any]: ...
 
 
@@ -82,7 +89,14 @@ class _Query(BaseModel):
     min_reward: float | None = None
     max_reward: float | None = None
     text: str | None = Field(None, max_length=1000)
+    text_in: Literal["task", "prompt", "reply", "error"] | None = None
+    source: str | None = Field(None, max_length=64)
+    sort: Literal["reward", "-reward", "advantage", "-advantage"] | None = None
     before: int | None = Field(None, ge=0, lt=2**62)
+    skip: int = Field(0, ge=0, lt=2**62)
+    against: str | None = None  # these three are for a comparison, in which `run` is B
+    step_a: int | None = Field(None, ge=0)
+    step_b: int | None = Field(None, ge=0)
 
 
 def dashboard_app(views: Sequence[RunView], token: str | None) -> Starlette:
@@ -106,7 +120,8 @@ def dashboard_routes(list_views: Callable[[], Awaitable[Sequence[RunView]]], tok
             query = _Query.model_validate({key: value for key, value in request.query_params.items() if value})
             return _json(await _answer(request.path_params["name"], _by_name(await list_views()), query))
         except ValidationError as error:
-            return _json({"detail": "{loc[0]}: {msg}.".format(**error.errors()[0])}, 400)
+            problem = error.errors()[0]
+            return _json({"detail": "{loc[0]}: {msg}.".format(**problem), "field": problem["loc"][0]}, 400)
         except Refusal as error:
             return _json({"detail": str(error)}, error.status)
         except (UnknownIdError, InputError, ConnectionError) as error:
@@ -125,20 +140,42 @@ def _by_name(views: Sequence[RunView]) -> dict[str, RunView]:
 async def _answer(name: str, views: dict[str, RunView], query: _Query) -> Any:
     if name == "runs":
         return list(views)
-    if (view := views.get(query.run or next(iter(views)))) is None:
-        raise UnknownIdError(f"run: there is no run {query.run!r} here, only {', '.join(views)}.")
+    view = _view(views, query.run or next(iter(views)))
     if name == "curves":
         return _curves(await view.steps())
     if name == "health":
         return await _health(view)
+    if name == "settings":
+        return await view.settings()
+    if name == "comparison":
+        return await _comparison(_view(views, query.against) if query.against else view, view, query)
     async with view.reading() as store:
         if name == "rollouts":
-            return await store.find_rollouts(view.run_id, **query.model_dump(exclude={"run", "id"}))
+            return await store.find_rollouts(
+                view.run_id, **query.model_dump(exclude={"run", "id", "against", "step_a", "step_b"})
+            )
         if name == "same-task":
             return await store.find_same_task(query.id)
         if name == "episode":
             return await _with_token_texts(as_episode(await store.get_rollout_view(query.id)), view)
     raise Refusal(404, "There is no such route.")
+
+
+def _view(views: dict[str, RunView], name: str) -> RunView:
+    if name not in views:
+        raise UnknownIdError(f"run: there is no run {name!r} here, only {', '.join(views)}.")
+    return views[name]
+
+
+async def _comparison(a: RunView, b: RunView, query: _Query) -> dict[str, Any]:
+    """With the steps that can be chosen, which the page needs most when these two cannot be compared."""
+    choices = [[step["step"] for step in await view.steps() if "val/reward" in step] for view in (a, b)]
+    try:
+        report = await a.compare(query.step_a, b, query.step_b)
+    except InputError as error:
+        return {"choices": choices, "refusal": str(error)}
+    counts = {kind: len(report[kind]) for kind in ("better", "worse")}
+    return report | {"choices": choices, "counts": counts} | {kind: report[kind][:MOST_TASKS] for kind in counts}
 
 
 def _curves(steps: Sequence[Metrics]) -> dict[str, Any]:
@@ -154,7 +191,12 @@ def _curves(steps: Sequence[Metrics]) -> dict[str, Any]:
         return [(span[-1][0], statistics.fmean(value for _, value in span)) for span in spans]
 
     timed = [step for step in steps if "time/step_s" in step]
-    return {"curves": {key: thinned(points[key]) for key in sorted(points)}, "last": timed[-1] if timed else None}
+    validated = [step for step in steps if "val/reward" in step]
+    return {
+        "curves": {key: thinned(points[key]) for key in sorted(points)},
+        "last": timed[-1] if timed else None,
+        "validations": validated[:1] + validated[1:][-1:],  # the first and the newest
+    }
 
 
 async def _health(view: RunView) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from agl_ray.litagent.agent import FunctionalLitAgent, LitAgent, digest_of_arguments, overrides
+from agl_ray.litagent.by_source import AgentsBySource
 from agl_ray.litagent.command import CommandAgent
 from agl_ray.types import InputError
 from agl_ray.utils.imports import import_named
@@ -46,11 +47,15 @@ class AgentName:
 
 
 def resolve_in_driver(agent: Any) -> LitAgent[Any] | None:
+    if isinstance(agent, AgentsBySource):
+        return agent.mapped(resolve_in_driver)
     return None if isinstance(agent, AgentName) and agent.has_own_packages else resolve_agent(agent)
 
 
 def resolve_agent(agent: Any) -> LitAgent[Any]:
     """The agent, from an `AgentName`, an instance, a subclass or a function that `@rollout` accepts."""
+    if isinstance(agent, AgentsBySource):
+        return agent.mapped(resolve_agent)
     label = f"agent: {agent.name}" if isinstance(agent, AgentName) else "agent:"
     arguments = []
     if isinstance(agent, AgentName):
@@ -88,6 +93,8 @@ def source_of(agent: Any) -> Source:
     """`agent` is an agent, or its `AgentName`."""
     if isinstance(agent, CommandAgent):
         return _of_command(agent)
+    if isinstance(agent, AgentsBySource):
+        return _of_several(agent)
     files: list[Path] = []
     texts, folders = [], [Path(folder) for folder in sys.path]
     if isinstance(agent, AgentName):
@@ -124,6 +131,12 @@ def _arguments_of(agent: Any) -> str:
                 enclosed.append(cell.cell_contents)
         return digest_of_arguments([value for value in enclosed if isinstance(value, str | int | float)])
     return getattr(body, "_built_from", "")
+
+
+def _of_several(several: AgentsBySource) -> Source:
+    each = {name or "the others": source_of(agent) for name, agent in several.agents.items()}
+    names = ", ".join(f"{source.name} for {name}" for name, source in sorted(each.items()))
+    return Source(names, each[min(each)].file, _digest(name + source.digest for name, source in each.items()))
 
 
 def _of_command(agent: CommandAgent) -> Source:

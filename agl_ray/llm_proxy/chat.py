@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from agl_ray.types.calls import CallTry, Message, Reply, Tool
+from agl_ray.types.calls import CallTry, Message, Reply, Shaping, Tool
 
 T = TypeVar("T")
 
@@ -23,6 +23,7 @@ class Caller:
     sent: CallTry | None = None
     is_large: bool = False
     notices: dict[str, str] = field(default_factory=dict)  # from reading and translating the body
+    body: dict[str, Any] = field(default_factory=dict)  # as it was sent, in its own format
     on_part: Callable[[dict[str, Any]], None] | None = None  # of a stream: gets completions that hold what is new
 
     async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -46,6 +47,8 @@ class ChatRequest:
     template_options: dict[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None
     temperature: float | None = None
+    shaping: Shaping | None = None  # only `agl host` sets this and the next
+    seed: int | None = None
     stops: list[str] = field(default_factory=list)
     top_logprobs: int = 0
     skips_special_tokens: bool = False

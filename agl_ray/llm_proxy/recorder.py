@@ -174,9 +174,9 @@ class Recorder:
         if request.tool_choice == "required" or request.schema is not None:
             grammar = await asyncio.to_thread(grammar_for, codec, request, choice.prompt)
         max_tokens, temperature = self._max_tokens(choice), self._temperature(choice)
-        seed = choice.reservation.seed
+        seed = choice.reservation.seed if request.seed is None else request.seed
         choice.sampling = Sampling(
-            max_tokens, temperature, seed, codec.stop_ids, grammar, top_logprobs=request.top_logprobs
+            max_tokens, temperature, seed, codec.stop_ids, grammar, request.top_logprobs, request.shaping
         )
 
     def _text(self, request: ChatRequest, notices: Notices) -> str:

@@ -204,7 +204,7 @@ class _Routes:
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         in_judge, agent = read_origin(request.headers.get(ORIGIN_HEADER))
         is_large = len(content) > _LARGE_BYTES
-        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, is_large, notices)
+        caller = Caller(attempt, hung_up, asyncio.Event(), traced_as, in_judge, agent, sent, is_large, notices, body)
         method, writer = self._routes[route]
         self._calls += 1
         try:

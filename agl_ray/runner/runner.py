@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from agl_ray.litagent import LitAgent
 from agl_ray.litagent.agent import copy_agent, entry_point
+from agl_ray.litagent.by_source import agent_for
 from agl_ray.runner.base import Runner, worker_name
 from agl_ray.runner.jobs import Job, Jobs, Report, report_on, report_on_error
 from agl_ray.runner.leases import Leases
@@ -21,6 +22,7 @@ from agl_ray.store import LightningStore
 from agl_ray.tracer import Tracer
 from agl_ray.tracer.active import active_trace
 from agl_ray.types import AttemptedRollout, ExecutionEvent, Hook, NamedResources, ProxyLLM, Rollout, RolloutMode
+from agl_ray.types.rollouts import SOURCE
 from agl_ray.utils import access
 
 logger = logging.getLogger(__name__)
@@ -177,7 +179,8 @@ class LitAgentRunner(Runner[T]):
         """Runs one attempt and stores how it ended. Returns its report, and whether the rollout is now finished."""
         store, ids = self.get_store(), (rollout.rollout_id, rollout.attempt.attempt_id)
         alone = (self.concurrency or 1) == 1 and not self.jobs.stuck
-        given, agent = rollout.model_copy(deep=True), self.get_agent()  # agents and hooks may change what they get
+        given = rollout.model_copy(deep=True)  # agents and hooks may change what they get
+        agent = agent_for(self.get_agent(), (rollout.metadata or {}).get(SOURCE))
         began = time.monotonic()
         with self._leases.holding(rollout) as superseded:
             try:

@@ -7,16 +7,17 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.config.schema import UNTIL_STOPPED, TrainConfig
 from agl_ray.runs.checkpoints import remote_weights
 from agl_ray.runs.findings import Finding
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.history import History
-from agl_ray.runs.scores import score_of
+from agl_ray.runs.scores import change_of, of_source, score_of, sources_in
 from agl_ray.types.training import Metrics
 from agl_ray.utils.logs import printable
 
 _MAX_WARNINGS = 50
+_MAX_SOURCES_SHOWN = 4  # in the line of a step
 
 
 class RunConsole:
@@ -29,7 +30,7 @@ class RunConsole:
         )
         self._spinner = self._console.status("")
         self._warned: set[str] = set()
-        self._found: set[str] = set()
+        self._found: set[tuple[str, str | None]] = set()
         self._next_start_line_s = 0.0
 
     def __enter__(self) -> "RunConsole":
@@ -64,8 +65,8 @@ class RunConsole:
         self._console.print(f"warning: {printable(text)}", style="yellow")
 
     def finding(self, finding: Finding) -> None:
-        if finding.code not in self._found:
-            self._found.add(finding.code)
+        if (finding.code, finding.source) not in self._found:
+            self._found.add((finding.code, finding.source))
             look = f" Look at {finding.rollout_id}." if finding.rollout_id else ""
             text = f"finding {finding.code}: {finding.evidence} {finding.cure}{look}"
             self._console.print(printable(text), style="yellow")
@@ -73,7 +74,9 @@ class RunConsole:
     def step(self, metrics: Metrics) -> None:
         self.say(describe_step(metrics, self._steps))
 
-    def finish(self, summary: dict[str, Any], run: RunFolder) -> None:
+    def finish(self, summary: dict[str, Any], run: RunFolder, train: TrainConfig) -> None:
+        if reason := run.why_stopped_early(train):
+            self.say(f"Stopped early, since {reason}.")
         updates, steps = (_counted(summary[f"{name}s"], name) for name in ("update", "step"))
         validation = _describe_validation(run.read_history(), run.steps)
         self.say(f"Done: {updates} in {steps}, {summary['wall_s']:.0f} s. {validation}".strip())
@@ -104,11 +107,20 @@ def _describe_validation(history: History, steps: Sequence[Metrics]) -> str:
     text, since = f"Validation reward: {validated[first]} -> {validated[last]}.", history.comparable_since
     if first < since <= last:
         return f"{text} They cannot be compared: how it is measured changed at step {since}."
-    return text
+    change = change_of(next(step for step in steps if step["step"] == last))
+    return f"{text} The change is {change}." if change else text
 
 
 def _counted(count: int, name: str) -> str:
     return f"{count} {name}" if count == 1 else f"{count} {name}s"
+
+
+def _describe_sources(metrics: Metrics, mode: str) -> str:
+    names = sources_in([metrics], mode)
+    if len(names) > _MAX_SOURCES_SHOWN:
+        return ""
+    shown = [f"{name} {score.figure}" for name in names if (score := score_of(of_source(metrics, name), mode))]
+    return f" ({', '.join(shown)})" if shown else ""
 
 
 def describe_step(metrics: Metrics, steps: int) -> str:
@@ -116,7 +128,7 @@ def describe_step(metrics: Metrics, steps: int) -> str:
     parts = [f"step {number}" if steps == UNTIL_STOPPED else f"step {number:>{len(str(steps))}}/{steps}"]
     for label, mode in (("reward", "train"), ("val", "val"), ("test", "test")):
         if score := score_of(metrics, mode):
-            parts.append(f"{label} {score}")
+            parts.append(f"{label} {score.with_interval}{_describe_sources(metrics, mode)}")
     if "conversations/given" in metrics and "train/loss" in metrics:
         parts.append(f"loss {metrics['train/loss']:.3f}")
     if "critic/explained_variance" in metrics:

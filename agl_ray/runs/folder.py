@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ import yaml
 
 from agl_ray.config import Config
 from agl_ray.config.load import with_private_values
+from agl_ray.config.schema import TrainConfig
 from agl_ray.config.secrets import concealed, revealed
 from agl_ray.runs import scores
 from agl_ray.runs.checkpoints import Checkpoints
 from agl_ray.runs.history import History
+from agl_ray.runs.stopping import why_stop
 from agl_ray.store import LightningStore, LightningStoreClient, SqliteLightningStore
 from agl_ray.store.database import Database
 from agl_ray.store.sqlite import SqliteReader
@@ -45,7 +48,9 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.history = path / "history.json"
+        self.evaluation = path / "evaluation.json"  # only in a folder that `agl eval` wrote
         self.logs = path / "logs"
+        self.models = path / "models"  # of the steps that other runs start from
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.scratch = path / "live"  # of use only while the run is running
         self.token_file = self.scratch / "token"
@@ -57,10 +62,17 @@ class RunFolder:
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
         run = cls(path.absolute())
-        if not run._marker.is_file():
+        if not run.exists():
             raise InputError(f"{path} is not a run folder. Give the `run.dir` that `agl train` printed.")
         run.check_format()
         return run
+
+    def exists(self) -> bool:
+        return os.path.isfile(self._marker)  # noqa: PTH113 (Path.is_file raises on an overlong name)
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.evaluation.exists()
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -134,6 +146,9 @@ class RunFolder:
     def _written_config(self) -> Any:
         return yaml.safe_load(self.config.read_text(encoding="utf-8"))
 
+    def write_history(self, history: History) -> None:
+        write_whole(self.history, json.dumps(asdict(history), indent=1) + "\n")
+
     def read_history(self) -> History:
         if self.history.exists():
             return History.read(self.history)
@@ -166,7 +181,7 @@ class RunFolder:
             raise InputError(f"{self.metrics} is damaged ({error}). Delete it: a resumed run writes it anew.") from None
 
     def file_names(self) -> set[str]:
-        files = (self.config, self.store, self.metrics, self.summary, self.history, self._marker)
+        files = (self.config, self.store, self.metrics, self.summary, self.history, self.evaluation, self._marker)
         return {file.name for file in files} | {f"{self.store.name}-wal", f"{self.store.name}-shm"}
 
     def lacks_space(self) -> bool:
@@ -176,8 +191,10 @@ class RunFolder:
         with self._marker.open() as marker:
             return not _lock(marker, fcntl.LOCK_SH, 0)
 
-    def refuse_if_live(self) -> None:
+    def refuse_if_taken(self) -> None:
         """An early check. `claim` takes the lock, but only after the model has been read."""
+        if self.exists() and self.is_evaluation:
+            raise InputError(f"run.dir: {self.path} holds an evaluation. Name a new folder.")
         with suppress(OSError):
             if self.is_live():
                 raise self._in_use()
@@ -220,8 +237,16 @@ class RunFolder:
             for listener in self.listeners:
                 listener(number, news)
 
-    def is_finished(self, steps: int, validating: bool) -> bool:
-        return self.checkpoints.newest_step() >= steps and (self.is_validated(steps) or not validating)
+    def why_stopped_early(self, train: TrainConfig) -> str | None:
+        may_stop = train.patience or train.target_reward is not None
+        return why_stop(train, self.read_history(), self.steps) if may_stop else None
+
+    def last_step(self, train: TrainConfig) -> int:
+        return int(self.steps[-1]["step"]) if self.why_stopped_early(train) else train.steps
+
+    def is_finished(self, train: TrainConfig, validating: bool) -> bool:
+        last = self.last_step(train)
+        return self.checkpoints.newest_step() >= last and (self.is_validated(last) or not validating)
 
     def is_validated(self, number: int) -> bool:
         return any(step["step"] == number and "val/failed" in step for step in self.steps)
@@ -240,6 +265,7 @@ class RunFolder:
 
     def write_summary(self, state: str, error: str | None = None) -> None:
         validated = [score for step in self.steps if (score := scores.score_of(step, "val"))]
+        change = next((scores.change_of(step) for step in reversed(self.steps) if "val/reward" in step), None)
         summary = {
             "state": state,
             "steps": self.steps[-1]["step"] if self.steps else 0,
@@ -248,6 +274,7 @@ class RunFolder:
             "val_reward_last": validated[-1].mean if validated else None,
             "val_first": vars(validated[0]) if validated else None,
             "val_last": vars(validated[-1]) if validated else None,
+            "val_change": vars(change) | {"verdict": change.verdict} if change else None,
             "best_step": self.read_history().best_step(self.steps, self.checkpoints.by_step()),
             "wall_s": round(time.monotonic() - self._clock_start, 2),
             "error": concealed(error),

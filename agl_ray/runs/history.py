@@ -10,6 +10,8 @@ from typing import Any
 
 from agl_ray.config import Config
 from agl_ray.config.load import PRIVATE_KEYS
+from agl_ray.config.schema import AGENT_KEYS
+from agl_ray.config.sources import sources_of
 from agl_ray.litagent.source import source_of
 from agl_ray.model.files import weights_digest
 from agl_ray.runs import scores
@@ -19,11 +21,12 @@ from agl_ray.types.training import AlgorithmTraits, Metrics
 _RAY_UPLOAD = re.compile(r"/[^\"]*/_ray_pkg_\w+/")
 _FROM_CLIENTS = "the episodes of a swarm"
 AGENT_CODE, VAL_TASKS = "the agent's code", "the validation tasks"
+SOURCE_AGENTS = "the settings of the sources' agents"
 _PATH_KEYS = ("data.train", "data.val", "run.dir")  # Project records their contents instead
 # After a change to one of these, a score no longer means what the earlier ones did.
-_SCORE_KEYS = (
+SCORE_KEYS = (
     AGENT_CODE, VAL_TASKS, "agent", "agent_config", "command", "models", "sampler.val_temperature",
-    "sampler.max_tokens", "sampler.max_context", "rollout.timeout_s",
+    "sampler.max_tokens", "sampler.max_context", "rollout.timeout_s", "rollout.reward_weights", SOURCE_AGENTS,
 )  # fmt: skip
 _WHOLE_KEYS = ("agent", "agent_config", "models")  # the other keys at the top are sections
 _TRAITS_IN_FIRST_RELEASE = {
@@ -52,8 +55,8 @@ class Project:
             agent=source.name if source else None,
             agent_file=without_upload_folder(source.file) if source and source.file else None,
             agent_code=source.digest if source else None,
-            tasks=_FROM_CLIENTS if tasks is None else _describe(tasks),
-            val_tasks=None if val_tasks is None else _describe(val_tasks),
+            tasks=_FROM_CLIENTS if tasks is None else describe_tasks(tasks),
+            val_tasks=None if val_tasks is None else describe_tasks(val_tasks),
             weights=weights_digest(config.model.name),
         )
 
@@ -79,8 +82,15 @@ def without_upload_folder(text: str) -> str:
     return _RAY_UPLOAD.sub("", text)
 
 
-def _describe(tasks: Dataset[Any]) -> str:
-    """A digest of the tasks. It ignores their order, since a program may shuffle its tasks."""
+def describe_tasks(tasks: Dataset[Any]) -> str:
+    return "; ".join(
+        f"{source.name}, of weight {source.weight:g}: {_digest(source.tasks)}" if source.name else _digest(source.tasks)
+        for source in sources_of(tasks)
+    )
+
+
+def _digest(tasks: Dataset[Any]) -> str:
+    """It ignores their order, since a program may shuffle its tasks."""
     texts = (json.dumps(tasks[index], sort_keys=True) for index in range(len(tasks)))
     total = sum(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest()) for text in texts)
     return f"{len(tasks)} tasks with the digest {total % 2**48:012x}"
@@ -96,16 +106,21 @@ class Change:
     after: Any
 
     def __str__(self) -> str:
-        if self.key in (AGENT_CODE, VAL_TASKS, *PRIVATE_KEYS):
+        if self.is_private:
             return f"{self.key} changed"
         return f"{self.key} changed from {json.dumps(self.before)} to {json.dumps(self.after)}"
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its values are only digests."""
+        return self.key in (AGENT_CODE, VAL_TASKS, SOURCE_AGENTS, *PRIVATE_KEYS)
 
     def is_under(self, keys: Collection[str]) -> bool:
         return self.key in keys or self.key.partition(".")[0] in keys
 
     @property
     def alters_scores(self) -> bool:
-        return self.is_under(_SCORE_KEYS)
+        return self.is_under(SCORE_KEYS) or self.key.startswith("data.val.")  # a source's weight
 
 
 @dataclass(frozen=True)
@@ -152,6 +167,10 @@ class History:
     def settings_at(self, step: int) -> dict[str, Any]:
         return self.settings | {each.key: each.before for each in reversed(self.changes) if each.step > step}
 
+    def agent_code_at(self, step: int) -> str | None:
+        later = (each.before for each in self.changes if each.key == AGENT_CODE and each.step > step)
+        return next(later, self.project.agent_code)
+
     def comparable_with(self, step: float, steps: Sequence[Metrics]) -> list[Metrics]:
         """The steps whose scores were measured in the same way as that of `step`."""
         edges = self.score_changes
@@ -195,11 +214,23 @@ def settings_of(tree: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: tree[key] for key in _WHOLE_KEYS}
     if not isinstance(values["agent"], list):  # the project knows this agent, wherever its file is
         del values["agent"]
-    for section in (name for name in tree if name not in _WHOLE_KEYS):
+    for section in (name for name in tree if name not in (*_WHOLE_KEYS, "first_stage")):
         values |= {f"{section}.{name}": value for name, value in (tree[section] or {}).items()}
     values["algorithm.name"] = Path(values["algorithm.name"]).name  # likewise a user's class
+    values |= _settings_of_sources(tree["data"] or {})
     settings = {}
     for key in (key for key in values if key not in _PATH_KEYS):
         text = without_upload_folder(json.dumps(values[key], sort_keys=True))
-        settings[key] = hashlib.sha256(text.encode()).hexdigest()[:16] if key in PRIVATE_KEYS else json.loads(text)
+        is_private = key in (*PRIVATE_KEYS, SOURCE_AGENTS)
+        settings[key] = hashlib.sha256(text.encode()).hexdigest()[:16] if is_private else json.loads(text)
     return settings
+
+
+def _settings_of_sources(data: Mapping[str, Any]) -> dict[str, Any]:
+    settings, agents = {}, {}
+    for key, sources in data.items():
+        for name, source in sources.items() if isinstance(sources, dict) else ():
+            settings[f"data.{key}.{name}.weight"] = source["weight"]
+            if agent := source["agent"]:  # as at the top, the project knows one that is no command
+                agents[name] = {each: source[each] for each in AGENT_KEYS if each != "agent" or isinstance(agent, list)}
+    return settings | ({SOURCE_AGENTS: agents} if agents else {})

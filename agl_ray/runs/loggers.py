@@ -79,11 +79,17 @@ class _LoggerThread:
 
 def _settings(config: Config) -> dict[str, Any]:
     public = (key for key, _ in config_keys(type(config)) if key not in PRIVATE_KEYS)
-    return {key: attrgetter(key)(config) for key in public if config.data or not key.startswith("data.")}
+    settings = {key: attrgetter(key)(config) for key in public if config.data or not key.startswith("data.")}
+    for key in ("train", "val"):
+        if sources := config.sources(key):  # without their agents
+            settings[f"data.{key}"] = {
+                name: each.model_dump(include={"path", "weight"}) for name, each in sources.items()
+            }
+    return settings
 
 
 def _is_done(run: RunFolder, config: Config) -> bool:
-    return bool(run.steps) and run.steps[-1]["step"] >= config.train.steps
+    return bool(run.steps) and run.steps[-1]["step"] >= run.last_step(config.train)
 
 
 @contextmanager

@@ -1,20 +1,20 @@
 """Opens a run folder for training. `plan_resume` decides what is kept of an earlier launch; `open_run` applies it."""
 
 import asyncio
-import json
 import re
 import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from agl_ray.config import Config
 from agl_ray.runs.checkpoint_dir import use_checkpoint_dir
 from agl_ray.runs.checkpoints import damage_of
-from agl_ray.runs.folder import RunFolder, read_json, write_whole
-from agl_ray.runs.history import AGENT_CODE, Change, History
+from agl_ray.runs.folder import RunFolder, read_json
+from agl_ray.runs.history import AGENT_CODE, SOURCE_AGENTS, Change, History
 from agl_ray.runs.remote_checkpoints import RemoteCheckpoints
+from agl_ray.runs.stopping import why_stop
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Metrics
@@ -31,6 +31,7 @@ _REPLAYED_KEYS = (
     AGENT_CODE, "agent", "agent_config", "command", "model", "models", "algorithm", "critic", "train.lr",
     "train.adam_beta2", "train.weight_decay", "train.max_grad_norm", "train.mini_batches", "train.epochs",
     "rollout.failure_reward", "rollout.timeout_s", "sampler.max_tokens", "sampler.max_context", "sampler.temperature",
+    "rollout.reward_weights", "train.warmup_steps", "train.lr_schedule", "train.min_lr_ratio", SOURCE_AGENTS,
 )  # fmt: skip
 _LONGEST_START_S = 24 * 3600
 _FULL_DISK = re.compile("No space left on device|disk is full|Disk quota exceeded")
@@ -60,7 +61,7 @@ def plan_resume(run: RunFolder, config: Config, fresh: History, done: list[Metri
     refusal = ", ".join(filter(None, [fresh.project.why_another(history.project), *fixed]))
     if refusal and (saved or any(step.get("train/updated") for step in done)):
         raise InputError(_refusal_message(run, config, refusal))
-    cause = refusal or ", ".join(str(change) for change in changes if _prevents_replay(change))
+    cause = refusal or ", ".join(str(change) for change in changes if _prevents_replay(change, config))
     if not cause and not run.history.exists():
         cause = "the folder does not say which code earned their rewards"
     if not saved and (cause or (last <= 0 and changes)):
@@ -77,7 +78,9 @@ def plan_resume(run: RunFolder, config: Config, fresh: History, done: list[Metri
     return Resume(history.continued(fresh, kept + 1), kept, keeps_rollouts, notes)
 
 
-def _prevents_replay(change: Change) -> bool:
+def _prevents_replay(change: Change, config: Config) -> bool:
+    if change.key == "train.steps":
+        return config.train.lr_schedule != "constant"
     section, dot, _ = change.key.partition(".")
     is_algorithms_own = bool(dot) and section not in Config.model_fields
     return is_algorithms_own or change.is_under(_REPLAYED_KEYS)
@@ -86,10 +89,7 @@ def _prevents_replay(change: Change) -> bool:
 def _refusal_message(run: RunFolder, config: Config, refusal: str) -> str:
     ways = ["To resume it, start it as it was.", f"To train from the start, {_how_to_start_over(config)}."]
     if run.checkpoints.newest():
-        ways.append(
-            f"To go on from its weights, run `agl export {shlex.quote(str(run.path))} --model DIR`, "
-            "and train with model.name=DIR in a new run.dir."
-        )
+        ways.append(f"To go on from its weights, train with model.name={shlex.quote(str(run.path))} in a new run.dir.")
     return "\n  ".join([f"run.dir: {run.path} holds another run: {refusal}.", *ways])
 
 
@@ -105,14 +105,18 @@ def nothing_to_do(run: RunFolder, config: Config, fresh: History) -> str | None:
     run.check_format()
     if (newest := run.checkpoints.newest()) and damage_of(newest):
         return None
-    run.steps, steps = run.logged_steps(), config.train.steps
-    validating = fresh.project.val_tasks is not None
-    if not (run.steps and run.steps[-1]["step"] == steps and run.is_finished(steps, validating)):
+    run.steps = run.logged_steps()
+    steps, validating = run.last_step(config.train), fresh.project.val_tasks is not None
+    if not (run.steps and run.steps[-1]["step"] == steps and run.is_finished(config.train, validating)):
         return None
-    plan_resume(run, config, fresh, run.steps)  # refuses another project
+    resume = plan_resume(run, config, fresh, run.steps)  # refuses another project
+    if (early := why_stop(config.train, resume.history, run.steps)) is None and steps < config.train.steps:
+        return None  # scores are measured differently now, so the reason to stop no longer holds
     if config.run.checkpoint_url:
         RemoteCheckpoints(config.run.checkpoint_url, run).upload(config.train.keep_checkpoints)
     lines = [f"Nothing to do: the run in {run.path} has done its {steps} steps. Raise train.steps to go on."]
+    if early:
+        lines = [f"Nothing to do: the run in {run.path} stopped at step {steps}, since {early}. Change that to go on."]
     if changes := run.read_history().changes_to(fresh.project, fresh.settings, steps + 1):
         lines.append(f"This would apply only to further steps, or in a new run.dir: {', '.join(map(str, changes))}.")
     return "\n".join(lines)
@@ -131,7 +135,7 @@ def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[st
         with _reporting_full_disk(run), run.open_store(config.store.url) as store:
             resume = plan_resume(run, config, fresh, run_coroutine(_stored_steps(run, store)))
             run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
-            write_whole(run.history, json.dumps(asdict(resume.history), indent=1) + "\n")
+            run.write_history(resume.history)
             run.write_config(config)
         run.prune(config.train.keep_checkpoints)  # a kill may have come before that, or before the upload
         if remote:

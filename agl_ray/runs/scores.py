@@ -1,18 +1,16 @@
 """A batch's metrics. An episode's failure counts in every mean, and what was not measured is counted as missing."""
 
-import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
-
+from agl_ray.runs.intervals import Difference, Interval, interval, standard_error, task_weights
 from agl_ray.traces.outcomes import step_total
 from agl_ray.types.training import Group, Metrics, Outcome, differ, outcomes_of, scored
 
 _MODES = ("train", "val", "test")
-_Z = statistics.NormalDist().inv_cdf(0.975)
+_COUNTS = ("succeeded", "failed", "lost", "missing", "retried")
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,15 @@ class Score:
     failed: int
     missing: int  # lost to an infrastructure failure, or answered without the model
     is_upper_bound: bool  # its failures might have earned less than they count as
+    interval: Interval | None = None  # of a validation with two tasks or more
 
     def __str__(self) -> str:
         counts = [f"{count} {what}" for count, what in ((self.failed, "failed"), (self.missing, "missing")) if count]
         return f"{self.figure} ({', '.join(counts)})" if counts else self.figure
+
+    @property
+    def with_interval(self) -> str:
+        return "{} [{:.3f}, {:.3f}]".format(self, *self.interval) if self.interval else str(self)
 
     @property
     def figure(self) -> str:
@@ -78,11 +81,46 @@ def score_of(step: Metrics, mode: str, floor: Floor | None = None) -> Score | No
         return None
     lost, missing = (int(step.get(f"{counts}/{key}", 0)) for key in ("lost", "missing"))
     failed, mean = int(step[f"{counts}/failed"]) - lost, step.get(f"{mode}/reward")
-    is_upper_bound = bool(step.get(f"{mode}/reward_is_upper_bound"))
+    is_upper_bound, shift = bool(step.get(f"{mode}/reward_is_upper_bound")), 0.0
     if floor and mean is not None and f"{mode}/failure_reward" in step:
         share = failed / (step[f"{counts}/succeeded"] + step[f"{counts}/failed"] - missing)
-        mean, is_upper_bound = mean + share * (floor.reward - step[f"{mode}/failure_reward"]), not floor.is_known
-    return Score(mean, failed, missing, is_upper_bound)
+        shift = step.get(f"{mode}/failed_share", share) * (floor.reward - step[f"{mode}/failure_reward"])
+        mean, is_upper_bound = mean + shift, not floor.is_known
+    return Score(mean, failed, missing, is_upper_bound, _interval_in(step, f"{mode}/reward", shift))
+
+
+def change_of(step: Metrics, mode: str = "val") -> Difference | None:
+    """Since the first validation that was measured in the same way."""
+    key = f"{mode}/change"
+    return Difference(step[key], _interval_in(step, key)) if key in step else None
+
+
+def with_interval(key: str, value: float, within: Interval | None) -> Metrics:
+    return {key: value} | ({f"{key}_low": within[0], f"{key}_high": within[1]} if within else {})
+
+
+def _interval_in(step: Metrics, key: str, shift: float = 0.0) -> Interval | None:
+    return (step[f"{key}_low"] + shift, step[f"{key}_high"] + shift) if f"{key}_low" in step else None
+
+
+def sources_in(steps: Sequence[Metrics], mode: str) -> list[str]:
+    """The names of the sources that have scores."""
+    return sorted({key.split("/")[2] for step in steps for key in step if key.startswith(f"{mode}/sources/")})
+
+
+def of_source(step: Metrics, source: str) -> Metrics:
+    """The step's metrics of one source, under the keys that a run of that source alone would have."""
+    own = Metrics(step=step["step"])
+    for key, value in step.items():
+        mode, found, name = key.partition(f"/sources/{source}/")
+        if found and mode in _MODES:
+            own[f"{'rollouts' if mode == 'train' and name in _COUNTS else mode}/{name}"] = value
+    return own
+
+
+def by_source(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    names = sorted({group.source for group in groups if group.source})
+    return {name: [group for group in groups if group.source == name] for name in names}
 
 
 def best_step(steps: Sequence[Metrics], floor: Floor) -> int | None:
@@ -103,11 +141,13 @@ def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floo
     """`trained` are the same groups, with the rewards that their failures are trained on."""
     outcomes = outcomes_of(groups)
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
-    means = [statistics.fmean(measured) for group in groups if (measured := rewards_of(group.outcomes, floor))]
-    standard_error = {"train/reward_error": statistics.stdev(means) / len(means) ** 0.5} if len(means) > 1 else {}
+    sources: Metrics = {}
+    for name, own in by_source(groups).items():
+        prefix = f"train/sources/{name}"
+        sources |= _train_score(prefix, own, floor) | _counts(prefix, outcomes_of(own))
     return {
-        **_rewards("train", outcomes, floor),
-        **standard_error,
+        **_train_score("train", groups, floor),
+        **sources,
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
         "groups/constant_reward": sum(bool(of_group) and not differ(of_group) for of_group in rewards),
@@ -126,11 +166,44 @@ def staleness_metrics(groups: Sequence[Group], step: int) -> Metrics:
     return {"staleness/mean": statistics.fmean(lags), "staleness/max": max(lags)} if lags else {}
 
 
-def val_metrics(groups: Sequence[Group], floor: Floor, mode: str = "val") -> Metrics:
-    outcomes = outcomes_of(groups)
-    metrics = _rewards(mode, outcomes, floor) | _counts(mode, outcomes)
-    if temperatures := [each.temperature for each in outcomes if each.temperature is not None]:
+def val_metrics(
+    groups: Sequence[Group], floor: Floor, mode: str = "val", weights: Mapping[str, float] | None = None
+) -> Metrics:
+    """`weights` are those of the sources."""
+    metrics = _val_score(mode, groups, floor, weights or {})
+    for name, own in by_source(groups).items():
+        metrics |= _val_score(f"{mode}/sources/{name}", own, floor, {})
+    if temperatures := [each.temperature for each in outcomes_of(groups) if each.temperature is not None]:
         metrics[f"{mode}/temperature"] = statistics.mode(temperatures)
+    return metrics
+
+
+def measured_groups(groups: Sequence[Group]) -> list[Group]:
+    """Each without its missing rollouts, and none that has only those."""
+    kept = (replace(group, outcomes=list(filter(is_measured, group.outcomes))) for group in groups)
+    return [group for group in kept if group.outcomes]
+
+
+def _train_score(prefix: str, groups: Sequence[Group], floor: Floor) -> Metrics:
+    means = [statistics.fmean(rewards_of(group.outcomes, floor)) for group in measured_groups(groups)]
+    error = {f"{prefix}/reward_error": standard_error(means)} if len(means) > 1 else {}
+    return _rewards(prefix, outcomes_of(groups), floor) | error
+
+
+def _val_score(prefix: str, groups: Sequence[Group], floor: Floor, of_sources: Mapping[str, float]) -> Metrics:
+    """The mean is over tasks, so a task counts no less for a try that is missing."""
+    metrics = _rewards(prefix, outcomes_of(groups), floor) | _counts(prefix, outcomes_of(groups))
+    if not (tasks := measured_groups(groups)):
+        return metrics
+    means = [statistics.fmean(rewards_of(task.outcomes, floor)) for task in tasks]
+    weights = task_weights([task.source for task in tasks], of_sources)
+    is_bounded = all(0 <= reward <= 1 for reward in rewards_of(outcomes_of(tasks), floor))
+    metrics |= with_interval(f"{prefix}/reward", statistics.fmean(means, weights), interval(means, is_bounded, weights))
+    if len(tasks) > 1:
+        metrics[f"{prefix}/reward_error"] = standard_error(means, weights)
+    if f"{prefix}/failure_reward" in metrics:
+        failed = [statistics.fmean(each.reward is None for each in task.outcomes) for task in tasks]
+        metrics[f"{prefix}/failed_share"] = statistics.fmean(failed, weights)
     return metrics
 
 
@@ -167,32 +240,3 @@ def _counts(prefix: str, outcomes: Sequence[Outcome]) -> Metrics:
         f"{prefix}/missing": sum(not is_measured(outcome) for outcome in outcomes),
         f"{prefix}/retried": sum(outcome.attempts > 1 for outcome in outcomes),
     }
-
-
-def interval(means: Sequence[float], bounded: bool = False) -> tuple[float, float] | None:
-    """The 95% interval of the mean, from each task's own mean: tries at one task are not independent.
-
-    Wilson's if every task scored 0 or 1, since it holds up near either end, and otherwise Student's. None for one task.
-    `bounded` rewards lie between 0 and 1, and so does their interval.
-    """
-    count, mean = len(means), statistics.fmean(means)
-    if count < 2:
-        return None
-    if set(means) <= {0, 1}:
-        centre, spread = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + (_Z / count / 2) ** 2)
-        scale = 1 + _Z**2 / count
-        return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
-    spread = _student(count - 1) * statistics.stdev(means) / math.sqrt(count)
-    return (max(0.0, mean - spread), min(1.0, mean + spread)) if bounded else (mean - spread, mean + spread)
-
-
-def _student(freedom: int) -> float:
-    """The 97.5% point. With t = sqrt(freedom) tan(angle), the density of the angle is cos^(freedom - 1)."""
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-
-
-def pass_at(k: int, tries: int, passes: int) -> float:
-    """The chance that any of k tries passes, without bias (Chen et al., arXiv 2107.03374)."""
-    return 1 - math.comb(tries - passes, k) / math.comb(tries, k)

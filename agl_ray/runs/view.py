@@ -7,8 +7,11 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from agl_ray.config.load import PRIVATE_KEYS
 from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, Finding, diagnose
 from agl_ray.runs.folder import RunFolder, read_json
+from agl_ray.runs.history import SOURCE_AGENTS
+from agl_ray.runs.report import Side, read_side, report_on
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError
 from agl_ray.types.training import Metrics
@@ -73,6 +76,26 @@ class FolderView:
             config, traits = self.run.read_config(), self.run.read_history().traits
             self._found = moment, diagnose(Evidence(config, steps, groups, ended, bool(training), traits))
         return self._found[1]
+
+    async def settings(self) -> dict[str, Any]:
+        """By dotted key. One that may hold a secret is there as a digest."""
+        history = self.run.read_history()
+        project = {f"project.{name}": value for name, value in vars(history.project).items()}
+        changes = [f"From step {change.step} on: {change}." for change in history.changes]
+        return {"values": project | history.settings, "digests": [*PRIVATE_KEYS, SOURCE_AGENTS], "changes": changes}
+
+    async def compare(self, own_step: int | None, other: "FolderView", other_step: int | None) -> dict[str, Any]:
+        """`other` against this run. A step that is None is the best, or within one run, on this side, the first."""
+        if own_step is None and other.run.path.samefile(self.run.path):
+            validated = [int(step["step"]) for step in self.run.logged_steps() if "val/reward" in step]
+            if len(validated) == 1:
+                raise InputError(f"{self.run.path} has only one score. Name a second run or evaluation to compare.")
+            own_step = min(validated, default=None)
+        return report_on(await self._side(own_step), await other._side(other_step))
+
+    async def _side(self, step: int | None) -> Side:
+        async with self.reading() as store:
+            return await read_side(self.run, store, step)
 
     async def health(self) -> dict[str, Any]:
         run, status = self.run, self.status()

@@ -126,6 +126,7 @@ class LightningStore(ABC):
     take_groups = _operation(groups.take_groups)
     count_batch = _operation(groups.count_batch)
     get_groups = _operation(groups.get_groups)
+    get_batch_tasks = _operation(groups.get_batch_tasks)
     get_recent_groups = _operation(groups.get_recent_groups)
     get_notices = _operation(groups.get_notices)
     discard_unfinished_steps = _operation(groups.discard_unfinished_steps)

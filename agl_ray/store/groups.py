@@ -15,6 +15,7 @@ from agl_ray.store.database import Database, Row
 from agl_ray.traces.rewards import reward_span
 from agl_ray.types import RolloutConfig, RolloutMode
 from agl_ray.types.calls import CallRecord, Notice
+from agl_ray.types.rollouts import SOURCE
 from agl_ray.types.training import DataPosition, Group, GroupBuffer, WaitingGroup
 
 _BATCH = (
@@ -44,10 +45,12 @@ def open_batch(
     seed: int,
     agent_match: str | None = None,
     after: int = 0,
+    sources: Sequence[str | None] | None = None,
+    reward_weights: dict[str, float] | None = None,
 ) -> None:
     """Queues `group_size` rollouts of each task, unless the batch already has more than `after` groups.
 
-    They get the resources `run_id`.
+    They get the resources `run_id`. `sources` has the source of each task.
     """
     _check_batch(group_size, agent_match)
     if db.value(f"SELECT count(DISTINCT group_id) FROM {_BATCH}", run_id, step, mode) > after:
@@ -55,9 +58,9 @@ def open_batch(
     if db.one("SELECT 1 FROM steps WHERE run_id = ? AND step > ? LIMIT 1", run_id, step):
         # A replayed step is validated for the first time. Rollouts queued by a later step must not run on its weights.
         discard_unfinished_steps(db, run_id, keep_finished=True)
-    group = {"run_id": run_id, "step": step, "mode": mode, "agent_match": agent_match}
-    for position, task in enumerate(tasks, after):
-        _queue_group(db, group, task, group_size, config, seed, position)
+    group = {"run_id": run_id, "step": step, "mode": mode, "agent_match": agent_match, "reward_weights": reward_weights}
+    for position, (task, source) in enumerate(_with_sources(tasks, sources), after):
+        _queue_group(db, group | {"source": source}, task, group_size, config, seed, position)
 
 
 def queue_groups(
@@ -69,6 +72,8 @@ def queue_groups(
     config: RolloutConfig,
     seed: int,
     agent_match: str | None = None,
+    sources: Sequence[str | None] | None = None,
+    reward_weights: dict[str, float] | None = None,
 ) -> None:
     """Queues a group for each of the step's tasks that has none."""
     _check_batch(group_size, agent_match)
@@ -78,9 +83,14 @@ def queue_groups(
         wanted &= {group["position"] for group in groups if group["pooled"]}  # a restored store lacks the others
     db.run(f"UPDATE groups SET pooled = 0 WHERE {_OF_STEP} AND discarded", run_id, step)
     group = {"run_id": run_id, "step": step, "mode": "train", "agent_match": agent_match, "queued_for": step}
-    for position, task in enumerate(tasks):
+    for position, (task, source) in enumerate(_with_sources(tasks, sources)):
         if position in wanted:
-            _queue_group(db, group | {"position": position, "pooled": 1}, task, group_size, config, seed, position)
+            own = {"position": position, "pooled": 1, "source": source, "reward_weights": reward_weights}
+            _queue_group(db, group | own, task, group_size, config, seed, position)
+
+
+def _with_sources(tasks: Sequence[Any], sources: Sequence[str | None] | None) -> list[tuple[Any, str | None]]:
+    return list(zip(tasks, sources or [None] * len(tasks), strict=True))
 
 
 def get_group_buffer(db: Database, run_id: str, step: int) -> GroupBuffer:
@@ -129,23 +139,29 @@ def _check_batch(group_size: int, agent_match: str | None) -> None:
 
 def _queue_group(db: Database, group: Row, task: Any, size: int, config: RolloutConfig, seed: int, place: int) -> None:
     """Adds a group with the columns `group`, and queues its rollouts. `place` is the task's position in its batch."""
-    group_id = new_group(db, **group)
+    group_id, metadata = new_group(db, **group), {SOURCE: group["source"]} if group["source"] else None
     for member in range(size):
-        rollout = rollouts.enqueue_rollout(db, task, group["mode"], group["run_id"], config)
+        rollout = rollouts.enqueue_rollout(db, task, group["mode"], group["run_id"], config, metadata)
         own_seed = calls.derive_seed(seed, group["step"], group["mode"], place, member)
         db.update("rollouts", {"group_id": group_id, "seed": own_seed}, rollout_id=rollout.rollout_id)
 
 
-def add_given_batch(db: Database, run_id: str, step: int, given: Sequence[tuple[Any, list[CallRecord]]]) -> None:
+def add_given_batch(
+    db: Database,
+    run_id: str,
+    step: int,
+    given: Sequence[tuple[Any, list[CallRecord]]],
+    sources: Sequence[str | None] | None = None,
+) -> None:
     """Stores each (task, calls) as a training rollout that has already earned 1, unless the batch is already there."""
     if db.one(f"SELECT 1 FROM {_BATCH} LIMIT 1", run_id, step, "train"):
         return
-    for task, records in given:
+    for (task, records), source in _with_sources(given, sources):
         rollout = rollouts.start_rollout(db, task, "train", run_id)
         ids = rollout.rollout_id, rollout.attempt.attempt_id
         for record in records:
             calls.add_call(db, *ids, record)
-        place = {"group_id": new_group(db, run_id, step, "train"), "last_sequence_id": len(records)}
+        place = {"group_id": new_group(db, run_id, step, "train", source=source), "last_sequence_id": len(records)}
         db.update("rollouts", place, rollout_id=rollout.rollout_id)
         attempts.finish_attempt(db, *ids, "succeeded", last_spans=[reward_span(1.0)])
 
@@ -164,11 +180,18 @@ def count_batch(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict
 
 def get_groups(db: Database, run_id: str, step: int, mode: RolloutMode) -> list[Group]:
     groups: dict[str, Group] = {}
-    sql = f"SELECT group_id, queued_for, rollout_id, status FROM {_BATCH} ORDER BY rollouts.rowid"
+    sql = f"SELECT group_id, queued_for, source, rollout_id, status FROM {_BATCH} ORDER BY rollouts.rowid"
     for row in db.all(sql, run_id, step, mode):
-        group = groups.setdefault(row["group_id"], Group(row["group_id"], [], row["queued_for"] or step))
+        empty = Group(row["group_id"], [], row["queued_for"] or step, source=row["source"])
+        group = groups.setdefault(row["group_id"], empty)
         group.outcomes.append(outcomes.read_outcome(db, row["rollout_id"], row["status"]))
     return list(groups.values())
+
+
+def get_batch_tasks(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict[str, Any]:
+    """The task of each of the batch's groups, by the group's id."""
+    rows = db.all(f"SELECT group_id, input FROM {_BATCH} GROUP BY group_id", run_id, step, mode)
+    return {row["group_id"]: row["input"] for row in rows}
 
 
 def get_recent_groups(db: Database, run_id: str, mode: RolloutMode, rollouts: int) -> list[Group]:
@@ -176,11 +199,12 @@ def get_recent_groups(db: Database, run_id: str, mode: RolloutMode, rollouts: in
 
     Discarded groups count only if they are the run's last batch, on which it stopped.
     """
-    source = "groups JOIN rollouts USING (group_id) WHERE run_id = ?1 AND groups.mode = ?2"
+    tables = "groups JOIN rollouts USING (group_id) WHERE run_id = ?1 AND groups.mode = ?2"
     last = "SELECT max(start_time) FROM rollouts WHERE group_id = (SELECT group_id FROM groups WHERE run_id = ?1 "
     last += "ORDER BY rowid DESC LIMIT 1)"
     newest = db.all(
-        f"SELECT group_id, step, count(*) AS size FROM {source} AND (NOT discarded OR start_time > ({last}) - ?3) "
+        f"SELECT group_id, step, source, count(*) AS size FROM {tables} "
+        f"AND (NOT discarded OR start_time > ({last}) - ?3) "
         "GROUP BY groups.rowid HAVING min(status IN ('succeeded', 'failed')) ORDER BY groups.rowid DESC LIMIT ?4",
         *(run_id, mode, _ONE_BATCH_S, rollouts),
     )
@@ -189,7 +213,8 @@ def get_recent_groups(db: Database, run_id: str, mode: RolloutMode, rollouts: in
         if rollouts <= 0:
             break
         members = db.all("SELECT rollout_id, status FROM rollouts WHERE group_id = ? ORDER BY rowid", group["group_id"])
-        groups.append(Group(group["group_id"], [outcomes.read_outcome(db, **each) for each in members], group["step"]))
+        ended = [outcomes.read_outcome(db, **each) for each in members]
+        groups.append(Group(group["group_id"], ended, group["step"], source=group["source"]))
         rollouts -= group["size"]
     return groups[::-1]
 

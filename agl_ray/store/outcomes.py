@@ -6,6 +6,7 @@ from agl_ray.store import calls, endings, lifecycle, spans
 from agl_ray.store.database import Database, Row
 from agl_ray.traces.chat_spans import bare_span
 from agl_ray.traces.outcomes import AttemptSummary, AttemptTrace, CallSummary, outcome_of, select_calls
+from agl_ray.traces.rewards import with_weighted_parts
 from agl_ray.types import RolloutStatus
 from agl_ray.types.training import Outcome, Trajectory
 
@@ -24,7 +25,8 @@ def keep_reward(db: Database, rollout_id: str, attempt_id: str) -> None:
     """Copies a successful attempt's total to its rollout. A single reward is the total, whichever call it is for."""
     sql = "SELECT reward FROM spans WHERE rollout_id = ? AND attempt_id = ? AND reward NOT NULL LIMIT 2"
     if given := db.all(sql, rollout_id, attempt_id):
-        reward = given[0]["reward"] if len(given) == 1 else read_outcome(db, rollout_id, "succeeded").reward
+        is_plain = len(given) == 1 and not _group_settings(db, rollout_id)["reward_weights"]
+        reward = given[0]["reward"] if is_plain else read_outcome(db, rollout_id, "succeeded").reward
         db.update("rollouts", {"reward": reward}, rollout_id=rollout_id)
 
 
@@ -50,11 +52,16 @@ def _read_trace(db: Database, rollout_id: str, attempt_id: str) -> AttemptTrace:
         "FROM calls WHERE rollout_id = ? AND attempt_id = ? AND received ORDER BY sequence_id",
         *(rollout_id, attempt_id),
     )
-    return AttemptTrace(
-        sorted(spans.stored_spans(db, rollout_id, attempt_id), key=lambda span: span.sequence_id),
-        [_summarise(db, rollout_id, attempt_id, row) for row in rows],
-        db.value("SELECT agent_match FROM rollouts JOIN groups USING (group_id) WHERE rollout_id = ?", rollout_id),
-    )
+    group = _group_settings(db, rollout_id)
+    stored = sorted(spans.stored_spans(db, rollout_id, attempt_id), key=lambda span: span.sequence_id)
+    if weights := group["reward_weights"]:
+        stored = [with_weighted_parts(span, weights) for span in stored]
+    return AttemptTrace(stored, [_summarise(db, rollout_id, attempt_id, row) for row in rows], group["agent_match"])
+
+
+def _group_settings(db: Database, rollout_id: str) -> Row:
+    sql = "SELECT agent_match, reward_weights FROM rollouts JOIN groups USING (group_id) WHERE rollout_id = ?"
+    return db.one(sql, rollout_id) or {"agent_match": None, "reward_weights": None}
 
 
 def _summarise(db: Database, rollout_id: str, attempt_id: str, row: Row) -> CallSummary:

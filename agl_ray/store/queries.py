@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from agl_ray.store import calls, lifecycle, outcomes, spans
 from agl_ray.store.database import Database, Row, where
@@ -14,7 +14,7 @@ PAGE = 50
 MOST_COUNTED = 10_000
 _VIEWS_PER_PAGE, _TOKENS_PER_PAGE = 200, 100_000  # a page of views ends at whichever comes first
 
-_SOURCE = "rollouts LEFT JOIN groups USING (group_id)"
+_TABLES = "rollouts LEFT JOIN groups USING (group_id)"
 _LATEST = "(SELECT attempt_id FROM attempts WHERE rollout_id = rollouts.rollout_id ORDER BY sequence_id DESC LIMIT 1)"
 _OF_LATEST = f"WHERE rollout_id = rollouts.rollout_id AND attempt_id = {_LATEST}"
 # The span stands in for a reward that came after the rollout's end.
@@ -24,13 +24,29 @@ _REWARD = (
 )
 _COLUMNS = (
     "rollouts.rowid AS place, rollout_id, group_id, run_id, step, rollouts.mode, status, trained_in, advantage, "
-    f"{_REWARD} AS reward, input, start_time, end_time, discarded, stale_in"
+    f"{_REWARD} AS reward, input, start_time, end_time, discarded, stale_in, source"
 )
-_HAS_TEXT = (
-    "(instr(rollout_id, :plain) OR input LIKE :text ESCAPE '!' OR EXISTS (SELECT 1 FROM calls WHERE rollout_id = "
-    "rollouts.rollout_id AND (text LIKE :text ESCAPE '!' OR messages LIKE :text ESCAPE '!')) OR EXISTS (SELECT 1 FROM "
-    "attempts WHERE rollout_id = rollouts.rollout_id AND status != 'succeeded' AND metadata LIKE :text ESCAPE '!'))"
-)
+_LIKE = "LIKE :text ESCAPE '!'"
+_NOT_PROSE = "('role', 'id', 'tool_call_id', 'type')"
+_OF_ROLLOUT = "WHERE rollout_id = rollouts.rollout_id"
+_ADVANTAGE = "(SELECT avg(value) FROM json_each(advantage))"
+TextPlace = Literal["task", "prompt", "reply", "error"]
+SortKey = Literal["reward", "-reward", "advantage", "-advantage"]  # a minus puts the highest first
+
+
+def _has_text(column: str, values: str = "1") -> str:
+    """Whether a value in the column's JSON has the text. The first test is far quicker, and rules out most rows."""
+    in_json = f"SELECT 1 FROM json_tree({column}) WHERE atom {_LIKE} AND {values}"
+    return f"({column} LIKE :json ESCAPE '!' AND EXISTS ({in_json}))"
+
+
+_IS_PROSE = f"coalesce(key, '') NOT IN {_NOT_PROSE}"
+_TEXT_IN: dict[str, str] = {
+    "task": _has_text("input"),
+    "prompt": f"EXISTS (SELECT 1 FROM calls {_OF_ROLLOUT} AND {_has_text('messages', _IS_PROSE)})",
+    "reply": f"EXISTS (SELECT 1 FROM calls {_OF_ROLLOUT} AND {_has_text('text')})",
+    "error": f"EXISTS (SELECT 1 FROM attempts {_OF_ROLLOUT} AND json_extract(metadata, '$.error') {_LIKE})",
+}
 
 
 def list_runs(db: Database) -> list[str]:
@@ -57,37 +73,55 @@ def find_rollouts(
     status: RolloutStatus | None = None,
     min_reward: float | None = None,
     max_reward: float | None = None,
+    source: str | None = None,
     text: str | None = None,
+    text_in: TextPlace | None = None,
+    sort: SortKey | None = None,
     before: int | None = None,
+    skip: int = 0,
 ) -> dict[str, Any]:
-    """A page of rollouts, newest first. Pass its `older` as `before` for the next. `count` includes later pages."""
+    """A page of rollouts, by `sort` or else newest first. `next` has the arguments that lead to the next page."""
     conditions = {
         "run_id = ?": run_id,
         "group_id = ?": group_id,
         "step = ?": step,
         "rollouts.mode = ?": mode,
         "status = ?": status,
+        "source = ?": source,
         f"{_REWARD} >= ?": min_reward,
         f"{_REWARD} <= ?": max_reward,
         "rollouts.rowid < ?": before,
     }
     match, values = where(conditions.items())
-    if text:  # texts are stored as JSON
-        match += " AND " + _HAS_TEXT.replace(":plain", f"?{len(values) + 1}").replace(":text", f"?{len(values) + 2}")
-        values += [text, "%{}%".format(re.sub(r"[%_!]", r"!\g<0>", json.dumps(text)[1:-1]))]
+    if text:
+        found = _TEXT_IN[text_in] if text_in else " OR ".join(["rollout_id = :plain", *_TEXT_IN.values()])
+        forms = {":plain": text, ":text": _pattern(text), ":json": _pattern(json.dumps(text)[1:-1])}
+        for name, form in forms.items():
+            if name in found:
+                found, values = found.replace(name, f"?{len(values) + 1}"), [*values, form]
+        match += f" AND ({found})"
+    order = "rollouts.rowid DESC"
+    if sort:
+        key = _REWARD if sort.endswith("reward") else _ADVANTAGE
+        order = f"{key} {'DESC' if sort[0] == '-' else 'ASC'} NULLS LAST, {order}"
     # Unless few can match, it walks back from the newest, so that it can stop early.
-    source = _SOURCE if group_id or step is not None else "rollouts NOT INDEXED LEFT JOIN groups USING (group_id)"
-    sql = f"SELECT rollouts.rowid AS place FROM {source} WHERE {match} ORDER BY rollouts.rowid DESC"
-    places = [row["place"] for row in db.all(f"{sql} LIMIT {MOST_COUNTED}", *values)]
+    tables = _TABLES if group_id or step is not None else "rollouts NOT INDEXED LEFT JOIN groups USING (group_id)"
+    sql = f"SELECT rollouts.rowid AS place FROM {tables} WHERE {match} ORDER BY {order}"
+    places = [row["place"] for row in db.all(f"{sql} LIMIT {MOST_COUNTED} OFFSET {int(skip)}", *values)]
+    onward = ({"skip": skip + PAGE} if sort else {"before": places[PAGE - 1]}) if places[PAGE:] else None
     reply = f"(SELECT text FROM calls {_OF_LATEST} AND received ORDER BY sequence_id DESC LIMIT 1)"
-    sql = f"SELECT {_COLUMNS}, coalesce({reply}, 'null') AS text FROM {_SOURCE} WHERE rollouts.rowid = ?"
+    sql = f"SELECT {_COLUMNS}, coalesce({reply}, 'null') AS text FROM {_TABLES} WHERE rollouts.rowid = ?"
     rows = [db.all(sql, place)[0] for place in places[:PAGE]]
     return {
         "rollouts": [as_list_item(_as_rollout_row(row), row["text"] or "") for row in rows],
         "count": len(places),
         "more": len(places) == MOST_COUNTED,
-        "older": places[PAGE - 1] if places[PAGE:] else None,
+        "next": onward,
     }
+
+
+def _pattern(text: str) -> str:
+    return "%{}%".format(re.sub(r"[%_!]", r"!\g<0>", text))
 
 
 def _as_rollout_row(row: Row) -> RolloutRow:
@@ -97,7 +131,7 @@ def _as_rollout_row(row: Row) -> RolloutRow:
 def get_rollout_view(db: Database, rollout_id: str, *, with_spans: bool = True) -> RolloutView:
     """Raises UnknownIdError if there is no such rollout."""
     outcome = outcomes.read_outcome(db, rollout_id, lifecycle.rollout_status(db, rollout_id))
-    (row,) = db.all(f"SELECT {_COLUMNS} FROM {_SOURCE} WHERE rollout_id = ?", rollout_id)
+    (row,) = db.all(f"SELECT {_COLUMNS} FROM {_TABLES} WHERE rollout_id = ?", rollout_id)
     attempts = outcomes.read_attempts(db, rollout_id)
     latest = rollout_id, attempts[-1].attempt_id if attempts else ""
     stored = sorted(spans.stored_spans(db, *latest), key=lambda span: span.sequence_id) if with_spans else []
@@ -139,11 +173,11 @@ def find_same_task(db: Database, rollout_id: str) -> list[dict[str, Any]]:
     lifecycle.rollout_status(db, rollout_id)
     step_keys = ", ".join(f"'$.{key}'" for key in STEP_KEYS)
     task = f"CASE WHEN input LIKE '{{%' THEN json_remove(input, {step_keys}) ELSE input END"
-    own = f"(SELECT {task}, run_id FROM {_SOURCE} WHERE rollout_id = ?1)"
+    own = f"(SELECT {task}, run_id FROM {_TABLES} WHERE rollout_id = ?1)"
     is_lost = f"status = 'failed' AND (SELECT coalesce(ending, 'lost') FROM attempts {_OF_LATEST}) = 'lost'"
     ended = (
         f"SELECT rollouts.rowid AS place, rollout_id, step, rollouts.mode, {_REWARD} AS reward, {is_lost} AS is_lost "
-        f"FROM {_SOURCE} WHERE ({task}, run_id) IS {own} AND status IN ('succeeded', 'failed') AND discarded IS NOT 1"
+        f"FROM {_TABLES} WHERE ({task}, run_id) IS {own} AND status IN ('succeeded', 'failed') AND discarded IS NOT 1"
     )
     counted = "CASE WHEN NOT is_lost THEN coalesce(reward, (SELECT min(0, coalesce(min(reward), 0)) FROM ended)) END"
     return db.all(

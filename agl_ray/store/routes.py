@@ -18,7 +18,7 @@ from agl_ray.dashboard import RunView, dashboard_routes
 from agl_ray.store import wire
 from agl_ray.store.base import OPERATIONS, LightningStore
 from agl_ray.store.otlp import PROTOBUF, ingest_otlp
-from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.errors import InputError, UnknownIdError
 from agl_ray.types.training import Metrics
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
@@ -199,6 +199,12 @@ class _StoreView:
 
     async def findings(self) -> None:
         return None
+
+    async def settings(self) -> None:
+        return None
+
+    async def compare(self, own_step: int | None, other: Any, other_step: int | None) -> dict[str, Any]:
+        raise InputError("A comparison needs the run folders: use agl dashboard RUN.")
 
     async def health(self) -> dict[str, Any]:
         return {}

@@ -6,7 +6,7 @@ FORMAT_VERSION = 7
 # Columns that hold JSON text, in any table.
 JSON_COLUMNS = frozenset(
     {"input", "config", "metadata", "resources", "heartbeat_stats", "span", "messages", "text", "message", "metrics"}
-    | {"reply", "tools", "advantage"}
+    | {"reply", "tools", "advantage", "reward_weights"}
 )
 
 _NEW_INDEXES = """
@@ -152,7 +152,9 @@ CREATE TABLE groups (
     queued_for INTEGER,
     position INTEGER,
     pooled INTEGER NOT NULL DEFAULT 0,
-    stale_in INTEGER  -- the step that dropped it, since its weights were too old
+    stale_in INTEGER,  -- the step that dropped it, since its weights were too old
+    source TEXT,  -- of its task, if the run names sources
+    reward_weights TEXT NOT NULL DEFAULT 'null'  -- by the name of a reward part
 );
 CREATE INDEX groups_by_step ON groups (run_id, step, mode);
 CREATE INDEX groups_by_place ON groups (run_id, queued_for, position);
@@ -213,6 +215,8 @@ ALTER TABLE calls ADD COLUMN in_judge INTEGER;
 ALTER TABLE calls ADD COLUMN agent TEXT;
 ALTER TABLE calls ADD COLUMN later_versions BLOB;
 ALTER TABLE notices ADD COLUMN of_side_call INTEGER;
+ALTER TABLE groups ADD COLUMN source TEXT;
+ALTER TABLE groups ADD COLUMN reward_weights TEXT NOT NULL DEFAULT 'null';
 
 {_NEW_INDEXES}{_TRIES}"""
 }

@@ -90,6 +90,8 @@ _SERVER_KEYS: dict[str, tuple[str, Any]] = {
     "trainer_common.optim.weight_decay": ("train.weight_decay", 0.01),
     "trainer_common.optim.grad_clip": ("train.max_grad_norm", 1),
     "trainer_common.optim.betas": ("train.adam_beta2", [0.9, 0.999]),
+    "trainer_common.optim.lr_scheduler_type": ("train.lr_schedule", "constant"),
+    "trainer_common.optim.lr_warmup_steps": ("train.warmup_steps", 0),
     "trainer_common.total_training_steps": ("train.steps", None),
     "trainer_common.save_freq": ("train.save_every", 10),
     "trainer_common.test_freq": ("train.val_every", 10),
@@ -109,8 +111,6 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "trainer_common.kl_loss_type": ("low_var_kl", "k3"),
     "trainer_common.loss_extra_scale_ratio": (1,),
     "trainer_common.optim.optimizer": ("AdamW",),
-    "trainer_common.optim.lr_scheduler_type": ("constant",),
-    "trainer_common.optim.lr_warmup_steps": (-1, 0),
     "trainer_common.optim.lr_warmup_steps_ratio": (0,),
 }
 
@@ -182,7 +182,7 @@ def _check_other_keys(given: dict[str, Any]) -> list[str]:
         refusal = f"ajet.{key}: {value!r} cannot be honoured"
         if key in _SERVER_KEYS:
             ours, usual = _SERVER_KEYS[key]
-            if value != usual:
+            if value != usual and (usual, value) != (0, -1):  # AgentJet's "none"
                 problems.append(f"{refusal}: a job cannot set it. Leave it out, and give {ours} to `agl serve`.")
         elif key in _FIXED:
             if value not in _FIXED[key]:

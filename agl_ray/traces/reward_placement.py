@@ -4,7 +4,6 @@ import bisect
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -14,8 +13,8 @@ from agl_ray.traces.rewards import (
     extract_links_from_attributes,
     find_reward_spans,
     get_reward_value,
-    get_rewards_from_span,
     linkable_fields,
+    named_parts,
 )
 from agl_ray.traces.tree import SpanTree
 from agl_ray.types import Span
@@ -114,10 +113,7 @@ def _sum(rewards: Sequence[Span]) -> float | None:
 
 
 def _parts(reward: Span | None) -> dict[str, float]:
-    with suppress(ValueError, TypeError):  # a span from another library may have a value without a name
-        parts = get_rewards_from_span(reward) if reward else []
-        return {part.name: part.value for part in parts if part.name != "primary" and math.isfinite(part.value)}
-    return {}
+    return named_parts(reward) if reward else {}
 
 
 def _summed_parts(turns: Sequence[Turn]) -> dict[str, float]:

@@ -1,8 +1,10 @@
 """Rewards as span attributes, and the links that tie a reward to its call: writing them and reading them back."""
 
+import math
 import numbers
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -51,6 +53,25 @@ def find_final_reward(spans: Sequence[SpanCoreFields]) -> float | None:
 
 def reward_attributes(parts: Mapping[str, Any]) -> Attributes:
     return as_attributes({REWARD: [{"name": name, "value": _finite_number(value)} for name, value in parts.items()]})
+
+
+def named_parts(span: SpanCoreFields) -> dict[str, float]:
+    with suppress(ValueError, TypeError):  # a span from another library may have a value without a name
+        parts = get_rewards_from_span(span)
+        return {part.name: part.value for part in parts if part.name != "primary" and math.isfinite(part.value)}
+    return {}
+
+
+def with_weighted_parts(span: Span, weights: Mapping[str, float]) -> Span:
+    """If the span is a reward with any of the parts in `weights`, a copy whose reward is their weighted sum."""
+    parts = named_parts(span)
+    if parts.keys().isdisjoint(weights):
+        return span
+    total = sum(weight * parts.get(name, 0) for name, weight in weights.items())
+    values = {"primary": max(-MAX_REWARD, min(MAX_REWARD, total))} | parts
+    weighted = as_attributes({REWARD: [{"name": name, "value": value} for name, value in values.items()]})
+    others = {key: value for key, value in span.attributes.items() if not key.startswith(f"{REWARD}.")}
+    return span.model_copy(update={"attributes": others | weighted})
 
 
 def _finite_number(value: Any) -> float:

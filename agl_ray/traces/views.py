@@ -35,6 +35,15 @@ class RolloutRow:
     advantage: list[float]
     discarded: int | None
     stale_in: int | None
+    source: str | None
+
+    @property
+    def why_set_aside(self) -> str | None:
+        if self.stale_in:
+            return f"Step {self.stale_in} dropped its group, since the weights that sampled it had grown too old."
+        if self.discarded:
+            return "The run stopped before this batch was used. A resumed run samples it again, so it does not count."
+        return "A program cancelled it through the store." if self.status == "cancelled" else None
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class RolloutView:
 
 
 def as_list_item(row: RolloutRow, last_reply: str) -> Json:
-    return vars(row) | {"task": _preview(_as_text(row.task)), "reply": _preview(last_reply)}
+    return vars(row) | {"task": _preview(_as_text(row.task)), "reply": _preview(last_reply), "why": row.why_set_aside}
 
 
 def as_episode(view: RolloutView) -> Json:
@@ -77,7 +86,7 @@ def as_episode(view: RolloutView) -> Json:
         ],
         "calls": _without_repeated_messages(sorted(calls, key=lambda call: call["sequence_id"])),
         "spans": [span.model_dump() | {"reward": get_reward_value(span)} for span in view.spans],
-        "notices": view.notices,
+        "notices": list(filter(None, [view.row.why_set_aside, *view.notices])),
     }
 
 
@@ -95,6 +104,7 @@ def as_summary(view: RolloutView) -> Json:
         "attempts": outcome.attempts,
         "error": outcome.error,
         "ending": view.ending,
+        "source": row.source,
     }
 
 

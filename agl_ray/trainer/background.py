@@ -18,7 +18,6 @@ from agl_ray.runs.folder import RunFolder, lasting_folder
 from agl_ray.store import LightningStoreClient
 from agl_ray.traces.views import RolloutView, as_summary
 from agl_ray.training.backends.ray.client import is_client, on_head
-from agl_ray.training.launch import launch
 from agl_ray.training.spec import RunControls, RunSpec
 from agl_ray.types import InputError, RunError
 from agl_ray.types.calls import Message
@@ -197,7 +196,7 @@ class Driver:
 
     def _train(self) -> None:
         try:
-            launch(self._algorithm, self._spec, self._controls)
+            self._algorithm.launch(self._spec, self._controls)
             self._state = "done"
         except (KeyboardInterrupt, CancelledError):
             self._state = "interrupted"

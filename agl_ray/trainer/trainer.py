@@ -24,7 +24,6 @@ from agl_ray.store import InMemoryLightningStore, LightningStore, LightningStore
 from agl_ray.tracer import AgentOpsTracer, Tracer
 from agl_ray.trainer.background import BackgroundRun
 from agl_ray.training.backends.ray.client import is_client
-from agl_ray.training.launch import launch
 from agl_ray.training.spec import RunSpec
 from agl_ray.types import Dataset, ExecutionEvent, Hook, InputError, NamedResources
 from agl_ray.utils.concurrency import untraced
@@ -209,7 +208,7 @@ class Trainer:
         if is_client():
             BackgroundRun(algorithm, spec)._wait_and_close()
             return
-        run = launch(algorithm, spec)
+        run = algorithm.launch(spec)
         if not self._store_given:
             url = run.store_url()
             self.store = LightningStoreClient(url) if url else SqliteLightningStore(run.store)
@@ -230,6 +229,8 @@ class Trainer:
         if self._runners_given:
             overrides["rollout.workers"] = self.n_runners
         algorithm_only = strategy.role == "algorithm"
+        if worker is None and algorithm.config.sources_with_agents:
+            worker = WorkerSpec(None, self.runner, self.hooks)
         return RunSpec(
             algorithm.config,
             train,

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from agl_ray.config import Config
+from agl_ray.config.sources import DrawnTask, every_task
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore, lifecycle
@@ -45,23 +46,21 @@ class RunContext:
         """False if there are no validation tasks, or if the run is stopped first."""
         if self.val_tasks is None or self.stopping.is_set():
             return False
-        tasks = [self.val_tasks[index] for index in range(len(self.val_tasks))]
         try:
             with step.phase("val"):
-                groups = await self.run_batch(step, "val", tasks, 1)
+                groups = await self.run_batch(step, "val", every_task(self.val_tasks), self.config.train.val_samples)
                 await self.review.check(step, "val", groups)
         except StopRequested:
             return False
-        step.metrics |= self.review.validation_metrics(step, "val", groups)
+        step.metrics |= await self.review.validation_metrics(step, "val", groups)
         return True
 
     async def run_batch(
-        self, step: Step, mode: RolloutMode, tasks: Sequence[Any], group_size: int, after: int = 0
+        self, step: Step, mode: RolloutMode, tasks: Sequence[DrawnTask], group_size: int, after: int = 0
     ) -> list[Group]:
         """Adds groups to a batch that has `after` already, and returns all of them once they have finished."""
-        await self.store.open_batch(
-            self.run_id, step.number, mode, tasks, group_size, *queue_settings(self.config), after
-        )
+        arguments = queue_arguments(self.config, tasks, group_size)
+        await self.store.open_batch(self.run_id, step.number, mode, after=after, **arguments)
         return await self.finished_batch(step, mode)
 
     async def finished_batch(self, step: Step, mode: RolloutMode) -> list[Group]:
@@ -86,11 +85,19 @@ async def batch_progress(store: LightningStore, run_id: str, step: int, mode: Ro
         yield f"{finished}/{total}"
 
 
-def queue_settings(config: Config) -> tuple[RolloutConfig, int, str | None]:
-    """What the store needs to queue a batch: when to retry, the seed, and whose calls count."""
+def queue_arguments(config: Config, tasks: Sequence[DrawnTask], group_size: int) -> dict[str, Any]:
+    """What the store needs to queue a group for each task."""
     retries = RolloutConfig(
         timeout_seconds=config.rollout.timeout_s,
         max_attempts=config.rollout.max_attempts,
         retry_condition=["failed", "timeout", "unresponsive"],
     )
-    return retries, config.run.seed, config.algorithm.agent_match
+    return {
+        "tasks": [each.task for each in tasks],
+        "sources": [each.source for each in tasks],
+        "group_size": group_size,
+        "config": retries,
+        "seed": config.run.seed,
+        "agent_match": config.algorithm.agent_match,
+        "reward_weights": config.rollout.reward_weights,
+    }

@@ -9,8 +9,11 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from agl_ray.config.load import with_overrides
-from agl_ray.config.tasks import check_for_agent, check_tasks, load_tasks
+from agl_ray.config.schema import UNTIL_STOPPED
+from agl_ray.config.sources import check_sources, load_data
 from agl_ray.litagent.agent import copy_agent
+from agl_ray.litagent.by_source import AgentsBySource, each_agent
+from agl_ray.litagent.configured import check_for_agent, with_agents_of_sources
 from agl_ray.litagent.source import resolve_in_driver
 from agl_ray.model.files import model_folder
 from agl_ray.runs.console import RunConsole
@@ -24,7 +27,7 @@ from agl_ray.store.client_server import serving
 from agl_ray.training.algorithm import TrainingAlgorithm, check_user_functions
 from agl_ray.training.backend import Backend
 from agl_ray.training.backends.local import LocalBackend
-from agl_ray.training.context import RunContext, batch_progress, queue_settings
+from agl_ray.training.context import RunContext, batch_progress, queue_arguments
 from agl_ray.training.loop import train
 from agl_ray.training.sources.swarm import SwarmSource
 from agl_ray.training.sources.tasks import DemonstrationSource, TaskSource, check_demonstrations
@@ -41,11 +44,11 @@ from agl_ray.utils.imports import collector_paused
 def launch(algorithm: TrainingAlgorithm, spec: RunSpec, controls: RunControls | None = None) -> RunFolder:
     """Trains to the end, or resumes the run that is in the folder. The checks go from cheap to costly."""
     controls = controls or RunControls()
-    spec = _with_checked_inputs(algorithm, algorithm.prepare_run(spec))
+    spec = with_checked_inputs(algorithm, spec)
     with _store_url(spec) as store_url, RunConsole(spec.config.train.steps, controls.output) as console:
         run = RunFolder(lasting_folder(spec.config.run.dir), spec.shares_folder)
         spec = _with_final_config(algorithm, spec, run, store_url)
-        run.refuse_if_live()
+        run.refuse_if_taken()
         _check_ports(spec)
         console.activity("reading the model")
         _check_models(algorithm, spec)
@@ -61,18 +64,20 @@ def launch(algorithm: TrainingAlgorithm, spec: RunSpec, controls: RunControls | 
         with open_run(run, spec.config, fresh) as notes:
             _introduce(algorithm, spec, run, console, notes)
             _run_to_the_end(algorithm, spec, run, backend, console, controls)
-        console.finish(read_json(run.summary), run)
+        console.finish(read_json(run.summary), run, spec.config.train)
     return run
 
 
-def sample_only(spec: RunSpec, console: RunConsole, group_size: int, mode: RolloutMode) -> list[Group]:
-    """Runs a group for each of `spec.tasks` on the local backend. The rollouts are kept only in `spec.store`."""
+def sample_only(
+    spec: RunSpec, console: RunConsole, group_size: int, mode: RolloutMode, run: RunFolder | None = None
+) -> list[Group]:
+    """Runs a group for each of the drawn `spec.tasks` on the local backend, as the run's first batch of that mode."""
     spec = replace(spec, config=with_overrides(spec.config, spec.overrides))
-    backend = LocalBackend(spec)
-    batch = backend.run_id, 1, mode
+    backend = LocalBackend(spec, run)
+    batch = backend.run_id, 1 if mode == "train" else 0, mode
 
     async def sample() -> list[Group]:
-        await backend.store.open_batch(*batch, spec.tasks, group_size, *queue_settings(spec.config))
+        await backend.store.open_batch(*batch, **queue_arguments(spec.config, spec.tasks, group_size))
         async for progress in batch_progress(backend.store, *batch):
             console.activity(f"{progress} rollouts")
             await backend.roll_out()
@@ -90,33 +95,53 @@ def ray_backend(spec: RunSpec, run: RunFolder) -> Backend:
     return RayBackend(spec, run)
 
 
-def _with_checked_inputs(algorithm: TrainingAlgorithm, spec: RunSpec) -> RunSpec:
-    """Also reads the tasks that the config names, unless others were given."""
-    if spec.swarm and spec.config.train.max_staleness:
-        raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
+def with_checked_inputs(algorithm: TrainingAlgorithm, spec: RunSpec) -> RunSpec:
+    """Also reads the tasks that the config names, unless others were given, and adds the agents of their sources."""
+    spec = with_tasks_of_config(algorithm.prepare_run(spec))
+    _check_training_keys(spec)
     check_user_functions(spec.config)
     check_loggers(spec.config)
-    datasets = {}
-    if not spec.swarm:
-        spec = with_tasks_of_config(spec)
-        datasets["data.train"] = spec.tasks
+    datasets = {} if spec.swarm else {"data.train": spec.tasks}
     if spec.val_tasks is not None:
         datasets["data.val"] = spec.val_tasks
     for key, tasks in datasets.items():
-        check_tasks(key, tasks)
+        check_sources(key, tasks)
     if _has_demonstrations(algorithm, spec):
         del datasets["data.train"]  # the agent never sees them
-    if spec.worker:
-        check_for_agent(resolve_in_driver(spec.worker.agent), datasets)
-    return spec
+    agent = with_agents_of_sources(spec.worker.agent if spec.worker else None, spec.config, spec.folders, datasets)
+    if agent is None:
+        return replace(spec, worker=None)
+    if not (spec.worker and spec.overrides.get("rollout.workers", spec.config.rollout.workers)) and isinstance(
+        agent, AgentsBySource
+    ):
+        raise InputError(
+            "data: a source's own agent needs the run's own workers, since an outside runner has one agent for all "
+            'tasks. Leave it out, and have that agent read rollout.metadata["source"].'
+        )
+    assert spec.worker
+    check_for_agent(resolve_in_driver(agent), datasets)
+    return replace(spec, worker=replace(spec.worker, agent=agent))
+
+
+def _check_training_keys(spec: RunSpec) -> None:
+    train = spec.config.train
+    if spec.swarm and train.max_staleness:
+        raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
+    if spec.swarm and spec.config.rollout.reward_weights:
+        raise InputError("rollout.reward_weights: a swarm's clients send one number, so weigh its parts there.")
+    if train.lr_schedule != "constant" and train.steps == UNTIL_STOPPED:
+        raise InputError("train.lr_schedule: the rate falls until train.steps, so set that too.")
+    for key in ("patience", "target_reward"):
+        if getattr(train, key) is not None and (spec.val_tasks is None or not train.val_every):
+            raise InputError(f"train.{key}: it goes by validation, so set data.val, and a train.val_every above 0.")
 
 
 def with_tasks_of_config(spec: RunSpec) -> RunSpec:
     data = spec.config.data
-    if spec.tasks is None and data and data.train:
-        spec = replace(spec, tasks=load_tasks("data.train", data.train))
-    if spec.val_tasks is None and data and data.val:
-        spec = replace(spec, val_tasks=load_tasks("data.val", data.val))
+    if spec.tasks is None and data and data.train and not spec.swarm:
+        spec = replace(spec, tasks=load_data("data.train", data.train))
+    if spec.val_tasks is None and data and data.val and not spec.swarm:
+        spec = replace(spec, val_tasks=load_data("data.val", data.val))
     return spec
 
 
@@ -197,9 +222,9 @@ def _introduce(
         console.say("The tasks are conversations, so their replies are trained on as given.")
     if spec.worker and not spec.samples:
         console.say("The agent does not run, since there are no validation tasks.")
-    agent = resolve_in_driver(spec.worker.agent) if spec.worker and spec.samples else None
-    if agent and (shared := copy_agent(agent)[1]):
-        console.warn_once("shared", f"Rollouts share what of the agent cannot be copied: {shared}.")
+    for agent in each_agent(resolve_in_driver(spec.worker.agent)) if spec.worker and spec.samples else ():
+        if shared := copy_agent(agent)[1]:
+            console.warn_once(f"shared {shared}", f"Rollouts share what of the agent cannot be copied: {shared}.")
     if spec.config.rollout.runtime_env and not (spec.samples and spec.config.rollout.workers):
         console.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
     if resumed_at := run.checkpoints.newest_step():
@@ -227,7 +252,7 @@ def _run_to_the_end(
         return controls.stop.is_set()
 
     def is_finished() -> bool:
-        return run.is_finished(config.train.steps, validating=spec.val_tasks is not None)
+        return run.is_finished(config.train, validating=spec.val_tasks is not None)
 
     if is_finished():
         return

@@ -8,17 +8,18 @@ from agl_ray.training.sources import BatchSource
 
 
 async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunContext) -> None:
-    """Trains from the newest checkpoint to `train.steps`. With `train.max_staleness`, sampling goes on throughout.
+    """Trains from the newest checkpoint to the last step. With `train.max_staleness`, sampling goes on throughout.
 
     Steps that were done after that checkpoint find their rollouts in the store, and so are replayed, not sampled again.
     """
     settings, backend, run = context.config.train, context.backend, context.run
-    last, resumed_at = settings.steps, run.checkpoints.newest_step()
+    number = run.checkpoints.newest_step()
     async with Saver(context) as saver:
-        if _is_due(resumed_at, settings.val_every, last) and not run.is_validated(resumed_at):
-            await _validate_and_save(context, saver, resumed_at)
+        if _is_due(number, settings.val_every, settings.steps) and not run.is_validated(number):
+            await _validate_and_save(context, saver, number)
 
-        for number in range(resumed_at + 1, last + 1):
+        while number < (last := run.last_step(settings)):  # a validation may bring it forward
+            number += 1
             step = context.step(number)
             saving = _is_due(number, settings.save_every, last)
             validating = context.val_tasks is not None and _is_due(number, settings.val_every, last)
@@ -42,8 +43,12 @@ async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunC
                 await context.validate(step)
 
             await step.commit(trained=advantages_in(updates, has_critic=algorithm.critic_loss() is not None))
-            await saver.end_step(number, keep=saving)  # only after the commit, so no checkpoint is ahead of the store
+            # Only after the commit, so that no checkpoint is ahead of the store.
+            await saver.end_step(number, keep=saving or number == run.last_step(settings))
             context.review.report_findings()
+
+        if number < settings.steps:
+            await context.store.discard_unfinished_steps(run.id, keep_finished=True)  # what was sampled ahead
 
 
 def _is_due(step: int, every: int, last: int) -> bool:

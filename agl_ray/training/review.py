@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
+from collections.abc import Set
 
 from agl_ray.config import Config
 from agl_ray.runs import scores
+from agl_ray.runs.comparison import compare_batches, read_batch
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, diagnose
 from agl_ray.runs.findings.rollouts import error_signature, most_typical
@@ -47,6 +49,7 @@ class BatchReview:
         self._config, self._traits, self._run, self._store, self._console = config, traits, run, store, console
         self._anything_worked = False
         self._dead_steps = 0
+        self._parts_seen: set[str] = set()
         self._recent: deque[Group] = deque(maxlen=math.ceil(RECENT_ROLLOUTS / config.algorithm.group_size))
 
     async def check(self, step: Step, mode: RolloutMode, groups: list[Group], *, may_stop: bool = True) -> None:
@@ -57,6 +60,7 @@ class BatchReview:
             await self._stop_if_hopeless(step, mode, outcomes)
         self._show_problems(step, mode, outcomes)
         self._show_reward_problems(outcomes)
+        self._show_unused_weights(outcomes)
 
     async def count_notices(self, step: Step, mode: RolloutMode) -> None:
         for notice in await self._store.get_notices(self._run.id, step.number, mode):
@@ -71,8 +75,17 @@ class BatchReview:
         self._recent += groups
         return trained
 
-    def validation_metrics(self, step: Step, mode: RolloutMode, groups: list[Group]) -> Metrics:
-        return scores.val_metrics(groups, self._floor(step, mode, groups), mode)
+    async def validation_metrics(self, step: Step, mode: RolloutMode, groups: list[Group]) -> Metrics:
+        """The score, and its change since the first validation that was measured in the same way."""
+        floor, weights = self._floor(step, mode, groups), self._config.val_weights
+        metrics = scores.val_metrics(groups, floor, mode, weights)
+        alike = self._run.read_history().comparable_with(step.number, self._run.steps)
+        first = next((int(each["step"]) for each in alike if f"{mode}/reward" in each), step.number)
+        if first < step.number:
+            before, now = [await read_batch(self._store, self._run.id, each, mode) for each in (first, step.number)]
+            if comparison := compare_batches(before, now, floor, weights):
+                metrics |= comparison.as_metrics(mode) | {f"{mode}/change_since": first}
+        return metrics
 
     def with_failure_rewards(self, step: Step, groups: list[Group]) -> list[Group]:
         # Only earlier steps count, so that a replay arrives at the same rewards.
@@ -138,6 +151,22 @@ class BatchReview:
             self._console.warn_once("step rewards", _ONLY_THE_TOTAL)
         if any(outcome.unplaced_rewards for outcome in outcomes):
             self._console.warn_once("unplaced", _UNPLACED)
+
+    def _show_unused_weights(self, outcomes: list[Outcome]) -> None:
+        self._parts_seen.update(name for outcome in outcomes for name in outcome.parts)
+        warning = unused_weights(self._config, self._parts_seen)
+        if warning and any(each.ending == "finished" for each in outcomes):
+            self._console.warn_once("reward_weights", warning)
+
+
+def unused_weights(config: Config, parts: Set[str]) -> str | None:
+    """A warning if `rollout.reward_weights` names a part that is not among the `parts` that the agent has given."""
+    if not (unused := sorted(set(config.rollout.reward_weights or ()) - parts)):
+        return None
+    return (
+        f"rollout.reward_weights names {', '.join(unused)}, which no reward has had as a part so far. They have had: "
+        f"{', '.join(sorted(parts)) or 'none'}. Give parts with agl.emit_reward, and return None from the agent."
+    )
 
 
 def _problem(outcome: Outcome) -> str | None:

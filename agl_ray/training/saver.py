@@ -67,7 +67,7 @@ class Saver:
         try:
             await asyncio.to_thread(lambda: RemoteCheckpoints(url, self._run).upload(keep))
         except (RunError, ValueError) as error:
-            if step == self._context.config.train.steps:
+            if step == self._run.last_step(self._context.config.train):
                 raise RunError(f"{error} The run is done, and the same command tries the copy again.") from None
             news = f"{error} The run goes on, and tries again with the next checkpoint."
             self._context.console.warn_once(f"upload {step}", news)

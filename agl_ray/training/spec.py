@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from agl_ray.config import Config
@@ -33,6 +34,7 @@ class RunSpec:
     worker: WorkerSpec | None = None  # without one, only outside runners run the agent
     swarm: SwarmState | None = None  # its clients then bring the training episodes
     overrides: Mapping[str, Any] = field(default_factory=dict)  # config keys that the Trainer's arguments set
+    folders: Sequence[Path] = ()  # where the modules that the config names are looked for
     samples: bool = True  # the launcher clears it if nothing is rolled out: there is then no sampler, proxy or worker
 
     store: LightningStore | None = None

@@ -89,6 +89,19 @@ class Receiver:
 
 
 @dataclass(frozen=True)
+class Shaping:
+    """Changes to the model's distribution, with vLLM's names and meanings. Training never makes any."""
+
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is all
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Sampling:
     """How an engine is to sample one reply."""
 
@@ -98,6 +111,7 @@ class Sampling:
     stop_ids: tuple[int, ...]
     grammar: str | None = None  # only tokens that it allows are sampled
     top_logprobs: int = 0  # how many of the likeliest ids to report for each token, up to MAX_TOP_LOGPROBS
+    shaping: Shaping | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS:

@@ -13,6 +13,7 @@ from agl_ray.types.statuses import AttemptStatus, RolloutStatus, WorkerStatus
 MAX_TASK_BYTES = 16 * 2**20
 MAX_TASK_DEPTH = 64
 STEP_KEYS = ("global_steps", "train_mode")  # an algorithm may add these to a task, which stays the same task
+SOURCE = "source"  # the key of a rollout's metadata that names its task's source
 T_co = TypeVar("T_co", covariant=True)
 
 TaskInput = Any  # a task is any JSON value

@@ -79,6 +79,7 @@ class Group:
     outcomes: list[Outcome]
     queued_for: int = 0  # the step whose task it has. With staleness, another may train on it
     is_demonstration: bool = False  # it was given, and not sampled
+    source: str | None = None  # of its task, if the run names sources
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ def multiply_as_bf16_hardware_does():
 def train(name: str, precision: str, seed: str) -> None:
     import torch
 
-    from agl_ray.cli.inputs import agent_of
     from agl_ray.config.tasks import load_tasks
+    from agl_ray.litagent.configured import agent_of
     from tests.support.configs import load_config
     from tests.support.fitting import train_here
 

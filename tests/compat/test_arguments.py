@@ -47,6 +47,15 @@ def verl(*overrides):
         ([INTRINSIC, f"{FINAL_REWARD}=false"], "algorithm.intrinsic_coef", 0),
         ([INTRINSIC, f"{FINAL_REWARD}=false", PPO], "algorithm.intrinsic_coef", 1),
         ([FILTER, "algorithm.filter_groups.metric=seq_reward"], "algorithm.refill_rounds", 100),
+        ([f"{ACTOR}.optim.lr_scheduler_type=cosine"], "train.lr_schedule", "cosine"),
+        (
+            [f"{ACTOR}.optim.warmup_style=cosine", f"{ACTOR}.optim.lr_scheduler_type=constant"],
+            "train.lr_schedule",
+            "cosine",
+        ),
+        ([f"{ACTOR}.optim.lr_warmup_steps=7", f"{ACTOR}.optim.lr_warmup_steps_ratio=0.5"], "train.warmup_steps", 7),
+        ([f"{ACTOR}.optim.min_lr_ratio=0.1"], "train.min_lr_ratio", 0.1),
+        ([f"{ROLLOUT}.val_kwargs.n=4"], "train.val_samples", 4),
         (["trainer.critic_warmup=1", PPO], "critic.warmup_steps", 0),
         (["trainer.critic_warmup=5", PPO], "critic.warmup_steps", 4),
         (["agentlightning.rollout_timeout_seconds=90"], "rollout.timeout_s", 90),
@@ -148,6 +157,11 @@ def test_verls_validation_file_serves_when_fit_has_only_training_tasks(tmp_path,
     algorithm = verl(f"data.val_files={tmp_path / 'val.jsonl'}")
     assert list(handed_on(algorithm)[2]) == [{"data_id": "val-0", "q": 1}]
     assert list(handed_on(algorithm, ["from fit"])[2]) == ["from fit"]
+
+
+def test_verls_warm_up_ratio_is_of_the_steps_that_its_epochs_make(handed_on):
+    algorithm = verl("trainer.total_epochs=10", f"{ACTOR}.optim.lr_warmup_steps_ratio=0.25")
+    assert handed_on(algorithm)[0].train.warmup_steps == 5
 
 
 def test_verl_ends_at_the_first_limit_unless_the_steps_are_set_anew(handed_on):

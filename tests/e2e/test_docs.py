@@ -147,8 +147,10 @@ def in_shell(script, folder):
 @pytest.mark.full
 def test_the_commands_of_the_readme_and_of_the_tour_run(tmp_path, tiny):
     """With a tiny model and one step. What serves until it is stopped has tests of its own."""
-    lines = "".join([*blocks("README.md", "sh"), *blocks("docs/monitoring.md", "sh")[:2]]).splitlines()
-    commands = [line for line in lines if line.startswith("agl ") and not re.search("dashboard|--hosted", line)]
+    lines = "".join(
+        [*blocks("README.md", "sh"), blocks("docs/monitoring.md", "sh")[0], *blocks("docs/evaluation.md", "sh")]
+    ).splitlines()
+    commands = [line for line in lines if line.startswith("agl ") and not re.search("dashboard|host", line)]
     commands.insert(1, f"sed -i 's|{SMOL}|{tiny()}|; s|steps: 8|steps: 1|' mine/config.yaml")
     shown = in_shell("\n".join(dict.fromkeys(commands)), tmp_path)
     assert "constant_rewards" in shown and "pass@4" in shown and (tmp_path / "my-model/README.md").exists()

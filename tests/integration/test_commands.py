@@ -11,8 +11,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import agl_ray as agl
-from agl_ray.cli.inputs import agent_of
 from agl_ray.config.tasks import check_tasks
+from agl_ray.litagent.configured import agent_of
 from agl_ray.litagent.source import AgentName, resolve_agent
 from agl_ray.types.errors import RewardError
 from tests.support import runs

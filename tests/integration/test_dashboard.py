@@ -83,6 +83,11 @@ def get(url, route, **query):
         ({"text": "is blue"}, 60),
         ({"text": "ValueError"}, 20),
         ({"text": "1_0"}, 0),
+        *(({"text": word}, 0) for word in ("content", "role", "assistant", "33", "ro-", 'error":')),
+        ({"text": "onerror", "text_in": "task"}, 20),
+        ({"text": "café", "text_in": "reply"}, 0),
+        ({"text": "reply 0", "text_in": "reply"}, 30),
+        ({"text": "onerror", "text_in": "error"}, 20),
         ({"text": "' OR 1=1 --"}, 0),
     ],
 )
@@ -92,10 +97,20 @@ def test_rollouts_are_filtered(url, query, count):
 
 def test_pages_hold_each_rollout_once_and_the_newest_first(url):
     first = get(url, "rollouts").json()
-    second = get(url, "rollouts", before=first["older"]).json()
+    second = get(url, "rollouts", **first["next"]).json()
     rows = first["rollouts"] + second["rollouts"]
-    assert len({row["rollout_id"] for row in rows}) == 60 and second["older"] is None
+    assert len({row["rollout_id"] for row in rows}) == 60 and second["next"] is None
     assert [row["step"] for row in rows] == [step for step in range(10, 0, -1) for _ in range(6)]
+
+
+@pytest.mark.parametrize("key", ["reward", "advantage"])
+@pytest.mark.parametrize("sign", ["", "-"])
+def test_sorted_pages_hold_each_rollout_once_and_those_without_a_value_last(url, key, sign):
+    first = get(url, "rollouts", sort=sign + key).json()
+    rows = first["rollouts"] + get(url, "rollouts", sort=sign + key, **first["next"]).json()["rollouts"]
+    values = [row[key] for row in rows]
+    known = sorted((value for value in values if value is not None), reverse=bool(sign))
+    assert len({row["rollout_id"] for row in rows}) == 60 and values == known + [None] * (60 - len(known))
 
 
 @pytest.mark.anyio

@@ -1,41 +1,17 @@
-"""`agl init`, `agl dev` and `agl eval`, and the statistics of a score."""
+"""`agl init`, `agl dev` and `agl eval`."""
 
-import itertools
 import json
 import re
-import statistics
 
 import pytest
-from hypothesis import given, strategies as st
 from typer.testing import CliRunner
 
 from agl_ray.cli import app
-from agl_ray.runs.scores import interval, pass_at
+from agl_ray.runs.intervals import interval
 from tests.support import agents
 from tests.support.configs import load_config
 from tests.support.runs import agl, succeeds, write_project
 from tests.support.upstream import upstream
-
-
-@given(st.lists(st.booleans(), min_size=1, max_size=7), st.data())
-def test_pass_at_k_is_the_share_of_subsets_with_a_pass(tries, data):
-    k = data.draw(st.integers(1, len(tries)))
-    expected = statistics.fmean(map(any, itertools.combinations(tries, k)))
-    assert pass_at(k, len(tries), sum(tries)) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("count", "point"), [(2, 12.7062), (3, 4.3027), (11, 2.2281), (101, 1.9840), (10_001, 1.9602)])
-def test_the_interval_has_the_width_that_tables_of_students_t_give(count, point):
-    means = [place / count + 0.1 for place in range(count)]
-    low, high = interval(means)
-    assert (high - low) / 2 == pytest.approx(point * statistics.stdev(means) / count**0.5, rel=1e-4)
-
-
-def test_passes_and_failures_get_wilsons_interval():
-    assert interval([1] * 81 + [0] * 182) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998, table I
-    assert interval([0] * 20) == pytest.approx((0, 0.1611), abs=1e-4)
-    assert interval([0.5]) is None
-    assert interval([1, 1, 0.5], bounded=True)[1] == 1 < interval([1, 1, 0.5])[1]
 
 
 def test_init_writes_a_project_and_never_over_one(tmp_path):

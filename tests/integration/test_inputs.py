@@ -9,10 +9,10 @@ from omegaconf import OmegaConf
 from typer.testing import CliRunner
 
 from agl_ray.cli import app
-from agl_ray.cli.inputs import agent_of
 from agl_ray.config.load import search_folders
 from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.litagent import LitAgent
+from agl_ray.litagent.configured import agent_of
 from agl_ray.litagent.source import resolve_agent
 from tests.support.configs import load_config
 from tests.support.runs import ROOT, write_project

@@ -17,7 +17,7 @@ from peft import PeftModel
 from agl_ray.model.chat import ChatCodec
 from agl_ray.model.chat.grammar import json_rule
 from agl_ray.training.sampler import EngineSettings, Replica, start_engine
-from agl_ray.types.calls import Channel, Reply, Sampling, Weights
+from agl_ray.types.calls import Channel, Reply, Sampling, Shaping, Weights
 from tests.support.bare import bare_learner
 from tests.support.batches import mixed_batch, step
 from tests.support.models import END, VOCABULARY, plain_distributions, plain_logprobs, plain_model, write_tiny_model
@@ -85,6 +85,38 @@ def model(tiny):
 @pytest.fixture(scope="module")
 def other_weights(tmp_path_factory):
     return [write_tiny_model(tmp_path_factory.mktemp("weights"), seed=seed) for seed in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    "shaping",
+    [
+        Shaping(top_k=3),
+        Shaping(top_p=0.3),
+        Shaping(min_p=0.4),
+        Shaping(repetition_penalty=1.7, top_k=50, top_p=0.9),
+        Shaping(frequency_penalty=0.5, presence_penalty=1.0, logit_bias={5: 9.0, 6: 8.0}),
+    ],
+)
+async def test_a_shaped_reply_follows_the_distribution_of_transformers_own_processors(engine, tiny, shaping):
+    from transformers.generation import logits_process as theirs
+
+    reply = await engine.generate(ids(9), replace(sampling(temperature=0.7), shaping=shaping))
+    steps = [
+        theirs.RepetitionPenaltyLogitsProcessor(shaping.repetition_penalty),
+        theirs.TemperatureLogitsWarper(0.7),
+        theirs.MinPLogitsWarper(shaping.min_p),
+        theirs.TopKLogitsWarper(shaping.top_k or VOCABULARY),
+        theirs.TopPLogitsWarper(shaping.top_p),
+    ]
+    for place, token in enumerate(reply.ids):
+        seen = torch.tensor([[*ids(9), *reply.ids[:place]]])
+        logits = plain_model(tiny())(seen).logits[:, -1].detach()
+        for biased, bias in shaping.logit_bias.items():
+            logits[0, biased] += bias
+        for earlier, count in Counter(reply.ids[:place]).items():
+            logits[0, earlier] -= shaping.frequency_penalty * count + shaping.presence_penalty
+        expected = theirs.LogitsProcessorList(steps)(seen, logits).log_softmax(-1)[0, token]
+        assert reply.logprobs[place] == pytest.approx(float(expected), abs=EXACT)
 
 
 @pytest.mark.vllm

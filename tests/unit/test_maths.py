@@ -15,7 +15,6 @@ from agl_ray.training.rl.objective import clipped_policy_loss, kl_estimate
 from agl_ray.training.rl.planning import Planner
 from agl_ray.training.rl.samples import Sample, samples_of
 from agl_ray.training.rl.updates import weigh
-from agl_ray.training.sources.selection import tasks_of_step
 from agl_ray.types.calls import Call
 from agl_ray.types.training import Credit, Group, Outcome, Trajectory, scored
 
@@ -151,9 +150,3 @@ def test_calls_that_hold_only_what_they_add_are_packed_like_whole_ones(turns, tr
         return [[list(each.flat) for each in (p.tokens, p.targets.sources, p.targets.advantages)] for p in packs]
 
     assert packed(Trajectory("a", added, prefixes)) == packed(Trajectory("a", whole))
-
-
-@given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 5))
-def test_each_epoch_takes_every_task_once(count, batch_size, seed):
-    taken = [task for step in range(1, 2 * count + 1) for task in tasks_of_step(range(count), step, batch_size, seed)]
-    assert all(sorted(taken[start : start + count]) == list(range(count)) for start in range(0, len(taken), count))

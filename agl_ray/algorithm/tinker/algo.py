@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from agl_ray.algorithm.tinker.config import Config, to_native
@@ -14,7 +15,7 @@ from agl_ray.runs.folder import RunFolder
 from agl_ray.training.backend import Backend
 from agl_ray.training.launch import ray_backend
 from agl_ray.training.rl.advantages import grpo_advantages
-from agl_ray.training.spec import RunSpec
+from agl_ray.training.spec import RunControls, RunSpec
 from agl_ray.types import InputError
 from agl_ray.types.training import Advantages, Group, scored
 
@@ -44,6 +45,11 @@ class Tinker(WeightTraining):
 
     def with_steps(self, steps: int) -> Self:
         raise InputError("steps: Tinker's steps follow from its data set and epochs. Change those, and start it again.")
+
+    def launch(self, spec: RunSpec, controls: RunControls | None = None) -> RunFolder:
+        if RunFolder(Path(self.config.model.name)).exists():
+            raise InputError("model_name: it is a run. Write its model with `agl export`, and name that folder.")
+        return super().launch(spec, controls)
 
     def prepare_run(self, spec: RunSpec) -> RunSpec:
         given = self.tinker_config

@@ -25,6 +25,7 @@ class Config:
     model_name: str
     renderer_name: str
     log_path: str
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     lora_rank: int = 32
     max_tokens: int = 2048
     train_temperature: float = 1.0
@@ -87,6 +88,7 @@ def to_native(config: Config, tasks: int, workers: int) -> native.Config:
             "mini_batches": config.num_substeps,
             "shuffle": builder.shuffle,
             "lr": config.learning_rate,
+            "lr_schedule": config.lr_schedule,
             "adam_beta2": 0.95,
             "weight_decay": 0.0,
             "max_grad_norm": _NEVER,

@@ -47,7 +47,7 @@ class VERL(WeightTraining):
             self._native = algorithm_of_tree(self._translation.tree, search_folders(config), strict=False)
         except InputError as error:
             raise InputError(in_verl_terms(str(error))) from None
-        self.config, self.traits = self._native.config, self._native.traits
+        self.config, self.traits, self.folders = self._native.config, self._native.traits, self._native.folders
         if ignored := self._translation.ignored:
             self.notes = [f"Ignored, as keys of verl's own machinery or of your program: {', '.join(ignored)}."]
 
@@ -89,6 +89,8 @@ class VERL(WeightTraining):
             if "steps" in self._translation.tree["train"]:  # verl ends at whichever limit comes first
                 steps = min(steps, config.train.steps)
             changes["train.steps"] = steps
+        if ratio := self._translation.warmup_ratio:
+            changes["train.warmup_steps"] = int(ratio * changes.get("train.steps", config.train.steps))
         if wanted := config.sampler.max_context:  # verl's lengths are limits, which a smaller model need not reach
             changes["sampler.max_context"] = min(wanted, read_max_context(config.model.name, None))
         self.config = with_overrides(config, changes)

@@ -23,6 +23,7 @@ RENAMED: dict[str, tuple[str, Any]] = {
     f"{MODEL}.lora_rank": ("model.lora_rank", 0),
     f"{MODEL}.lora_alpha": ("model.lora_alpha", 16),
     f"{ACTOR}.optim.lr": ("train.lr", 1e-6),
+    f"{ACTOR}.optim.min_lr_ratio": ("train.min_lr_ratio", 0.0),
     f"{ACTOR}.optim.weight_decay": ("train.weight_decay", 0.01),
     f"{ACTOR}.grad_clip": ("train.max_grad_norm", 1.0),
     f"{ACTOR}.ppo_epochs": ("train.epochs", 1),
@@ -35,6 +36,7 @@ RENAMED: dict[str, tuple[str, Any]] = {
     f"{ROLLOUT}.n": ("algorithm.group_size", 1),
     f"{ROLLOUT}.temperature": ("sampler.temperature", 1.0),
     f"{ROLLOUT}.val_kwargs.temperature": ("sampler.val_temperature", 0.0),
+    f"{ROLLOUT}.val_kwargs.n": ("train.val_samples", 1),
     f"{ROLLOUT}.gpu_memory_utilization": ("sampler.gpu_memory", 0.5),
     "trainer.test_freq": ("train.val_every", 0),
     "trainer.save_freq": ("train.save_every", 0),
@@ -85,6 +87,10 @@ DERIVED: dict[str, str] = {
     f"{ACTOR}.clip_ratio": "algorithm.clip_low",
     f"{ACTOR}.ppo_mini_batch_size": "train.mini_batches",
     f"{ACTOR}.optim.betas": "train.adam_beta2",
+    f"{ACTOR}.optim.lr_warmup_steps": "train.warmup_steps",
+    f"{ACTOR}.optim.lr_warmup_steps_ratio": "train.warmup_steps",
+    f"{ACTOR}.optim.lr_scheduler_type": "train.lr_schedule",
+    f"{ACTOR}.optim.warmup_style": "train.lr_schedule",
     f"{ROLLOUT}.val_kwargs.do_sample": "sampler.val_temperature",
     "trainer.total_epochs": "train.steps",
     "trainer.project_name": "run.dir",
@@ -103,6 +109,7 @@ AGGREGATIONS = {
 }
 ESTIMATORS = {"gae": "ppo", "grpo": "grpo", "rloo": "grpo", "gigpo": "gigpo"}
 LOSSES = {"vanilla": "clip", "gspo": "gspo", "cispo": "cispo"}
+SCHEDULES = {name: name for name in ("constant", "cosine", "linear")}
 PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "bf16": "bf16", "float32": "fp32", "fp32": "fp32"}
 
 _FP32 = ("fp32", "float32")
@@ -148,11 +155,12 @@ FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
         "agentlightning.max_ppo_update_times": (),
     },
     "sampling overlaps training only by train.max_staleness": {"agentlightning.async_rollout.enabled": (False,)},
-    "the learning rate is constant": {
-        f"{ACTOR}.optim.lr_warmup_steps": (-1, 0),
-        f"{ACTOR}.optim.lr_warmup_steps_ratio": (0,),
-        f"{ACTOR}.optim.warmup_style": ("constant",),
-        f"{ACTOR}.optim.lr_scheduler_type": ("constant",),
+    "the policy's rate falls by half a cosine at most, and the critic's is constant": {
+        f"{ACTOR}.optim.num_cycles": (0.5,),
+        "critic.optim.lr_warmup_steps": (-1, 0),
+        "critic.optim.lr_warmup_steps_ratio": (0,),
+        "critic.optim.warmup_style": ("constant",),
+        "critic.optim.lr_scheduler_type": ("constant",),
     },
     "replies are sampled from the whole distribution, up to their end token": {
         f"{ROLLOUT}.do_sample": (True,),
@@ -162,7 +170,6 @@ FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
         f"{ROLLOUT}.val_kwargs.top_p": (1,),
         f"{ROLLOUT}.val_kwargs.top_k": (-1, 0),
     },
-    "a validation runs each task once, and `agl eval -k` more often": {f"{ROLLOUT}.val_kwargs.n": (1,)},
     "the sampler has the learner's weights, unquantised": {
         f"{ROLLOUT}.load_format": ("auto", "safetensors", "hf", "dtensor", "dummy", "dummy_dtensor", "dummy_hf"),
         f"{ROLLOUT}.engine_kwargs.*.kv_cache_dtype": ("auto",),

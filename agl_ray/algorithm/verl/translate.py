@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -28,6 +29,7 @@ class Translation:
     ignored: list[str]
     epochs: int | None  # if they limit the number of steps
     may_resume: bool
+    warmup_ratio: float  # of the steps, unless the warm-up is given in steps
 
 
 def is_verl_shaped(tree: Mapping[str, Any]) -> bool:
@@ -35,6 +37,10 @@ def is_verl_shaped(tree: Mapping[str, Any]) -> bool:
 
 
 def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
+    if "first_stage" in tree:
+        raise InputError(
+            f"first_stage: a verl config cannot have one. Train it first, and give its run as {MODEL}.path."
+        )
     everything = _flatten({name: value for name, value in tree.items() if name not in ("variables", *OUR_SECTIONS)})
     own = {key: value for key, value in everything.items() if key in _OUR_KEYS} | _own_keys(tree)
     given = {key: value for key, value in everything.items() if key not in own and value is not None}
@@ -45,6 +51,7 @@ def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
     if not (ours["model.name"] or "model.name" in own):
         raise InputError(f"{MODEL}.path: missing. Name the model.")
     _derive(given, ours, gpus_exist)
+    _choose_schedule(given, ours)
     _choose_algorithm(given, ours)
     _set_algorithm_options(given, ours)
     _check_credit(given, ours)
@@ -59,7 +66,8 @@ def translate(tree: Mapping[str, Any], gpus_exist: bool) -> Translation:
             native.setdefault(section, {})[name] = value
     by_epochs = "steps" not in native["train"] or ("trainer.total_epochs" in given and "train.steps" not in own)
     epochs = _count(given, "trainer.total_epochs", 30) if by_epochs else None
-    return Translation(native, ignored, epochs, may_resume=resume == "auto")
+    ratio = 0.0 if "warmup_steps" in native["train"] else _warmup_ratio(given)
+    return Translation(native, ignored, epochs, may_resume=resume == "auto", warmup_ratio=ratio)
 
 
 def in_verl_terms(message: str) -> str:
@@ -191,6 +199,22 @@ def _precision(given: Mapping[str, Any]) -> str:
                 f"{named[0]} is {given[named[0]]!r}. Set them alike."
             )
     return precisions[0] if precisions else "auto"
+
+
+def _choose_schedule(given: Mapping[str, Any], ours: dict[str, Any]) -> None:
+    """In verl the older name `warmup_style` wins, and a warm-up of 0 steps or fewer leaves it to the ratio."""
+    older, newer, steps = (f"{ACTOR}.optim.{key}" for key in ("warmup_style", "lr_scheduler_type", "lr_warmup_steps"))
+    ours["train.lr_schedule"] = _one_of(given, older if older in given else newer, keys.SCHEDULES)
+    if str(given.get(steps, -1)) not in ("-1", "0"):
+        ours["train.warmup_steps"] = _count(given, steps, 1)
+
+
+def _warmup_ratio(given: Mapping[str, Any]) -> float:
+    ratio = given.get(key := f"{ACTOR}.optim.lr_warmup_steps_ratio", 0)
+    with suppress(TypeError, ValueError):
+        if 0 <= float(ratio) <= 1:
+            return float(ratio)
+    raise InputError(f"{key}: {ratio!r} is not a number from 0 to 1.")
 
 
 def _choose_algorithm(given: Mapping[str, Any], ours: dict[str, Any]) -> None:

@@ -25,13 +25,29 @@ const body = (message) => [
 
 const block = (role, label, content) => h("div", { class: "message", "data-role": role }, h("p", { class: "who" }, label), content);
 
+// A reply is one stop for Tab. The arrow keys, a finger or the mouse then read its tokens.
 function tokens({ ids, logprobs, pieces }) {
-  const token = (id, index) => {
-    const shade = Math.min(1, logprobs[index] / UNLIKELY);
-    const title = `token ${id}, logprob ${number(logprobs[index])}`;
-    return h("span", { title, style: { "--shade": `${Math.round(100 * shade)}%` } }, pieces ? pieces[index] : `${id} `);
-  };
-  return h("pre", { class: "tokens" }, ids.map(token));
+  const about = (index) => `token ${ids[index]}, probability ${number(Math.exp(logprobs[index]))}, logprob ${number(logprobs[index])}`;
+  const spans = ids.map((id, index) => {
+    const style = { "--shade": `${Math.round(100 * Math.min(1, logprobs[index] / UNLIKELY))}%` };
+    return h("span", { title: about(index), style, onpointerdown: () => read(index) }, pieces ? pieces[index] : `${id} `);
+  });
+  const readout = h("p", { class: "readout", "aria-live": "polite" });
+  let place = 0;
+  function read(index) {
+    spans[place].classList.remove("chosen");
+    place = Math.max(0, Math.min(ids.length - 1, index));
+    spans[place].classList.add("chosen");
+    readout.textContent = `${JSON.stringify(spans[place].textContent)}: ${about(place)}`;
+  }
+  function press(event) {
+    const to = { ArrowLeft: place - 1, ArrowRight: place + 1, Home: 0, End: ids.length }[event.key];
+    if (to === undefined || event.altKey) return;
+    event.preventDefault();
+    read(to);
+  }
+  const keys = ids.length && { tabindex: 0, role: "group", "aria-label": "Tokens. The arrow keys read them.", onfocus: () => read(place), onkeydown: press };
+  return [h("pre", { class: "tokens", ...keys }, spans), readout];
 }
 
 function reply(call, advantage) {

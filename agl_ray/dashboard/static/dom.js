@@ -18,10 +18,11 @@ export const section = (title, ...children) => h("section", {}, h("h2", {}, titl
 export const note = (...text) => h("p", { class: "quiet" }, text);
 export const badge = (text, kind = text) => h("span", { class: "badge", "data-kind": kind }, text);
 
-export function table(heads, rows) {
+// A cell knows its heading, so that a narrow window can show each row as a card.
+export function table(heads, rows, kind = "") {
   const head = h("tr", {}, heads.map((text) => h("th", { scope: "col" }, text)));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
-  return h("div", { class: "scrolls" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+  const body = rows.map((cells) => h("tr", {}, cells.map((cell, index) => h("td", { "data-head": heads[index].textContent ?? heads[index] }, cell))));
+  return h("div", { class: `scrolls ${kind}` }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
 }
 
 export function number(value) {
@@ -29,6 +30,16 @@ export function number(value) {
   const size = Math.abs(value);
   if (size >= 1e9 || (size && size < 1e-3)) return value.toExponential(1);
   return value.toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
+}
+
+export const interval = (ends) => (ends?.[0] == null ? "" : `[${ends.map(number).join(", ")}]`);
+export const signed = (value) => `${value > 0 ? "+" : ""}${number(value)}`;
+
+// A change on the same tasks, with its 95% interval.
+export function change(value, ends) {
+  const isNoise = ends?.[0] == null || (ends[0] <= 0 && 0 <= ends[1]);
+  const verdict = isNoise ? badge("within noise", "finding") : value > 0 ? badge("better", "succeeded") : badge("worse", "failed");
+  return [`${signed(value)} ${interval(ends)} `, verdict];
 }
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;

@@ -11,12 +11,12 @@ const awaitsStep = (each) => each.mode === "train" && each.reward != null && eac
 const isOpen = (each) => !["succeeded", "failed", "cancelled"].includes(each.status) || awaitsStep(each);
 const scores = (each) => [badge(each.status), ` reward ${number(each.reward)} · advantage: ${advantage(each)}`];
 
-const column = (each, ...above) =>
+export const column = (each, ...above) =>
   h(
     "article",
     {},
     above,
-    h("h3", {}, h("a", { href: link("episode", { id: each.rollout_id }) }, each.rollout_id)),
+    h("h3", {}, h("a", { href: link("episode", { id: each.rollout_id, ...each.place }) }, each.rollout_id)),
     h("p", {}, scores(each)),
     conversation(each),
   );
@@ -38,7 +38,7 @@ export const episode = {
   load: (query) => ask("episode", { id: query.get("id") }),
   isLive: isOpen,
   draw: (each) => [
-    h("h1", {}, each.rollout_id, " ", h("small", {}, each.group_id ? `step ${each.step}, ${each.mode}` : each.mode)),
+    h("h1", {}, each.rollout_id, " ", h("small", {}, [each.group_id && `step ${each.step}`, each.mode, each.source].filter(Boolean).join(", "))),
     h("p", {}, scores(each)),
     h(
       "p",

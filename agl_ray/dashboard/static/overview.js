@@ -1,8 +1,9 @@
 // A run at a glance: findings, curves, where a step's time goes, and its parts.
 
 import { chart, colour } from "./chart.js";
-import { badge, counted, h, note, number, section, table } from "./dom.js";
+import { badge, change, counted, h, interval, note, number, section, table } from "./dom.js";
 import { ask, changed, link } from "./place.js";
+import { chosenRuns, runBoxes } from "./runs.js";
 
 const USUAL_KEYS = ["policy/entropy", "groups/constant_reward", "time/step_s"];
 const SILENT_S = 15;
@@ -23,12 +24,33 @@ function findings({ findings: found, error }) {
   ];
 }
 
+function validation({ validations }) {
+  if (!validations.length) return null;
+  const [first, last] = [validations[0], validations.at(-1)];
+  const ends = (step, key) => [step[`${key}_low`], step[`${key}_high`]];
+  const sources = Object.keys(last).flatMap((key) => key.match(/^val\/sources\/([^/]+)\/reward$/)?.[1] ?? []);
+  const hasChange = "val/change" in last;
+  const row = (label, prefix) => [
+    label,
+    ...validations.map((step) => `${number(step[`${prefix}/reward`])} ${interval(ends(step, `${prefix}/reward`))}`),
+    ...(hasChange ? [`${prefix}/change` in last ? change(last[`${prefix}/change`], ends(last, `${prefix}/change`)) : "–"] : []),
+  ];
+  const heads = ["Tasks", ...validations.map((step) => `Step ${step.step}`), ...(hasChange ? [`Change since step ${last["val/change_since"]}`] : [])];
+  const ofSource = (name) => row(h("a", { href: link("rollouts", { mode: "val", source: name }) }, name), `val/sources/${name}`);
+  return section(
+    "Validation",
+    table(heads, [row("All", "val"), ...sources.map(ofSource)], "cards validation"),
+    note("Brackets hold 95% intervals. ", first !== last && h("a", { href: link("compare") }, "See which tasks changed")),
+  );
+}
+
 function curves({ names, runs, others }, query) {
-  const open = (step) => (location.hash = link("rollouts", { step }));
+  const open = (step, source) => (location.hash = link("rollouts", { step, source }));
   const lines = (key, label, dashed) =>
     runs.map((run, index) => ({
       label: runs.length > 1 ? `${names[index]} ${label}` : label,
       points: run.curves[key],
+      bars: run.curves[`${key}_low`]?.map(([step, low], place) => [step, low, run.curves[`${key}_high`][place][1]]),
       colour: colour(index),
       dashed,
     }));
@@ -36,16 +58,12 @@ function curves({ names, runs, others }, query) {
   if (!keys.length) return note("No step has ended yet. ", h("a", { href: link("rollouts") }, "See the rollouts"));
   const modes = ["train", "val", "test"];
   const keyOf = (mode, key) => `${mode === "train" && key === "missing" ? "rollouts" : mode}/${key}`;
-  const paired = (title, key) => chart(title, modes.flatMap((mode) => lines(keyOf(mode, key), mode, mode !== "train")), open);
+  const paired = (title, key, source) =>
+    chart(title, modes.flatMap((mode) => lines(keyOf(mode, key), mode, mode !== "train")), (step) => open(step, source));
   const isEver = (key, holds) =>
     runs.some((run) => modes.some((mode) => run.curves[keyOf(mode, key)]?.some(([, value]) => holds(value))));
   const parts = new Set(keys.flatMap((key) => key.match(/^(?:train|val|test)\/parts\/(.*)/s)?.[1] ?? []));
-  const compare = (name) => (event) => {
-    const rest = names.slice(1).filter((each) => each !== name);
-    location.hash = changed({ with: event.target.checked ? [...rest, name] : rest });
-  };
-  const box = (name, index) =>
-    h("label", {}, h("input", { type: "checkbox", id: `with-${index}`, checked: names.includes(name), onchange: compare(name) }), name);
+  const sources = new Set(keys.flatMap((key) => key.match(/^(?:train|val)\/sources\/([^/]+)\/reward$/)?.[1] ?? []));
   const chosen = query.get("key");
   const options = keys.map((key) => h("option", { value: key, selected: key === chosen }, key));
   const choose = (event) => (location.hash = changed({ key: event.target.value }));
@@ -55,13 +73,15 @@ function curves({ names, runs, others }, query) {
       "div",
       { class: "controls" },
       h("label", {}, "Also plot ", h("select", { id: "key", onchange: choose }, h("option", {}, ""), options)),
-      others.length > 0 && h("span", { role: "group", "aria-label": "Compare with" }, "Compare with ", others.map(box)),
+      runBoxes(names, others),
+      names.length > 1 && h("a", { href: link("settings", { with: names.slice(1) }) }, "How their settings differ"),
     ),
     h(
       "div",
       { class: "charts" },
       paired(isEver("reward_is_upper_bound", Boolean) ? "Reward (an upper bound where episodes failed)" : "Reward", "reward"),
       isEver("missing", Boolean) ? paired("Rollouts missing from the reward", "missing") : [],
+      [...sources].map((source) => paired(`Source: ${source}`, `sources/${source}/reward`, source)),
       [...parts].map((part) => [
         paired(`Reward part: ${part}`, `parts/${part}`),
         isEver(`part_shares/${part}`, (share) => share < 1) ? paired(`Share that reports ${part}`, `part_shares/${part}`) : [],
@@ -106,9 +126,7 @@ function health({ parts, workers, restarts, rollouts }) {
 
 export const overview = {
   async load(query, all) {
-    const run = query.get("run");
-    const others = all.filter((name) => name !== run);
-    const names = [run, ...query.getAll("with").filter((name) => others.includes(name))];
+    const { names, others } = chosenRuns(query, all);
     const [state, ...runs] = await Promise.all([ask("health"), ...names.map((name) => ask("curves", { run: name }))]);
     // Only what would look different counts as news.
     state.parts = state.parts?.map(({ silent_s: seconds, ...part }) => ({ ...part, silent: seconds > SILENT_S }));
@@ -118,6 +136,7 @@ export const overview = {
   draw: (data, query) => [
     h("h1", {}, data.names[0], " ", data.state.state && badge(data.state.state), " ", h("small", {}, counted(data.runs[0].last?.step ?? 0, "step"))),
     findings(data.state),
+    validation(data.runs[0]),
     curves(data, query),
     h("div", { class: "columns" }, budget(data.runs[0].last), health(data.state)),
   ],

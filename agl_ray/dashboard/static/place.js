@@ -25,6 +25,6 @@ export async function ask(route, fields = {}) {
     throw new Error("The server does not answer. If the run has ended, `agl dashboard RUN` shows it again.");
   });
   const body = await response.json().catch(() => ({ detail: `The server failed with status ${response.status}.` }));
-  if (!response.ok) throw Object.assign(new Error(body.detail), { status: response.status });
+  if (!response.ok) throw Object.assign(new Error(body.detail), { status: response.status, field: body.field });
   return body;
 }

@@ -90,7 +90,7 @@ class Fields(BaseModel):
         return f"Did you mean `{meant[0]}`?" if meant else "Leave it out."
 
 
-F = TypeVar("F", bound=Fields)
+F = TypeVar("F", bound=BaseModel)
 
 
 def check(kind: type[F], fields: Any, where: str = "") -> F:

@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
 from agl_ray.config import Config
+from agl_ray.runs.scores import of_source
 from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.types.training import AlgorithmTraits, Group, Metrics, Outcome, differ, scored
 from agl_ray.utils.logs import last_line
@@ -28,6 +29,7 @@ class Finding:
     cure: str  # the suggested fix, under its name in the JSON
     rollout_id: str | None = None  # one to look at
     error: str | None = None  # of that rollout
+    source: str | None = None  # if it is about the tasks of one source alone
 
     @property
     def message(self) -> str:
@@ -43,7 +45,7 @@ class Evidence:
     steps: Sequence[Metrics]
     groups: Sequence[Group]  # the newest, oldest first
     ended: bool  # no more steps are coming
-    training: bool = True  # otherwise the groups are a validation's, of one rollout each
+    training: bool = True  # otherwise the groups are a validation's
     traits: AlgorithmTraits = field(default_factory=AlgorithmTraits)
 
     @cached_property
@@ -54,6 +56,10 @@ class Evidence:
     @cached_property
     def scored(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.reward is not None and outcome.calls]
+
+    def of_source(self, name: str) -> "Evidence":
+        steps = [of_source(step, name) for step in self.steps]
+        return replace(self, steps=steps, groups=[group for group in self.groups if group.source == name])
 
     def series(self, key: str) -> list[float]:
         return [step[key] for step in self.steps if key in step]

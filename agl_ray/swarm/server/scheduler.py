@@ -19,6 +19,7 @@ from agl_ray.config.schema import UNTIL_STOPPED
 from agl_ray.llm_proxy.policy_endpoint import read_max_context
 from agl_ray.runs.folder import lasting_folder
 from agl_ray.swarm.job import AgentJetJob, JobValues
+from agl_ray.training.run_models import base_model
 from agl_ray.training.sources.swarm import ServedRun, SwarmState
 from agl_ray.types import InputError, RunError
 
@@ -77,7 +78,7 @@ class Settings:
             elif all(_get(self._tree, key) is None for key in counts):
                 unset |= counts
             if job.max_model_len is None and job.max_prompt_length:
-                limit = read_max_context(config.model.name, None)
+                limit = read_max_context(base_model(config.model.name), None)
                 replies = job.max_response_length or AgentJetJob().max_response_length
                 chosen["sampler.max_context"] = min(limit, job.max_prompt_length + replies)
         chosen |= {key: value for key, value in unset.items() if _get(self._tree, key) is None}
@@ -90,7 +91,8 @@ class Settings:
         """A repeated job resumes its newest run. Its names come from a client, so the path has only their digest."""
         names = (job.project_name, job.experiment_name) if job else None
         algorithm = config.algorithm
-        identity = names, config.model.model_dump(), algorithm.name, algorithm.group_size, config.train.batch_size
+        model = config.model.model_dump(exclude_none=True)
+        identity = names, model, algorithm.name, algorithm.group_size, config.train.batch_size
         stem = f"runs/swarm-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
         free = next(number for number in itertools.count(1) if not lasting_folder(f"{stem}-{number}").exists())
         return f"{stem}-{free if fresh else max(free - 1, 1)}"

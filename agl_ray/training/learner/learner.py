@@ -36,6 +36,7 @@ from agl_ray.training.rl.objective import Objective, Tokens, compute_loss
 from agl_ray.training.rl.packs import Pack
 from agl_ray.training.rl.planning import PackPlan
 from agl_ray.training.rl.samples import Floats, Sample, samples_of
+from agl_ray.training.rl.schedule import learning_rate
 from agl_ray.training.rl.updates import Update, combine_metrics
 from agl_ray.types.calls import Channel
 from agl_ray.types.training import Metrics, Trajectory
@@ -89,6 +90,8 @@ class Learner:
         torch.manual_seed(int(np.random.SeedSequence([self._config.run.seed, self.version]).generate_state(1)[0]))
         self._meter.reset()
         batches, metrics = self.prepare(trajectories, updates)
+        metrics["train/lr"] = learning_rate(self._config.train, self.version + 1)
+        self.actor.set_learning_rate(metrics["train/lr"])
         return metrics | combine_metrics([self._update(batch) for batch in batches]) | self._meter.metrics()
 
     def prepare(

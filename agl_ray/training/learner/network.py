@@ -106,6 +106,10 @@ class Network:
         matrices = [each.detach() for each in self.trained().values() if each.dim() == 2][1:]  # less the embedding
         return torch.cat([own_shard(each).flatten()[:1024] for each in matrices[:: len(matrices) // 16 + 1]])
 
+    def set_learning_rate(self, lr: float) -> None:
+        assert self.optimizer
+        self.optimizer.set_learning_rate(lr)
+
     def update(self) -> float:
         assert self.optimizer
         norm = self.optimizer.update()
@@ -149,6 +153,9 @@ class Optimizer:
         for parameter in parameters.values():  # made now, so that every checkpoint has the same shape
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._adam.param_groups[0]["lr"] = lr
 
     def update(self) -> float:
         """Takes a step unless the gradient's norm, which it returns, is not finite. All ranks see the same norm."""

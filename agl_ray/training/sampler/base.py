@@ -34,7 +34,7 @@ class Engine(Protocol):
     seconds: Counter[str]  # spent on "prefill" and "decode", if it can tell them apart. The reader may clear it
 
     async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
-        """Samples one reply, with no top-k or top-p. Streaming does not change it. Cancelling stops the work."""
+        """Samples one reply. Streaming does not change it. Cancelling stops the work."""
 
     async def load(self, source: str | Channel | None, version: int = 0) -> None:
         """Wakes if asleep, takes new weights, and forgets all that was computed with the old ones.

@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 from agl_ray.model.chat.grammar import mask_logits, next_mask
+from agl_ray.training.sampler.shaping import penalise, truncate
 from agl_ray.types.calls import FinishReason, Ids, Reply, Sampling, TopLogprobs
 
 _BLOCK = 128
@@ -100,10 +101,16 @@ def sample(
     """For each request a token, its logprob and the top logprobs. Temperature 0 is greedy, with the logprobs at 1."""
     temperatures = torch.tensor([request.sampling.temperature for request in requests], device=logits.device)
     greedy = temperatures == 0
-    logits = logits.float().div_(temperatures.masked_fill(greedy, 1)[:, None])
+    logits = logits.float()
+    shaped = [(row, each, each.sampling.shaping) for row, each in enumerate(requests) if each.sampling.shaping]
+    for row, request, shaping in shaped:
+        penalise(logits[row], shaping, request.ids, request.prompt_length)
+    logits.div_(temperatures.masked_fill(greedy, 1)[:, None])
     if constrained := [row for row, request in enumerate(requests) if request.matcher]:
         masks = torch.from_numpy(np.stack([next_mask(requests[row].matcher) for row in constrained]))
         logits[constrained] = mask_logits(logits[constrained], masks.to(logits.device))
+    for row, _, shaping in shaped:
+        truncate(logits[row], shaping)
     probabilities = logits.softmax(-1)
     # A running sum over the whole vocabulary is slow, so a block is drawn first, and then a token of it.
     padding = -logits.shape[1] % _BLOCK

@@ -19,7 +19,7 @@ from agl_ray.model.attention import ignores_window
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import meta_model, pick_device, pick_dtype, read_config
 from agl_ray.training.sampler.base import VLLM_LORA_RANKS, EngineSettings
-from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, TopLogprobs
+from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, Shaping, TopLogprobs
 
 _ADAPTERS_ON_GPU = 3  # the replies of any further one wait their turn
 
@@ -91,6 +91,7 @@ class VllmEngine:
             detokenize=False,
             structured_outputs=StructuredOutputsParams(grammar=sampling.grammar) if sampling.grammar else None,
             output_kind=RequestOutputKind.DELTA,  # so that each run of tokens gets the version of its own weights
+            **(_shaping_arguments(sampling.shaping) if sampling.shaping else {}),
         )
         tokens = {"prompt_token_ids": prompt.tolist()}
         stream = self._llm.generate(tokens, parameters, uuid4().hex, lora_request=self._adapter)
@@ -195,6 +196,11 @@ def engine_arguments(settings: EngineSettings, device: torch.device) -> dict[str
         "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else None,
     }
     return tunable | dict(settings.engine_args) | fixed
+
+
+def _shaping_arguments(shaping: Shaping) -> dict[str, Any]:
+    """vLLM refuses a top_p of 0, which means the likeliest token alone."""
+    return asdict(shaping) | {"top_p": shaping.top_p or 1e-9, "logit_bias": shaping.logit_bias or None}
 
 
 def _as_reply(output: Any, sampling: Sampling, version: int) -> Reply:

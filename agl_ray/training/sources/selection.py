@@ -1,40 +1,15 @@
-"""Pure functions that choose what a step trains on: its tasks, its finished groups, or its episodes."""
+"""Pure functions that choose what a step trains on: its finished groups, or its episodes."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from agl_ray.types import Dataset
 from agl_ray.types.statuses import Until
 from agl_ray.types.training import EndedEpisode, EpisodePool, GroupBuffer, WaitingGroup, differ
 
 # A pool this many times a batch is trained on as it is, so that no mix of tasks can keep a step waiting for ever.
 _OVERFLOW = {"tasks": 2, "episodes": 2, "non_dummy_tasks": 8}
-
-
-def tasks_of_step(tasks: Dataset[Any], step: int, batch_size: int, seed: int | None) -> list[Any]:
-    """Steps count from 1. Each epoch takes every task once, in a new order; a batch may span two epochs.
-
-    The order depends only on the seed, so a resume needs no cursor. Without a seed, it is the given order.
-    """
-    places = (divmod(place, len(tasks)) for place in range((step - 1) * batch_size, step * batch_size))
-    return [tasks[index if seed is None else int(_shuffle(len(tasks), seed, epoch)[index])] for epoch, index in places]
-
-
-def refill_tasks(tasks: Dataset[Any], step: int, had: int, count: int, seed: int) -> list[Any]:
-    """More tasks for a step that has had `had`. They are drawn at random, so that later steps keep theirs."""
-    return [tasks[int(index)] for index in np.random.RandomState([seed, step, had]).randint(len(tasks), size=count)]
-
-
-@functools.lru_cache(maxsize=2)
-def _shuffle(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    # RandomState, because its stream is frozen across numpy releases.
-    return np.random.RandomState([seed, epoch]).permutation(count)
 
 
 def choose_groups(waiting: Sequence[WaitingGroup], size: int, oldest_allowed: int) -> tuple[list[str], list[str]]:

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from agl_ray.runs.comparison import one_group_per_task, read_batch
 from agl_ray.runs.console import describe_step
 from agl_ray.store import LightningStore
 from agl_ray.training.context import RunContext
@@ -109,7 +110,8 @@ class SwarmSource(BatchSource):
         run_id, mode, review = self._run.run_id, self._run.eval_mode, self._context.review
         for number in await self._store.take_evaluations(run_id):
             step = self._context.step(number)
-            metrics = review.validation_metrics(step, mode, await self._store.get_groups(run_id, number, mode))
+            groups = one_group_per_task(await read_batch(self._store, run_id, number, mode))
+            metrics = await review.validation_metrics(step, mode, groups)
             metrics[f"{mode}/abandoned"] = metrics[f"{mode}/lost"]
             await review.count_notices(step, mode)
             step.metrics = metrics | await self._logged_by_clients(number, mode)

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from agl_ray.config import Config
+from agl_ray.config.sources import DrawnTask, sources_of
 from agl_ray.runs import scores
 from agl_ray.store import LightningStore
-from agl_ray.training.context import RunContext, StopRequested, queue_settings
+from agl_ray.training.context import RunContext, StopRequested, queue_arguments
 from agl_ray.training.sources import BatchSource
-from agl_ray.training.sources.selection import choose_groups, refill_tasks, steps_to_queue, tasks_of_step
+from agl_ray.training.sources.order import refill_tasks, tasks_of_step
+from agl_ray.training.sources.selection import choose_groups, steps_to_queue
 from agl_ray.training.step import Step
 from agl_ray.types import Dataset, InputError
 from agl_ray.types.training import Group, GroupBuffer, differ, scored
@@ -49,11 +51,9 @@ class TaskSource(BatchSource):
             for ahead in steps_to_queue(
                 buffer, number, min(number + train.max_staleness, train.steps), train.batch_size
             ):
-                tasks = [self._prepare_task(task, ahead) for task in tasks_for(self._config, self._tasks, ahead)]
-                group_size = self._config.algorithm.group_size
-                await context.store.queue_groups(
-                    context.run_id, ahead, tasks, group_size, *queue_settings(self._config)
-                )
+                tasks = self._prepared(tasks_for(self._config, self._tasks, ahead), ahead)
+                arguments = queue_arguments(self._config, tasks, self._config.algorithm.group_size)
+                await context.store.queue_groups(context.run_id, ahead, **arguments)
             if buffer.is_taken:
                 break
             finished = sum(group.is_finished for group in buffer.waiting)
@@ -69,9 +69,12 @@ class TaskSource(BatchSource):
             if len(_informative(trained)) >= size or not any(map(scored, trained)):
                 break
             more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)
-            tasks = [self._prepare_task(task, step.number) for task in more]
+            tasks = self._prepared(more, step.number)
             groups = await self._context.run_batch(step, "train", tasks, algorithm.group_size, after=len(groups))
         return groups
+
+    def _prepared(self, tasks: list[DrawnTask], step: int) -> list[DrawnTask]:
+        return [replace(each, task=self._prepare_task(each.task, step)) for each in tasks]
 
     def _most_informative(self, step: Step, groups: list[Group]) -> list[Group]:
         """The first batch of groups whose rewards differ. With none, all: the learner then says why it did nothing."""
@@ -100,7 +103,7 @@ class DemonstrationSource(BatchSource):
             return await add_demonstrations(context.store, context.run_id, step.number, given, self._codec)
 
 
-def tasks_for(config: Config, tasks: Dataset[Any], step: int) -> list[Any]:
+def tasks_for(config: Config, tasks: Dataset[Any], step: int) -> list[DrawnTask]:
     return tasks_of_step(tasks, step, config.train.batch_size, config.run.seed if config.train.shuffle else None)
 
 
@@ -116,15 +119,21 @@ async def take_finished_groups(
 
 
 async def add_demonstrations(
-    store: LightningStore, run_id: str, step: int, conversations: Sequence[Any], codec: "ChatCodec"
+    store: LightningStore, run_id: str, step: int, conversations: Sequence[DrawnTask], codec: "ChatCodec"
 ) -> list[Group]:
     from agl_ray.model.chat.conversations import as_calls
 
-    await store.add_given_batch(run_id, step, [(each, as_calls(codec, each)) for each in conversations])
+    given = [(each.task, as_calls(codec, each.task)) for each in conversations]
+    await store.add_given_batch(run_id, step, given, [each.source for each in conversations])
     return [replace(group, is_demonstration=True) for group in await store.get_groups(run_id, step, "train")]
 
 
 def check_demonstrations(conversations: Dataset[Any], codec: "ChatCodec") -> None:
+    for source in sources_of(conversations):
+        _check_conversations(source.key_under("data.train"), source.tasks, codec)
+
+
+def _check_conversations(key: str, conversations: Dataset[Any], codec: "ChatCodec") -> None:
     from agl_ray.model.chat.conversations import as_calls
 
     for index in range(len(conversations)):
@@ -134,7 +143,7 @@ def check_demonstrations(conversations: Dataset[Any], codec: "ChatCodec") -> Non
             if "rollout_id" in conversation and conversation.get("mode") in ("val", "test"):
                 raise ValueError("it is from a validation, which must stay unseen. Export the chats again")
         except ValueError as error:
-            raise InputError(f"data.train: conversation {index + 1} cannot be used: {error}.") from None
+            raise InputError(f"{key}: conversation {index + 1} cannot be used: {error}.") from None
 
 
 def _informative(groups: list[Group]) -> list[Group]:

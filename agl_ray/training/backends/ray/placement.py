@@ -99,9 +99,7 @@ def plan_layout(config: Config, total: Mapping[str, float], free: Mapping[str, f
             f"The cluster has {free.get('CPU', 0):g} free of {total.get('CPU', 0):g}. Lower those keys or add CPUs."
         )
     engine = config.sampler.engine_on(gpus)
-    for key in ("tensor_parallel", "engine_args"):
-        if engine != "vllm" and getattr(config.sampler, key) not in (1, None):
-            raise InputError(f"sampler.{key}: that is only for vLLM. Set sampler.engine=vllm, or leave the key out.")
+    config.sampler.check_keys_for(engine)
     if engine == "vllm" and config.model.lora_rank > max(VLLM_LORA_RANKS):
         raise InputError(f"model.lora_rank: vLLM serves adapters up to rank {max(VLLM_LORA_RANKS)}. Lower it.")
     return Layout(engine, gpus, shares, config.train.max_staleness > 0)

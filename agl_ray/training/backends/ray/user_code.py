@@ -10,7 +10,7 @@ import site
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from ray.runtime_env import RuntimeEnv
 
 from agl_ray.config.secrets import concealed, is_secret_name
 from agl_ray.litagent import LitAgent
+from agl_ray.litagent.by_source import AgentsBySource
 from agl_ray.litagent.source import SCRIPT_MODULE, AgentName, ScriptReachedFit
 from agl_ray.runner.pool import RunnerBundle, WorkerSpec
 from agl_ray.training.backends.ray import private_api
@@ -77,11 +78,18 @@ class PickledWorkerSpec:
         sys.argv = self.arguments
         script = _import_script(str(here(Path(self.script)))) if self.script else None
         worker_spec = _Unpickler(io.BytesIO(self.pickled), script).load()
-        if not isinstance(agent := getattr(worker_spec, "agent", None), AgentName):
-            return worker_spec
-        file, _, attribute = agent.name.rpartition(":")
-        name = f"{here(Path(file))}:{attribute}" if file.endswith(".py") else agent.name
-        return replace(worker_spec, agent=replace(agent, name=name, folders=tuple(map(here, agent.folders))))
+        is_spec = isinstance(worker_spec, WorkerSpec)  # or it is a strategy's own function
+        return replace(worker_spec, agent=_moved(worker_spec.agent, here)) if is_spec else worker_spec
+
+
+def _moved(agent: Any, here: Callable[[Path], Path]) -> Any:
+    if isinstance(agent, AgentsBySource):
+        return agent.mapped(lambda each: _moved(each, here))
+    if not isinstance(agent, AgentName):
+        return agent
+    file, _, attribute = agent.name.rpartition(":")
+    name = f"{here(Path(file))}:{attribute}" if file.endswith(".py") else agent.name
+    return replace(agent, name=name, folders=tuple(map(here, agent.folders)))
 
 
 def _is_installed(path: Path) -> bool:

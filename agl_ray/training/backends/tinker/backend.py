@@ -11,6 +11,7 @@ from agl_ray.store import LightningStore
 from agl_ray.training.backends.local import LocalBackend, worker_processes
 from agl_ray.training.backends.tinker.engine import TinkerEngine
 from agl_ray.training.backends.tinker.learner import TinkerLearner, TinkerSettings, connect, disconnect
+from agl_ray.training.rl.schedule import learning_rate
 from agl_ray.training.rl.updates import Update, combine_metrics
 from agl_ray.training.sampler import Replica
 from agl_ray.training.spec import RunSpec
@@ -41,11 +42,12 @@ class TinkerBackend(LocalBackend):
 
     async def learn(self, updates: Sequence[Update]) -> Metrics:
         trajectories = await self.store.get_trajectories(list({key for update in updates for key in update}))
+        self._learner.learning_rate = rate = learning_rate(self._config.train, self._version + 1)
         metrics = combine_metrics([await asyncio.to_thread(self._learner.step, trajectories, each) for each in updates])
         self._updated = bool(metrics["train/updated"])
         for notice in (*self._learner.notices, *self._engine.notices):
             self._console.warn_once(notice, notice)
-        return metrics
+        return metrics | {"train/lr": rate}
 
     async def save(self, folder: Path) -> None:
         await asyncio.to_thread(self._learner.save, folder)
@@ -54,6 +56,7 @@ class TinkerBackend(LocalBackend):
         """`save` has already waited for the service."""
 
     async def publish(self, version: int) -> None:
+        self._version = version
         if self._updated:
             self._path = await asyncio.to_thread(self._learner.export, f"step-{version}")
         await self.store.publish_weights(self.run_id, Weights(version, self._path))

@@ -133,6 +133,7 @@ class TinkerLearner:
 
     def __init__(self, service: "tinker.ServiceClient", settings: TinkerSettings, checkpoint: Path | None) -> None:
         self.notices: list[str] = []
+        self.learning_rate = settings.learning_rate
         self._settings = settings
         self._client = _training_client(service, settings, checkpoint)
         self._reference: tinker.SamplingClient | None = None
@@ -187,7 +188,7 @@ class TinkerLearner:
     def _update(self, data: list["tinker.Datum"]) -> "tinker.ForwardBackwardOutput":
         import tinker
 
-        adam = tinker.AdamParams(learning_rate=self._settings.learning_rate, beta1=0.9, beta2=0.95, eps=1e-8)
+        adam = tinker.AdamParams(learning_rate=self.learning_rate, beta1=0.9, beta2=0.95, eps=1e-8)
         with service_errors("train"):
             # Both are sent before either is awaited, so that the service can run them back to back.
             backward = self._client.forward_backward(data, self._settings.loss_fn)

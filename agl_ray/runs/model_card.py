@@ -9,16 +9,21 @@ import yaml
 from agl_ray import __version__
 from agl_ray.runs.folder import RunFolder
 from agl_ray.runs.history import AGENT_CODE, VAL_TASKS, Change, History
+from agl_ray.runs.scores import Score, change_of, of_source, score_of, sources_in
 from agl_ray.types.training import Metrics
 
 _SETTINGS = (
     "algorithm.name", "algorithm.variant", "algorithm.group_size", "algorithm.kl_coef", "train.batch_size", "train.lr",
-    "model.lora_rank", "sampler.max_tokens", "sampler.temperature", "sampler.val_temperature", "rollout.failure_reward",
+    "train.lr_schedule", "train.warmup_steps", "train.val_samples", "model.lora_rank",
+    "sampler.max_tokens", "sampler.temperature", "sampler.val_temperature", "rollout.failure_reward",
     "run.seed",
 )  # fmt: skip
 
 
-def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adapter: bool) -> str:
+def model_card(
+    run: RunFolder, every_step: Sequence[Metrics], last: int, is_adapter: bool, serving: Sequence[str]
+) -> str:
+    """`serving` has the lines of the section on how to serve it."""
     history, steps = run.read_history(), [step for step in every_step if step["step"] <= last]
     settings = history.settings_at(last)
     base = Path(run.read_config().model.name)
@@ -41,9 +46,11 @@ def model_card(run: RunFolder, every_step: Sequence[Metrics], last: int, is_adap
         "## Validation\n",
         *_validation(history, every_step, last),
         "\nThe reward is that of one agent on its own tasks. Nothing else that the model can do was measured.\n",
-        "## Settings\n",
+        "## Serving\n",
+        *serving,
+        "\n## Settings\n",
         f"| Key | Value in step {last} |\n|---|---|",
-        *(f"| `{key}` | {settings[key]} |" for key in _SETTINGS if settings[key] is not None),
+        *(f"| `{key}` | {settings[key]} |" for key in _SETTINGS if settings.get(key) is not None),
         *_changes([change for change in history.changes if change.step <= last]),
     ]
     return "\n".join(lines) + "\n"
@@ -54,9 +61,12 @@ def _validation(history: History, steps: Sequence[Metrics], last: int) -> list[s
     scores = {step: score for step, score in history.scores_of(steps, "val").items() if step <= last}
     if not scores:
         return ["The run was not validated."]
-    lines = ["| Step | Mean reward | Finished | Failed | Missing |", "|---|---|---|---|---|"]
+    lines = ["| Step | Mean reward | Finished | Failed | Missing | 95% interval |", "|---|---|---|---|---|---|"]
     for step, score in scores.items():
-        lines.append(f"| {step} | {score.figure} | {succeeded[step]} | {score.failed} | {score.missing} |")
+        lines.append(
+            f"| {step} | {score.figure} | {succeeded[step]} | {score.failed} | {score.missing} | {_range(score)} |"
+        )
+    lines += _changes_in_reward(next((step for step in steps if step["step"] == last), {"step": last}))
     if any(score.failed or score.missing for score in scores.values()):
         worth = history.settings["rollout.failure_reward"]
         counts_as = "0, or the lowest reward if that is negative" if worth is None else f"{worth:g}"
@@ -65,6 +75,22 @@ def _validation(history: History, steps: Sequence[Metrics], last: int) -> list[s
     lines += [f"\nScores from step {step} on were measured otherwise, and do not compare." for step in edits]
     if last not in scores:
         lines.append(f"\nThese weights, of step {last}, were not validated.")
+    return lines
+
+
+def _range(score: Score) -> str:
+    return "{:.3f} to {:.3f}".format(*score.interval) if score.interval else ""
+
+
+def _changes_in_reward(step: Metrics) -> list[str]:
+    lines = []
+    if change := change_of(step):
+        lines.append(f"\nSince step {step['val/change_since']}, the change on the same tasks is {change}.")
+    if names := sources_in([step], "val"):
+        lines += ["\n| Source | Mean reward | 95% interval | Change |", "|---|---|---|---|"]
+    for name in names:
+        if score := score_of(own := of_source(step, name), "val"):
+            lines.append(f"| {name} | {score.figure} | {_range(score)} | {change_of(own) or ''} |")
     return lines
 
 

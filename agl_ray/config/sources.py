@@ -1,0 +1,64 @@
+"""Named sources of tasks. A plain data set counts as one source without a name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agl_ray.config.schema import SourceConfig
+from agl_ray.config.tasks import Joined, check_tasks, load_tasks
+from agl_ray.types import Dataset
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    """The tasks of one source."""
+
+    name: str | None
+    tasks: Dataset[Any]
+    weight: float = 1.0
+
+    def key_under(self, key: str) -> str:
+        return f"{key}.{self.name}" if self.name else key
+
+
+@dataclass(frozen=True)
+class DrawnTask:
+    """A task, and the name of the source that it is from."""
+
+    task: Any
+    source: str | None
+
+
+class Mix(Joined):
+    """The tasks of several sources, as one data set."""
+
+    def __init__(self, sources: Sequence[TaskSet]) -> None:
+        self.sources = sorted(sources, key=lambda source: source.name or "")  # the config's order does not matter
+        super().__init__([source.tasks for source in self.sources])
+
+
+def load_data(key: str, given: str | Mapping[str, SourceConfig]) -> Dataset[Any]:
+    """The tasks that the config key `key` names."""
+    if isinstance(given, str):
+        return load_tasks(key, given)
+    return Mix(
+        [TaskSet(name, load_tasks(f"{key}.{name}", each.path), each.weight or 1) for name, each in given.items()]
+    )
+
+
+def sources_of(tasks: Dataset[Any]) -> list[TaskSet]:
+    return tasks.sources if isinstance(tasks, Mix) else [TaskSet(None, tasks)]
+
+
+def check_sources(key: str, tasks: Any) -> None:
+    for source in sources_of(tasks):
+        check_tasks(source.key_under(key), source.tasks)
+
+
+def every_task(tasks: Dataset[Any], limit: int | None = None) -> list[DrawnTask]:
+    """`limit` applies to each source."""
+    return [
+        DrawnTask(source.tasks[index], source.name)
+        for source in sources_of(tasks)
+        for index in range(len(source.tasks))[:limit]
+    ]
