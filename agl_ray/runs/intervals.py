@@ -54,7 +54,7 @@ def interval(means: Sequence[float], bounded: bool = False, weights: Sequence[fl
     """Of the mean of the tasks' own means. None for one task. `bounded` rewards lie between 0 and 1.
 
     Wilson's if every task scored 0 or 1, and otherwise Student's. That is too short on the far side of a lopsided mean,
-    so it is widened to Wilson's between the lowest and the highest task, at the count that gives the same error.
+    so it is widened to Wilson's: between the lowest and the highest task, and between the bounds.
     """
     if len(means) < 2:
         return None
@@ -68,10 +68,9 @@ def interval(means: Sequence[float], bounded: bool = False, weights: Sequence[fl
             if bounded
             else (mean - unseen * reach, mean + unseen * reach)
         )
-    error, least, span = standard_error(means, weights), min(means), max(means) - min(means)
-    share = min(max((mean - least) / span, 1e-12), 1 - 1e-12)
-    wilson = (least + span * end for end in _wilson(share, share * (1 - share) / (error / span) ** 2))
-    low, *_, high = sorted([*_student(mean, error, count), *wilson])
+    error = standard_error(means, weights)
+    ends = [*_student(mean, error, count), *_wilson_between(min(means), max(means), mean, error)]
+    low, *_, high = sorted([*ends, *(_wilson_between(0, 1, mean, error) if bounded else ())])
     return (max(0.0, low), min(1.0, high)) if bounded else (low, high)
 
 
@@ -123,6 +122,14 @@ def _wilson(mean: float, count: float) -> Interval:
     centre, scale = mean + _Z**2 / (2 * count), 1 + _Z**2 / count
     spread = _Z * math.sqrt(max(0.0, mean * (1 - mean)) / count + (_Z / count / 2) ** 2)
     return max(0.0, min(mean, (centre - spread) / scale)), min(1.0, max(mean, (centre + spread) / scale))
+
+
+def _wilson_between(least: float, most: float, mean: float, error: float) -> Interval:
+    """For as many scores of only `least` and `most` as would have this mean and standard error."""
+    span = most - least
+    share = min(max((mean - least) / span, 1e-12), 1 - 1e-12)
+    low, high = _wilson(share, share * (1 - share) / (error / span) ** 2)
+    return least + span * low, least + span * high
 
 
 def _student(mean: float, error: float, count: float) -> Interval:

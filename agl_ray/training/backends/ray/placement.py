@@ -41,7 +41,7 @@ class Layout:
     @property
     def takes_turns(self) -> bool:
         """Whether the sampler sleeps while the learner works. On a CPU that frees its memory."""
-        return self.shares_gpus or not (self.gpus or self.overlaps)
+        return self.samples and (self.shares_gpus or not (self.gpus or self.overlaps))
 
     def sharers(self, config: Config, of_its_kind: int) -> int:
         """How many processes a rank or a replica divides a node's cores with."""
