@@ -198,6 +198,7 @@ def _report(
         for name, own in scores.by_source(tasks).items()
     }
     return _score(step, tasks, config.val_weights, evaluation.pass_reward) | {
+        "unscored_sources": sorted(scores.by_source(groups).keys() - sources.keys()),
         "sources": sources,
         "pass_reward": evaluation.pass_reward,
         "lost": sum(each.ending == "lost" for each in outcomes),
@@ -244,6 +245,7 @@ def describe(report: dict[str, Any], as_json: bool) -> str:
             f"  source {name}: {each['mean']:.3f}{_within(each['interval'])}"
             for name, each in report["sources"].items()
         ),
+        *(f"  source {name}: no score, since all its rollouts are missing" for name in report["unscored_sources"]),
         *(f"  part {name}: {mean:.3f}" for name, mean in report["parts"].items()),
         f"{passes} (a reward of {report['pass_reward']:g} or more passes)",
         "Failed: {failed}".format(**report),

@@ -42,6 +42,8 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
         lines += _progress(f"{mode}/reward", history, steps, mode)
         for name in sources_in(steps, mode):
             lines += _progress(f"  source {name}", history, [of_source(step, name) for step in steps], mode)
+    if (best := history.best_step(steps, view.run.checkpoints.by_step())) is not None:
+        lines.append(f"The best checkpoint is of step {best}.")
     lines += [f"From step {change.step} on: {change}." for change in history.changes]
     if error:
         lines.append(f"It stopped with this error: {error}")

@@ -27,7 +27,7 @@ def show_plan(file: Path, overrides: Sequence[str], count: int, gigabytes_each: 
     given = {key: value for key, value in _layout(config.model_dump()).items() if key in _layout(written)}
     if (plan := sizer.best(given)) is None:
         try:
-            plan = sizer.plan({})
+            plan = sizer.plan(sizer.leanest(given))
         except InputError as error:
             raise sizer.refusal(error) from None
     if as_json:
@@ -53,6 +53,7 @@ def _describe(plan: Plan, parameters: int, gpus: Gpus) -> str:
         "activations are in host memory": learner.offload_activations,
     }
     sent = "adapter" if config.model.lora_rank else "weights"
+    host = learner.ranks * needs.rank_host + sampler.replicas * sampler.tensor_parallel * needs.replica_host
     lines = [
         f"{config.model.name} has {parameters / 1e9:.1f} billion parameters. "
         f"On {gpus.count} GPUs of {gigabytes(gpus.memory)}, for calls of up to {needs.tokens:,} tokens:",
@@ -62,14 +63,15 @@ def _describe(plan: Plan, parameters: int, gpus: Gpus) -> str:
         *(f"  To save memory, {text}." for text, applies in savings.items() if applies),
         "Each rank",
         f"  peak GPU memory  {gigabytes(needs.rank_peak)}: {gigabytes(needs.rank_weights)} for weights and their "
-        f"state, and the rest for activations. It can do with {gigabytes(needs.rank_least)}",
+        f"state, and the rest for activations. With the smallest packs, {gigabytes(needs.rank_least)}",
         f"  host memory      {gigabytes(needs.rank_host)}",
         "Each GPU of a replica",
         f"  peak GPU memory  {gigabytes(gpus.memory * sampler.gpu_memory)}: {gigabytes(needs.replica_weights)} for "
         "weights, and the rest for the KV cache",
         f"  host memory      {gigabytes(needs.replica_host)}",
+        f"Host memory for all {gpus.count} GPUs together: {gigabytes(host)}",
         "Disk",
-        f"  a checkpoint     {gigabytes(needs.checkpoint)}, and {gigabytes(needs.disk)} for all that the run keeps",
+        f"  a checkpoint     {gigabytes(needs.checkpoint)}, and {gigabytes(needs.disk)} for the newest, the best and the one being written",
         "Bytes moved in a step",
         f"  to each replica  {gigabytes(needs.sent_to_replica)}, the {sent}",
         f"  by each rank     {gigabytes(needs.sent_among_ranks)} for each pack",

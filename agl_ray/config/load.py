@@ -62,6 +62,8 @@ def read_tree(source: ConfigSource, overrides: Sequence[str] = (), schema: type[
         changes = OmegaConf.merge({}, *map(_override, overrides))
         written = _with_sections(OmegaConf.create(tree))
         _drop_outdated_defaults(written, changes, schema)
+        for key in {"data.train", "data.val"} & {text.lstrip("+").partition("=")[0] for text in overrides}:
+            OmegaConf.update(written, key, None)  # merged, the old sources would stay among the new
         merged = OmegaConf.merge(written, changes)
         refuse_runaway_references(unresolved := OmegaConf.to_container(merged))
         note_references(unresolved)
@@ -276,7 +278,8 @@ def _suggest(key: str, known: list[str]) -> str:
     names = list(dict.fromkeys(other.split(".")[1 if dot else 0] for other in siblings))
     misplaced = [other for other in known if other.endswith(f".{name}")]
     misspelt = [section + dot + match for match in difflib.get_close_matches(name, names, n=1)]
-    if guesses := misplaced or misspelt:
+    is_near = difflib.get_close_matches(name, names, n=1, cutoff=0.85)
+    if guesses := misspelt if is_near else misplaced or misspelt:
         return f"Did you mean {' or '.join(reversed(guesses))}?"
     return f"The keys here are: {', '.join(names)}."
 

@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.utils import logging
 
 from agl_ray.model.attention import ignores_window
@@ -52,7 +52,8 @@ def load_model(folder: Path | str, dtype: torch.dtype) -> Any:
     logging.disable_progress_bar()
     config = read_config(folder)
     options = {"dtype": dtype, "attn_implementation": _stock(config), **NO_HUB_KERNELS}
-    return _auto_class(config).from_pretrained(folder, config=config, **options)
+    # We sample by ourselves, and transformers warns of a greedy export's settings.
+    return _auto_class(config).from_pretrained(folder, config=config, generation_config=GenerationConfig(), **options)
 
 
 def meta_model(config: Any) -> Any:

@@ -102,9 +102,8 @@ def compare_batches(a: Batch, b: Batch, floor: scores.Floor, source_weights: Map
     shared = sources_a & sources_b
     tries_a, tries_b = _tries_by_task(a, shared), _tries_by_task(b, shared)
     sources = {_key(task, group, shared): group.source for task, group in (*a, *b) if group.source}
-    pairs = [
-        Pair(json.loads(key[1]), sources.get(key), tries_a[key], tries_b[key]) for key in tries_b if key in tries_a
-    ]
+    tasks = {_key(task, group, shared): task for task, group in b}
+    pairs = [Pair(tasks[key], sources.get(key), tries_a[key], tries_b[key]) for key in tries_b if key in tries_a]
     only_in = len(tries_a) - len(pairs), len(tries_b) - len(pairs)
     return Comparison(pairs, floor, source_weights, *only_in) if pairs else None
 

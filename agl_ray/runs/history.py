@@ -222,8 +222,12 @@ def settings_of(tree: Mapping[str, Any]) -> dict[str, Any]:
     for key in (key for key in values if key not in _PATH_KEYS):
         text = without_upload_folder(json.dumps(values[key], sort_keys=True))
         is_private = key in (*PRIVATE_KEYS, SOURCE_AGENTS)
-        settings[key] = hashlib.sha256(text.encode()).hexdigest()[:16] if is_private else json.loads(text)
+        settings[key] = digest_of(text) if is_private else json.loads(text)
     return settings
+
+
+def digest_of(setting: str) -> str:
+    return hashlib.sha256(setting.encode()).hexdigest()[:16]
 
 
 def _settings_of_sources(data: Mapping[str, Any]) -> dict[str, Any]:

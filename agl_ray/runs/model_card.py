@@ -26,10 +26,11 @@ def model_card(
     """`serving` has the lines of the section on how to serve it."""
     history, steps = run.read_history(), [step for step in every_step if step["step"] <= last]
     settings = history.settings_at(last)
-    base = Path(run.read_config().model.name)
-    name = re.sub(r"[^\w./ -]", "_", base.name if base.is_absolute() else str(base))
+    start = Path(run.read_config().model.name)
+    base = _first_model(start)
+    name = _plain(base.name if base.is_absolute() else str(base))
     header = {
-        **({} if base.is_absolute() else {"base_model": name}),
+        **({} if base.is_absolute() or (is_adapter and base != start) else {"base_model": name}),
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["agl-ray", settings["algorithm.name"]],
@@ -43,6 +44,7 @@ def model_card(
         f"# `{name}`, trained with agl-ray\n",
         f"{'A LoRA adapter' if is_adapter else 'The model'} after step {last} of a run with {rollouts} rollouts so "
         f"far, exported by agl-ray {__version__}. The licence of the starting model still applies.\n",
+        *([f"That run began with the weights of an earlier one, `{_plain(start.name)}`.\n"] if base != start else []),
         "## Validation\n",
         *_validation(history, every_step, last),
         "\nThe reward is that of one agent on its own tasks. Nothing else that the model can do was measured.\n",
@@ -56,6 +58,17 @@ def model_card(
     return "\n".join(lines) + "\n"
 
 
+def _first_model(start: Path) -> Path:
+    """The model that a chain of runs began with."""
+    earlier = RunFolder(start.parent.parent)
+    is_of_a_run = start.is_absolute() and start.parent == earlier.models and earlier.exists()
+    return _first_model(Path(earlier.read_config().model.name)) if is_of_a_run else start
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)
+
+
 def _validation(history: History, steps: Sequence[Metrics], last: int) -> list[str]:
     succeeded = {step["step"]: step.get("val/succeeded") for step in steps}
     scores = {step: score for step, score in history.scores_of(steps, "val").items() if step <= last}
@@ -67,6 +80,8 @@ def _validation(history: History, steps: Sequence[Metrics], last: int) -> list[s
             f"| {step} | {score.figure} | {succeeded[step]} | {score.failed} | {score.missing} | {_range(score)} |"
         )
     lines += _changes_in_reward(next((step for step in steps if step["step"] == last), {"step": last}))
+    if len(scores) > 2 and history.best_step(steps, [step for step in scores if step]) == last:
+        lines.append("\nThis is the best of several validations, so luck flatters its score a little.")
     if any(score.failed or score.missing for score in scores.values()):
         worth = history.settings["rollout.failure_reward"]
         counts_as = "0, or the lowest reward if that is negative" if worth is None else f"{worth:g}"

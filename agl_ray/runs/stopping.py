@@ -19,5 +19,7 @@ def why_stop(train: TrainConfig, history: History, steps: Sequence[Metrics]) -> 
         return f"the validation reward has reached train.target_reward={train.target_reward:g}"
     best = max(means, key=lambda step: (round(means[step], 9), -step))
     if train.patience and (since := sum(step > best for step in means)) >= train.patience:
-        return f"no validation has beaten that of step {best} in {since} tries, and train.patience is {train.patience}"
+        return (
+            f"no validation in the last {since} has beaten that of step {best}, and train.patience is {train.patience}"
+        )
     return None

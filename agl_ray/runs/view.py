@@ -10,7 +10,7 @@ from typing import Any
 from agl_ray.config.load import PRIVATE_KEYS
 from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, Finding, diagnose
 from agl_ray.runs.folder import RunFolder, read_json
-from agl_ray.runs.history import SOURCE_AGENTS
+from agl_ray.runs.history import SOURCE_AGENTS, digest_of
 from agl_ray.runs.report import Side, read_side, report_on
 from agl_ray.store import LightningStore
 from agl_ray.types import InputError
@@ -82,7 +82,10 @@ class FolderView:
         history = self.run.read_history()
         project = {f"project.{name}": value for name, value in vars(history.project).items()}
         changes = [f"From step {change.step} on: {change}." for change in history.changes]
-        return {"values": project | history.settings, "digests": [*PRIVATE_KEYS, SOURCE_AGENTS], "changes": changes}
+        private = history.settings.keys() & {*PRIVATE_KEYS, SOURCE_AGENTS}
+        unset = {key: None for key in private if history.settings[key] in map(digest_of, ("null", "{}"))}
+        digests = sorted(private - unset.keys())
+        return {"values": project | history.settings | unset, "digests": digests, "changes": changes}
 
     async def compare(self, own_step: int | None, other: "FolderView", other_step: int | None) -> dict[str, Any]:
         """`other` against this run. A step that is None is the best, or within one run, on this side, the first."""

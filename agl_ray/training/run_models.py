@@ -76,7 +76,7 @@ def write_model(run: RunFolder, step: int, folder: Path, kind: str = "model", co
         described = model_folder(config.model.name, weights=False) if kind == "adapter" else folder
         codec = ChatCodec(described, config.sampler.max_context)
         codec.save(folder, *validation_settings(run, step))
-    serving = serving_section(codec, config.model.lora_rank if kind == "adapter" else 0)
+    serving = serving_section(codec, precision_of(run) == "fp32", config.model.lora_rank if kind == "adapter" else 0)
     card = model_card(run, run.logged_steps(), step, kind == "adapter", serving)
     (folder / "README.md").write_text(card, encoding="utf-8")
 

@@ -100,7 +100,10 @@ def teach_a_tool_call(model, folder):
 
 @pytest.mark.vllm
 def test_the_vllm_line_of_the_model_card_behaves_like_agl_host(fit, tmp_path):
-    pytest.importorskip("vllm")
+    version = pytest.importorskip("vllm").__version__.partition("+")[0] + ("" if torch.cuda.is_available() else "+cpu")
+    # Its command looks up the version of the package `vllm`, and the CPU build's package has another name.
+    (metadata := tmp_path / "packages/vllm.dist-info/METADATA").parent.mkdir(parents=True)
+    metadata.write_text(f"Name: vllm\nVersion: {version}\n")
     taught = teach_a_tool_call(fit.model, tmp_path / "taught")
     asyncio.run(fit(agents.letters, f"model.name={taught}", "train.lr=1e-5", "sampler.val_temperature=0"))
     export_run(tmp_path / "run", folder := tmp_path / "model", None)
@@ -109,9 +112,10 @@ def test_the_vllm_line_of_the_model_card_behaves_like_agl_host(fit, tmp_path):
         [] if torch.cuda.is_available() else ["--enforce-eager", "--kv-cache-memory-bytes", 2**28, "--block-size", 32]
     )
     environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    environment["PYTHONPATH"] = str(tmp_path / "packages")
 
     answers = []
-    for command in ([*AGL, "host", ".", "sampler.engine=torch"], [*line.split(), *on_a_cpu]):
+    for command in ([*line.split(), *on_a_cpu], [*AGL, "host", ".", "sampler.engine=torch"]):
         with client_of(command, tmp_path / "log", cwd=folder, env=environment) as client:
             called = reply(client, tools=TOOLS, max_tokens=80)
             call = called.choices[0].message.tool_calls[0]

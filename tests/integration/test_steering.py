@@ -65,6 +65,7 @@ def test_overrides_change_and_remove_sources_and_their_secrets_stay_out_of_the_r
         MODEL | {"data": {"train": {"hr": hr, "shop": "b.jsonl"}}}, ["data.train.hr.weight=3", "data.train.shop=null"]
     )
     assert {name: each.weight for name, each in config.sources("train").items()} == {"hr": 3}
+    assert list(load_config(config, ["data.train={other: c.jsonl}"]).data.train) == ["other"]
     (folder := RunFolder(tmp_path)).write_config(config)
     assert "hunter2" not in folder.config.read_text()
     assert folder.read_config_with_secrets().sources("train")["hr"].agent_config == {"key": "hunter2-hunter2"}

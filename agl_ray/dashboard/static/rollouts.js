@@ -4,7 +4,7 @@ import { badge, counted, h, note, number, table } from "./dom.js";
 import { ask, changed, link } from "./place.js";
 
 const FILTERS = {
-  text: ["Text", { type: "search", maxlength: 1000, placeholder: "in the task, a message, a reply or an error" }],
+  text: ["Text", { type: "search", maxlength: 1000, placeholder: "in a task, prompt, reply or error" }],
   text_in: ["Found in", ["task", "prompt", "reply", "error"]],
   source: ["Source", { type: "text", maxlength: 64, size: 10 }],
   step: ["Step", { type: "number", min: 0 }],

@@ -22,7 +22,7 @@ _REASONING_PARSERS = {
 }
 
 
-def serving_section(codec: ChatCodec, lora_rank: int) -> list[str]:
+def serving_section(codec: ChatCodec, in_fp32: bool, lora_rank: int) -> list[str]:
     """Lines of Markdown. `lora_rank` is that of an adapter, or 0 for a whole model."""
     template = codec.template
     tools, reasoning = (
@@ -30,6 +30,7 @@ def serving_section(codec: ChatCodec, lora_rank: int) -> list[str]:
         _REASONING_PARSERS.get(template.markup.name),
     )
     options = ["--host 127.0.0.1", f"--max-model-len {codec.max_context}", "--chat-template-content-format string"]
+    options += ["--dtype float32"] if in_fp32 else []  # or vLLM would round the weights
     options += [f"--enable-auto-tool-choice --tool-call-parser {tools}"] if tools else []
     options += [f"--reasoning-parser {reasoning}"] if reasoning else []
     unread = [

@@ -1,5 +1,6 @@
 """Finds the layouts with which a run fits on some GPUs, and refuses one that cannot fit."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ LAYOUT_KEYS = (
 _WITHIN_A_NODE = (1, 2, 4, 8)
 _USABLE_SHARE = 0.9  # of a GPU. The rest is for CUDA, NCCL and fragments, and so a layout is chosen with this to spare
 _WEIGHTS_SHARE = 0.6  # of a replica's memory. A layout is chosen so that the rest is there for the KV cache
+_MOST_SUGGESTED_GPUS = 256
 _SUGGESTED_LORA_RANK = 32
 
 
@@ -100,10 +102,27 @@ class Sizer:
             more = {"model.lora_rank": _SUGGESTED_LORA_RANK}
             roles: list[Role] = [role for role in self._roles if role != "reference"]
             plan = Sizer(self._folder, _with_settings(self._config, more), roles, self._samples, self._gpus).best({})
-        cure = "Lower sampler.max_context, choose a smaller model, or use more or larger GPUs."
         if plan:
             cure = f"On {self._gpus.count} GPUs it would fit with: {as_arguments(more | plan.settings)}"
+        elif count := self._enough_gpus():
+            cure = f"It would fit on {count} such GPUs. Otherwise choose a smaller model, or larger GPUs."
+        else:
+            cure = "Lower sampler.max_context, choose a smaller model, or use larger GPUs."
         return InputError(f"The run does not fit. {size} {error}\n  {cure}")
+
+    def leanest(self, fixed: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that save the most of the weights' memory, apart from those that are `fixed`."""
+        offloads = dict.fromkeys(("learner.offload_activations", "learner.offload_optimizer"), True)
+        return {"learner.ranks": self._gpus.count, **offloads, **fixed}
+
+    def _enough_gpus(self) -> int | None:
+        """It tries twice as many at a time."""
+        larger = copy.copy(self)
+        while larger._gpus.count < _MOST_SUGGESTED_GPUS:
+            larger._gpus = Gpus(2 * larger._gpus.count, self._gpus.memory)
+            if larger.best({}):
+                return larger._gpus.count
+        return None
 
     def _layouts(self, fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Quickest first. Sharing every GPU keeps all of them busy, unless sampling goes on while the learner works."""

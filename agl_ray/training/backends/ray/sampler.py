@@ -307,6 +307,9 @@ def serve_starting() -> Iterator[None]:
 def _start_serve() -> None:
     logging.getLogger("ray.serve").addFilter(_errors_only)  # Serve resets the level itself
     with _SERVE_LOCK:
+        if ray.util.get_current_placement_group():  # as in a trial of Ray Tune, which would capture the controller
+            outside: Any = ray.remote(num_cpus=0, scheduling_strategy="DEFAULT", max_calls=1)(serve.start)
+            ray.get(outside.remote(proxy_location="Disabled"))
         serve.start(proxy_location="Disabled")
 
 

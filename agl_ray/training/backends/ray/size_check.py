@@ -43,7 +43,7 @@ def _described(spec: RunSpec, model: Path) -> tuple[Any, ...]:
 
 def _on_a_gpu(*arguments: Any) -> None:
     try:
-        task: Any = ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1)(_check)
+        task: Any = ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1, scheduling_strategy="DEFAULT")(_check)
         ray.get(task.remote(*arguments))
     except RayTaskError as error:
         raise error.cause if isinstance(error.cause, InputError) else error from None
