@@ -71,7 +71,7 @@ def _describe(plan: Plan, parameters: int, gpus: Gpus) -> str:
         f"  host memory      {gigabytes(needs.replica_host)}",
         f"Host memory for all {gpus.count} GPUs together: {gigabytes(host)}",
         "Disk",
-        f"  a checkpoint     {gigabytes(needs.checkpoint)}, and {gigabytes(needs.disk)} for the newest, the best and the one being written",
+        f"  a checkpoint     {gigabytes(needs.checkpoint)}, and {gigabytes(needs.disk)} for all that the run keeps",
         "Bytes moved in a step",
         f"  to each replica  {gigabytes(needs.sent_to_replica)}, the {sent}",
         f"  by each rank     {gigabytes(needs.sent_among_ranks)} for each pack",
