@@ -18,6 +18,7 @@ from .algorithm import (
     VERL as VERL,
     Algorithm as Algorithm,
     Baseline as Baseline,
+    Distill as Distill,
     FastAlgorithm as FastAlgorithm,
     GiGPO as GiGPO,
     algo as algo,

@@ -11,12 +11,14 @@ from typing import Any, ClassVar, Self
 from agl_ray.adapter import LlmProxyTraceToTriplet, TracerTraceToTriplet
 from agl_ray.algorithm.base import Algorithm
 from agl_ray.algorithm.first_stage import after_first_stage, first_stage_spec, first_stage_tree
+from agl_ray.algorithm.judge import Judge
 from agl_ray.config import Config, ConfigSource
 from agl_ray.config.algorithm_keys import AlgorithmKeys, schema_with
 from agl_ray.config.load import bad_value, check_tree, load_config, read_tree, search_folders, with_overrides
 from agl_ray.config.schema import Section
 from agl_ray.runs.folder import RunFolder, lasting_folder
 from agl_ray.training.algorithm import TrainingAlgorithm
+from agl_ray.training.judging import GroupReward
 from agl_ray.training.launch import launch, with_checked_inputs
 from agl_ray.training.run_models import start_taken_from, with_model_to_train
 from agl_ray.training.spec import RunControls, RunSpec
@@ -72,6 +74,12 @@ class WeightTraining(Algorithm, TrainingAlgorithm):
     def settings(self) -> Any:
         """The config's section that has the keys of `Settings`."""
         return getattr(self.config, self.section)
+
+    def group_reward(self) -> GroupReward | None:
+        name = self.config.algorithm.group_reward
+        if name == "judge":
+            return Judge(self.config.judge)
+        return import_named("algorithm.group_reward", name) if name else None
 
     def prepare_run(self, spec: RunSpec) -> RunSpec:
         return replace(super().prepare_run(spec), notes=[*spec.notes, *self.notes], folders=self.folders)

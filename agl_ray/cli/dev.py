@@ -15,11 +15,12 @@ from agl_ray.runs import scores
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.findings import Evidence, diagnose
 from agl_ray.store import InMemoryLightningStore, LightningStore
-from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.traces.views import as_episode
 from agl_ray.training.algorithm import check_user_functions
+from agl_ray.training.backends.local import LOCAL_RUN
+from agl_ray.training.judging import judge_batch
 from agl_ray.training.launch import sample_only
-from agl_ray.training.review import unused_weights
+from agl_ray.training.review import as_trained, unused_weights
 from agl_ray.training.rl.packs import tree_pack
 from agl_ray.training.rl.samples import samples_of
 from agl_ray.training.rl.updates import Update, advantages_in
@@ -38,6 +39,7 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     config, every = algorithm.config, training_tasks(algorithm)
     check_user_functions(config)
     algorithm.check_losses()
+    group_reward = algorithm.group_reward()
     check_sources("data.train", every)
     config = with_starting_model(config)
     tasks = tasks_of_step(every, 1, min(count, len(every)), config.run.seed if config.train.shuffle else None)
@@ -50,6 +52,8 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
         else:
             spec = spec_without_training(config, search_folders(file), tasks, {"data.train": every})
             store, groups = spec.store, sample_only(spec, console, config.algorithm.group_size, "train")
+            if group_reward:
+                groups, _ = run_coroutine(judge_batch(group_reward, store, LOCAL_RUN, 1, config.rollout.timeout_s))
         run_coroutine(_show_rollouts(algorithm, store, groups, console))
 
 
@@ -57,9 +61,9 @@ async def _show_rollouts(
     algorithm: WeightTraining, store: LightningStore, groups: list[Group], console: RunConsole
 ) -> None:
     config, objective = algorithm.config, algorithm.objective()
-    trained = with_failure_rewards(groups, config.rollout.failure_reward, config.algorithm.intrinsic_coef)
+    trained = as_trained(config, algorithm.traits, groups)
     update = {name: credit for each in algorithm.assign_credit(trained) for name, credit in each.items()}
-    advantages = advantages_in([update], has_critic=objective.critic is not None)
+    advantages = advantages_in([update], objective.is_per_token)
     errors: set[str] = set()
     for group in groups:
         episodes = [as_episode(await store.get_rollout_view(outcome.rollout_id)) for outcome in group.outcomes]
@@ -80,7 +84,10 @@ async def _show_rollouts(
     console.say(await _what_is_trained(store, update, objective.computes_every_rollout))
     findings = diagnose(Evidence(config, [metrics], groups, ended=True, traits=algorithm.traits))
     console.say(describe_findings([replace(each, error=None) for each in findings], "above, "))
-    if not any(outcome.calls and outcome.reward is not None for outcome in outcomes):
+    if not any(
+        outcome.calls and outcome.reward is not None
+        for outcome in outcomes_of(groups if algorithm.traits.needs_rewards else trained)
+    ):
         raise RunError("No rollout finished after a call to train on, so `agl train` would soon stop.")
 
 

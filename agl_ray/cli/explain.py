@@ -42,6 +42,8 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
         lines += _progress(f"{mode}/reward", history, steps, mode)
         for name in sources_in(steps, mode):
             lines += _progress(f"  source {name}", history, [of_source(step, name) for step in steps], mode)
+    if any(step.get("curriculum/replaced") for step in steps):
+        lines.append("A curriculum changes the mix of training tasks, so judge this run by its validation.")
     if (best := history.best_step(steps, view.run.checkpoints.by_step())) is not None:
         lines.append(f"The best checkpoint is of step {best}.")
     lines += [f"From step {change.step} on: {change}." for change in history.changes]
@@ -87,6 +89,8 @@ def describe_episode(episode: dict[str, Any], about: str, same_start: Sequence[M
         if place or call["messages"] != same_start:
             lines += [_message(message, message["role"]) for message in call["messages"]]
         lines.append(_message(call["answer"], f"assistant [{_facts(call)}]"))
+    if episode["judges_reason"]:
+        lines.append(_labelled("the judge", episode["judges_reason"]))
     if episode["error"]:
         lines.append(_labelled("error", episode["error"]))
     return "\n".join(lines)
@@ -95,7 +99,7 @@ def describe_episode(episode: dict[str, Any], about: str, same_start: Sequence[M
 def describe_advantage(advantages: list[float] | None) -> str:
     if advantages is None:
         return "not trained on"
-    return "advantage " + (" ".join(f"{each:+.2f}" for each in advantages) or "from the critic")
+    return "advantage " + (" ".join(f"{each:+.2f}" for each in advantages) or "for each token")
 
 
 def _facts(call: dict[str, Any]) -> str:

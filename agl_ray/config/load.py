@@ -28,7 +28,7 @@ MAX_CONFIG_BYTES = 2**20
 # These may hold secrets.
 PRIVATE_KEYS = (
     "agent", "agent_config", "models", "command.verifier", "command.env", "rollout.runtime_env", "store.url",
-    "run.checkpoint_url",
+    "run.checkpoint_url", "teacher.api_base", "judge.api_base",
 )  # fmt: skip
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb", ".pl", ".jar")
 
@@ -286,7 +286,8 @@ def _suggest(key: str, known: list[str]) -> str:
 
 def _locate_inputs(config: Config, folders: list[Path]) -> Config:
     tree = config.model_dump()
-    for key in ("name", "advantage", "loss"):  # a module becomes a path, which the learner's processes can find
+    # A module becomes a path, which the learner's processes can find.
+    for key in ("name", "advantage", "loss", "group_reward"):
         module, _, attribute = (tree["algorithm"][key] or "").rpartition(":")
         if module and (path := locate(module if module.endswith(".py") else f"{module.replace('.', '/')}.py", folders)):
             tree["algorithm"][key] = f"{path}:{attribute}"

@@ -68,7 +68,7 @@ def _pattern(text: str) -> str:
 
 
 def _loss(name: str) -> str:
-    if name not in ("clip", "gspo", "cispo") and ":" not in name:
+    if name not in ("clip", "gspo", "cispo", "dppo") and ":" not in name:
         raise ValueError("it is no loss of ours, and no module:attribute")
     return name
 
@@ -247,7 +247,7 @@ class AlgorithmConfig(Section):
     defaults_of: ClassVar[dict[str, dict[str, Any]]] = VARIANTS  # `schema_with` adds those of each algorithm
 
     name: Text = "grpo"
-    """`grpo`, `ppo`, `gigpo`, `empo2`, `sft`, or your own class as `file.py:Class`. In Python the class sets it."""
+    """`grpo`, `ppo`, `gigpo`, `empo2`, `sft`, `distill`, or your own `file.py:Class`. In Python the class sets it."""
     variant: Literal["rloo", "dr_grpo", "dapo", "gspo", "cispo"] | None = None
     """A preset that changes the defaults of the keys below: `rloo`, `dr_grpo`, `dapo`, `gspo` or `cispo`."""
     group_size: Annotated[int, Field(ge=1, le=1024)] = 4
@@ -264,6 +264,14 @@ class AlgorithmConfig(Section):
     """Further batches that a step may sample, to replace the groups whose rewards are all equal."""
     intrinsic_coef: NonNegative = 1.0
     """The weight of a call's `intrinsic_reward`, such as a format penalty or EMPO2's novelty."""
+    token_penalty: NonNegative = 0.0
+    """In training, a rollout's reward is lowered by this for each token that it samples beyond `free_tokens`."""
+    free_tokens: Annotated[int, Field(ge=0)] = 0
+    """The tokens that a rollout may sample without a penalty."""
+    turn_penalty: NonNegative = 0.0
+    """In training, a rollout's reward is lowered by this for each turn after its first."""
+    group_reward: Text | None = None
+    """Scores a training group as a whole: `judge`, or your own function as `file.py:attribute`."""
     gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The discount. PPO: for each sampled token. GiGPO: for each call, and 0.95 by default."""
     lam: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -271,13 +279,15 @@ class AlgorithmConfig(Section):
     advantage: Text | None = None
     """Your own advantage function, as `module:attribute` or `file.py:attribute`."""
     loss: Annotated[Text, AfterValidator(_loss)] = "clip"
-    """`clip`, `gspo`, `cispo`, or your own function as `module:attribute` or `file.py:attribute`."""
+    """`clip`, `gspo`, `cispo`, `dppo`, or your own function as `module:attribute` or `file.py:attribute`."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegative = 0.2
     """The probability ratio is clipped above at 1 plus this."""
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     """The largest ratio that counts where the advantage is negative."""
+    dppo_delta: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """DPPO: a token is not pushed further once its probability has moved this far from the sampler's."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """The largest importance weight of a token that older weights sampled."""
     kl_coef: NonNegative = 0.0
@@ -316,6 +326,39 @@ class CriticConfig(Section):
     """`head`: the weight of the value loss in the policy's own gradient."""
 
 
+Url = Annotated[Text, AfterValidator(_http_url_or_its_variable)]
+
+
+class TeacherConfig(Section):
+    """The model that `distill` learns from."""
+
+    name: LocalPath | None = None
+    """A hub name or folder with the policy's vocabulary, or a model at `api_base`. Unset, the policy itself."""
+    api_base: Url | None = None
+    """The URL of an OpenAI-style server, up to `/v1`, whose completions can echo a prompt with its logprobs."""
+    api_key_env: Text | None = None
+    """The environment variable that has that server's key."""
+    demonstration: Text | None = None
+    """A field of the task, whose text the teacher sees before the prompt, and the student does not."""
+    coef: Positive = 1.0
+    """The weight of the teacher's logprob, less the sampler's, in each token's advantage."""
+    reward_coef: NonNegative = 0.0
+    """The weight of GRPO's advantage beside that. With 0, the agent need give no reward."""
+
+
+class JudgeConfig(Section):
+    """The model that scores a group, for `algorithm.group_reward: judge`."""
+
+    model: Text | None = None
+    """The judge's name in LiteLLM, such as `openai/gpt-4o`, or `hosted_vllm/NAME` with `api_base`."""
+    api_base: Url | None = None
+    """The URL of the judge's server, unless it is the vendor's own."""
+    api_key_env: Text | None = None
+    """The environment variable that has the judge's key. Unset, the vendor's usual one."""
+    rubric: Text = "An episode is better the more fully and correctly it does what was asked, and the less it wastes."
+    """What the judge is to look for."""
+
+
 class TrainConfig(Section):
     """Steps, the optimiser, validation and checkpoints."""
 
@@ -325,6 +368,8 @@ class TrainConfig(Section):
     """Tasks in a step."""
     shuffle: bool = True
     """Whether the tasks are shuffled anew for each epoch."""
+    curriculum: bool = False
+    """Whether tasks whose rollouts still differ are drawn more often, and the solved and the hopeless seldom."""
     mini_batches: Count = 1
     """A step's rollouts are split into this many optimiser updates."""
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
@@ -493,6 +538,8 @@ class Config(Section):
     data: DataConfig | None = None
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    judge: JudgeConfig = JudgeConfig()
     train: TrainConfig = TrainConfig()
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from agl_ray.types.errors import InputError
+
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _SHORTEST_KEY = 8  # a shorter value would also be found inside ordinary words
@@ -14,6 +16,13 @@ _referenced: set[str] = set()
 def note_references(unresolved: Any) -> None:
     """Remembers the variables that a config reads, since its resolved values no longer say where they came from."""
     _referenced.update(re.findall(r"oc\.env:[\s\\'\"]*(\w+)", str(unresolved)))
+
+
+def key_in(variable: str, key: str) -> str:
+    """The value of the environment variable that the config's `key` names."""
+    if not (value := os.environ.get(variable)):
+        raise InputError(f"{key}: the variable that it names is not set. Put the key in it.")
+    return value
 
 
 def is_secret_name(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Named sources of tasks. A plain data set counts as one source without a name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,9 @@ class TaskSet:
     tasks: Dataset[Any]
     weight: float = 1.0
 
+    def task_at(self, index: int) -> "DrawnTask":
+        return DrawnTask(self.tasks[index], self.name, index)
+
     def key_under(self, key: str) -> str:
         return f"{key}.{self.name}" if self.name else key
 
@@ -27,6 +30,7 @@ class DrawnTask:
 
     task: Any
     source: str | None
+    index: int  # its place there
 
 
 class Mix(Joined):
@@ -50,15 +54,11 @@ def sources_of(tasks: Dataset[Any]) -> list[TaskSet]:
     return tasks.sources if isinstance(tasks, Mix) else [TaskSet(None, tasks)]
 
 
-def check_sources(key: str, tasks: Any) -> None:
+def check_sources(key: str, tasks: Any, check_more: Callable[[Any], object] | None = None) -> None:
     for source in sources_of(tasks):
-        check_tasks(source.key_under(key), source.tasks)
+        check_tasks(source.key_under(key), source.tasks, check_more)
 
 
 def every_task(tasks: Dataset[Any], limit: int | None = None) -> list[DrawnTask]:
     """`limit` applies to each source."""
-    return [
-        DrawnTask(source.tasks[index], source.name)
-        for source in sources_of(tasks)
-        for index in range(len(source.tasks))[:limit]
-    ]
+    return [source.task_at(index) for source in sources_of(tasks) for index in range(len(source.tasks))[:limit]]

@@ -47,7 +47,7 @@ def load_tasks(key: str, source: str) -> Dataset[Any]:
         raise InputError(f"{key}: {error}") from None
 
 
-def check_tasks(key: str, tasks: Any, check_more: Callable[[Any], None] | None = None) -> None:
+def check_tasks(key: str, tasks: Any, check_more: Callable[[Any], object] | None = None) -> None:
     """Refuses a data set that is empty or holds a task that cannot be stored, or for which `check_more` raises."""
     unfit = isinstance(tasks, str | bytes | dict) or hasattr(tasks, "iloc")
     if unfit or not (hasattr(tasks, "__len__") and hasattr(tasks, "__getitem__")):

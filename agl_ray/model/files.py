@@ -55,12 +55,12 @@ def model_folder(name: str, *, weights: bool = True, key: str = "model.name") ->
     return folder
 
 
-def refuse_quantised(name: str) -> None:
+def refuse_quantised(name: str, key: str = "model.name") -> None:
     """It reads only the config."""
     config = json.loads((model_folder(name, weights=False) / "config.json").read_text(encoding="utf-8"))
     if settings := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
         raise InputError(
-            f"model.name: {name} is quantised ({settings.get('quant_method', 'by bitsandbytes')}), and such weights "
+            f"{key}: {name} is quantised ({settings.get('quant_method', 'by bitsandbytes')}), and such weights "
             "cannot be trained. Name its bf16 version. If it has none, load it in transformers with a "
             "quantization_config that has dequantize=True, and name the folder that save_pretrained writes."
         )

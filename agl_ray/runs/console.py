@@ -131,6 +131,10 @@ def describe_step(metrics: Metrics, steps: int) -> str:
             parts.append(f"{label} {score.with_interval}{_describe_sources(metrics, mode)}")
     if "conversations/given" in metrics and "train/loss" in metrics:
         parts.append(f"loss {metrics['train/loss']:.3f}")
+    if metrics.get("curriculum/replaced"):
+        parts.append(f"({metrics['curriculum/replaced']} tasks chosen by the curriculum)")
+    if "teacher/kl" in metrics:
+        parts.append(f"KL to the teacher {metrics['teacher/kl']:.3f}")
     if "critic/explained_variance" in metrics:
         parts.append(f"critic explains {metrics['critic/explained_variance']:.2f}")
     if metrics.get("train/updated"):

@@ -141,6 +141,8 @@ def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floo
     """`trained` are the same groups, with the rewards that their failures are trained on."""
     outcomes = outcomes_of(groups)
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
+    pairs = zip(outcomes, outcomes_of(trained), strict=True)
+    costs = [before.reward - (after.reward or 0.0) for before, after in pairs if before.reward is not None]
     sources: Metrics = {}
     for name, own in by_source(groups).items():
         prefix = f"train/sources/{name}"
@@ -148,6 +150,7 @@ def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floo
     return {
         **_train_score("train", groups, floor),
         **sources,
+        **({"train/penalty": statistics.fmean(costs)} if any(costs) else {}),
         **_counts("rollouts", outcomes),
         "rollouts/without_calls": sum(outcome.reward is not None and not outcome.calls for outcome in outcomes),
         "groups/constant_reward": sum(bool(of_group) and not differ(of_group) for of_group in rewards),

@@ -127,6 +127,8 @@ class LightningStore(ABC):
     count_batch = _operation(groups.count_batch)
     get_groups = _operation(groups.get_groups)
     get_batch_tasks = _operation(groups.get_batch_tasks)
+    get_judgements = _operation(groups.get_judgements)
+    judge_group = _operation(groups.judge_group)
     get_recent_groups = _operation(groups.get_recent_groups)
     get_notices = _operation(groups.get_notices)
     discard_unfinished_steps = _operation(groups.discard_unfinished_steps)

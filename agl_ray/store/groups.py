@@ -16,7 +16,7 @@ from agl_ray.traces.rewards import reward_span
 from agl_ray.types import RolloutConfig, RolloutMode
 from agl_ray.types.calls import CallRecord, Notice
 from agl_ray.types.rollouts import SOURCE
-from agl_ray.types.training import DataPosition, Group, GroupBuffer, WaitingGroup
+from agl_ray.types.training import DataPosition, Group, GroupBuffer, Judgement, WaitingGroup
 
 _BATCH = (
     "groups JOIN rollouts USING (group_id) "
@@ -47,6 +47,7 @@ def open_batch(
     after: int = 0,
     sources: Sequence[str | None] | None = None,
     reward_weights: dict[str, float] | None = None,
+    task_indices: Sequence[int | None] | None = None,
 ) -> None:
     """Queues `group_size` rollouts of each task, unless the batch already has more than `after` groups.
 
@@ -59,8 +60,8 @@ def open_batch(
         # A replayed step is validated for the first time. Rollouts queued by a later step must not run on its weights.
         discard_unfinished_steps(db, run_id, keep_finished=True)
     group = {"run_id": run_id, "step": step, "mode": mode, "agent_match": agent_match, "reward_weights": reward_weights}
-    for position, (task, source) in enumerate(_with_sources(tasks, sources), after):
-        _queue_group(db, group | {"source": source}, task, group_size, config, seed, position)
+    for position, (task, origin) in enumerate(_with_origins(tasks, sources, task_indices), after):
+        _queue_group(db, group | origin, task, group_size, config, seed, position)
 
 
 def queue_groups(
@@ -74,6 +75,7 @@ def queue_groups(
     agent_match: str | None = None,
     sources: Sequence[str | None] | None = None,
     reward_weights: dict[str, float] | None = None,
+    task_indices: Sequence[int | None] | None = None,
 ) -> None:
     """Queues a group for each of the step's tasks that has none."""
     _check_batch(group_size, agent_match)
@@ -83,14 +85,18 @@ def queue_groups(
         wanted &= {group["position"] for group in groups if group["pooled"]}  # a restored store lacks the others
     db.run(f"UPDATE groups SET pooled = 0 WHERE {_OF_STEP} AND discarded", run_id, step)
     group = {"run_id": run_id, "step": step, "mode": "train", "agent_match": agent_match, "queued_for": step}
-    for position, (task, source) in enumerate(_with_sources(tasks, sources)):
+    for position, (task, origin) in enumerate(_with_origins(tasks, sources, task_indices)):
         if position in wanted:
-            own = {"position": position, "pooled": 1, "source": source, "reward_weights": reward_weights}
+            own = {"position": position, "pooled": 1, "reward_weights": reward_weights} | origin
             _queue_group(db, group | own, task, group_size, config, seed, position)
 
 
-def _with_sources(tasks: Sequence[Any], sources: Sequence[str | None] | None) -> list[tuple[Any, str | None]]:
-    return list(zip(tasks, sources or [None] * len(tasks), strict=True))
+def _with_origins(
+    tasks: Sequence[Any], sources: Sequence[str | None] | None, indices: Sequence[int | None] | None = None
+) -> list[tuple[Any, Row]]:
+    unknown = [None] * len(tasks)
+    rows = zip(tasks, sources or unknown, indices or unknown, strict=True)
+    return [(task, {"source": source, "task_index": index}) for task, source, index in rows]
 
 
 def get_group_buffer(db: Database, run_id: str, step: int) -> GroupBuffer:
@@ -156,12 +162,12 @@ def add_given_batch(
     """Stores each (task, calls) as a training rollout that has already earned 1, unless the batch is already there."""
     if db.one(f"SELECT 1 FROM {_BATCH} LIMIT 1", run_id, step, "train"):
         return
-    for (task, records), source in _with_sources(given, sources):
+    for (task, records), origin in _with_origins(given, sources):
         rollout = rollouts.start_rollout(db, task, "train", run_id)
         ids = rollout.rollout_id, rollout.attempt.attempt_id
         for record in records:
             calls.add_call(db, *ids, record)
-        place = {"group_id": new_group(db, run_id, step, "train", source=source), "last_sequence_id": len(records)}
+        place = {"group_id": new_group(db, run_id, step, "train", **origin), "last_sequence_id": len(records)}
         db.update("rollouts", place, rollout_id=rollout.rollout_id)
         attempts.finish_attempt(db, *ids, "succeeded", last_spans=[reward_span(1.0)])
 
@@ -180,9 +186,12 @@ def count_batch(db: Database, run_id: str, step: int, mode: RolloutMode) -> dict
 
 def get_groups(db: Database, run_id: str, step: int, mode: RolloutMode) -> list[Group]:
     groups: dict[str, Group] = {}
-    sql = f"SELECT group_id, queued_for, source, rollout_id, status FROM {_BATCH} ORDER BY rollouts.rowid"
+    sql = f"SELECT group_id, queued_for, source, task_index, rollout_id, status FROM {_BATCH} "
+    sql += "ORDER BY rollouts.rowid"
     for row in db.all(sql, run_id, step, mode):
-        empty = Group(row["group_id"], [], row["queued_for"] or step, source=row["source"])
+        empty = Group(
+            row["group_id"], [], row["queued_for"] or step, source=row["source"], task_index=row["task_index"]
+        )
         group = groups.setdefault(row["group_id"], empty)
         group.outcomes.append(outcomes.read_outcome(db, row["rollout_id"], row["status"]))
     return list(groups.values())
@@ -192,6 +201,19 @@ def get_batch_tasks(db: Database, run_id: str, step: int, mode: RolloutMode) -> 
     """The task of each of the batch's groups, by the group's id."""
     rows = db.all(f"SELECT group_id, input FROM {_BATCH} GROUP BY group_id", run_id, step, mode)
     return {row["group_id"]: row["input"] for row in rows}
+
+
+def get_judgements(db: Database, run_id: str, step: int) -> dict[str, Judgement]:
+    """Of the step's training groups that have one, by the group's id."""
+    rows = db.all(f"SELECT group_id, judgement FROM {_BATCH} GROUP BY group_id", run_id, step, "train")
+    return {row["group_id"]: Judgement(**row["judgement"]) for row in rows if row["judgement"]}
+
+
+def judge_group(db: Database, group_id: str, judgement: Judgement) -> None:
+    """From now on its scores are the rewards of the group's rollouts. After an error, none of them has one."""
+    db.update("groups", {"judgement": vars(judgement)}, group_id=group_id)
+    for row in db.all("SELECT rollout_id FROM rollouts WHERE group_id = ? AND status = 'succeeded'", group_id):
+        db.update("rollouts", {"reward": outcomes.read_outcome(db, row["rollout_id"], "succeeded").reward}, **row)
 
 
 def get_recent_groups(db: Database, run_id: str, mode: RolloutMode, rollouts: int) -> list[Group]:

@@ -6,7 +6,7 @@ from agl_ray.store import calls, endings, lifecycle, spans
 from agl_ray.store.database import Database, Row
 from agl_ray.traces.chat_spans import bare_span
 from agl_ray.traces.outcomes import AttemptSummary, AttemptTrace, CallSummary, outcome_of, select_calls
-from agl_ray.traces.rewards import with_weighted_parts
+from agl_ray.traces.rewards import with_judges_score, with_weighted_parts
 from agl_ray.types import RolloutStatus
 from agl_ray.types.training import Outcome, Trajectory
 
@@ -54,14 +54,22 @@ def _read_trace(db: Database, rollout_id: str, attempt_id: str) -> AttemptTrace:
     )
     group = _group_settings(db, rollout_id)
     stored = sorted(spans.stored_spans(db, rollout_id, attempt_id), key=lambda span: span.sequence_id)
+    summaries, judgement = [_summarise(db, rollout_id, attempt_id, row) for row in rows], group["judgement"] or {}
+    if (score := judgement.get("scores", {}).get(rollout_id)) is not None:
+        stored = with_judges_score(stored, rollout_id, attempt_id, score)
     if weights := group["reward_weights"]:
         stored = [with_weighted_parts(span, weights) for span in stored]
-    return AttemptTrace(stored, [_summarise(db, rollout_id, attempt_id, row) for row in rows], group["agent_match"])
+    return AttemptTrace(stored, summaries, group["agent_match"], judgement.get("error"))
+
+
+def judges_reason(db: Database, rollout_id: str) -> str | None:
+    return (_group_settings(db, rollout_id)["judgement"] or {}).get("reasons", {}).get(rollout_id)
 
 
 def _group_settings(db: Database, rollout_id: str) -> Row:
-    sql = "SELECT agent_match, reward_weights FROM rollouts JOIN groups USING (group_id) WHERE rollout_id = ?"
-    return db.one(sql, rollout_id) or {"agent_match": None, "reward_weights": None}
+    columns = "agent_match", "reward_weights", "judgement"
+    sql = f"SELECT {', '.join(columns)} FROM rollouts JOIN groups USING (group_id) WHERE rollout_id = ?"
+    return db.one(sql, rollout_id) or dict.fromkeys(columns)
 
 
 def _summarise(db: Database, rollout_id: str, attempt_id: str, row: Row) -> CallSummary:

@@ -19,7 +19,8 @@ _LATEST = "(SELECT attempt_id FROM attempts WHERE rollout_id = rollouts.rollout_
 _OF_LATEST = f"WHERE rollout_id = rollouts.rollout_id AND attempt_id = {_LATEST}"
 # The span stands in for a reward that came after the rollout's end.
 _REWARD = (
-    "CASE status WHEN 'succeeded' THEN coalesce(rollouts.reward, "
+    "CASE WHEN status = 'succeeded' AND json_extract(judgement, '$.error') IS NULL THEN coalesce("
+    "rollouts.reward, "
     f"(SELECT reward FROM spans {_OF_LATEST} AND reward NOT NULL ORDER BY sequence_id DESC LIMIT 1)) END"
 )
 _COLUMNS = (
@@ -137,7 +138,8 @@ def get_rollout_view(db: Database, rollout_id: str, *, with_spans: bool = True) 
     stored = sorted(spans.stored_spans(db, *latest), key=lambda span: span.sequence_id) if with_spans else []
     notices = db.all("SELECT DISTINCT message AS notice FROM notices WHERE rollout_id = ? AND attempt_id = ?", *latest)
     records = calls.get_calls(db, *latest)
-    return RolloutView(_as_rollout_row(row), outcome, attempts, records, stored, [each["notice"] for each in notices])
+    said, reason = [each["notice"] for each in notices], outcomes.judges_reason(db, rollout_id)
+    return RolloutView(_as_rollout_row(row), outcome, attempts, records, stored, said, reason)
 
 
 def get_rollout_views(db: Database, run_id: str, after: str | None = None) -> list[RolloutView]:

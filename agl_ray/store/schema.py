@@ -6,7 +6,7 @@ FORMAT_VERSION = 7
 # Columns that hold JSON text, in any table.
 JSON_COLUMNS = frozenset(
     {"input", "config", "metadata", "resources", "heartbeat_stats", "span", "messages", "text", "message", "metrics"}
-    | {"reply", "tools", "advantage", "reward_weights"}
+    | {"reply", "tools", "advantage", "reward_weights", "judgement"}
 )
 
 _NEW_INDEXES = """
@@ -154,7 +154,9 @@ CREATE TABLE groups (
     pooled INTEGER NOT NULL DEFAULT 0,
     stale_in INTEGER,  -- the step that dropped it, since its weights were too old
     source TEXT,  -- of its task, if the run names sources
-    reward_weights TEXT NOT NULL DEFAULT 'null'  -- by the name of a reward part
+    task_index INTEGER,  -- that task's place in its source
+    reward_weights TEXT NOT NULL DEFAULT 'null',  -- by the name of a reward part
+    judgement TEXT NOT NULL DEFAULT 'null'  -- of a group reward: scores and reasons by rollout, or an error
 );
 CREATE INDEX groups_by_step ON groups (run_id, step, mode);
 CREATE INDEX groups_by_place ON groups (run_id, queued_for, position);
@@ -216,7 +218,9 @@ ALTER TABLE calls ADD COLUMN agent TEXT;
 ALTER TABLE calls ADD COLUMN later_versions BLOB;
 ALTER TABLE notices ADD COLUMN of_side_call INTEGER;
 ALTER TABLE groups ADD COLUMN source TEXT;
+ALTER TABLE groups ADD COLUMN task_index INTEGER;
 ALTER TABLE groups ADD COLUMN reward_weights TEXT NOT NULL DEFAULT 'null';
+ALTER TABLE groups ADD COLUMN judgement TEXT NOT NULL DEFAULT 'null';
 
 {_NEW_INDEXES}{_TRIES}"""
 }

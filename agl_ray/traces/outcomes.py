@@ -53,6 +53,7 @@ class AttemptTrace:
     spans: list[Span]
     calls: list[CallSummary]
     agent_match: str | None
+    why_not_judged: str | None = None  # if its group was to get a reward as a whole, and that failed
 
 
 def select_calls(trace: AttemptTrace) -> tuple[list[CallSummary], list[CallSummary], SpanTree]:
@@ -90,6 +91,8 @@ def outcome_of(
     placed = place_rewards(trained_spans, other_spans, trace.spans, tree, last_messages)
     reward = placed.total if status == "succeeded" else None
     ending, error = _ending(status, reward, attempts)
+    if trace.why_not_judged:  # failures too: alone, they would be all that a score has of the group
+        reward, ending, error = None, "lost", trace.why_not_judged
     return Outcome(
         rollout_id=rollout_id,
         status=status,
@@ -133,6 +136,28 @@ def _ending(status: str, reward: float | None, attempts: Sequence[AttemptSummary
         last = attempts[-1]
         return last.ending or "lost", str(last.error or _SILENT_ENDINGS.get(last.status, "The attempt failed."))
     return "lost", f"The rollout is {status}."
+
+
+def with_penalties(groups: Sequence[Group], per_token: float, free_tokens: int, per_turn: float) -> list[Group]:
+    """Lowers the reward of each finished rollout. It comes before `with_failure_rewards`, so a crash saves nothing."""
+
+    def penalised(outcome: Outcome) -> Outcome:
+        cost = per_token * max(0, outcome.sampled_tokens - free_tokens) + per_turn * max(0, outcome.calls - 1)
+        if not cost or outcome.reward is None:
+            return outcome
+        lowered = {name: getattr(outcome, name) - cost for name in ("reward", "summed_reward", "closing_reward")}
+        return replace(outcome, **lowered)
+
+    return [replace(group, outcomes=list(map(penalised, group.outcomes))) for group in groups]
+
+
+def without_need_of_rewards(groups: Sequence[Group]) -> list[Group]:
+    """A rollout that gave no reward counts as having finished with 0."""
+
+    def finished(outcome: Outcome) -> Outcome:
+        return replace(outcome, ending="finished", reward=0.0, error=None) if outcome.ending == "no_reward" else outcome
+
+    return [replace(group, outcomes=list(map(finished, group.outcomes))) for group in groups]
 
 
 def with_failure_rewards(

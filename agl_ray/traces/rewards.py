@@ -19,6 +19,7 @@ MAX_REWARD = 1e100  # far beyond any use, and small enough that sums and squares
 REWARD = "agentlightning.reward"  # the prefix of a reward's attributes, and the name of a judge's operation
 ANNOTATION = "agentlightning.annotation"
 TIPS = "agl.tips"
+_AFTER_ALL = 2**62  # a sequence id
 LINK, TAG = "agentlightning.link", "agentlightning.tag"
 
 
@@ -32,7 +33,7 @@ class RewardPart(BaseModel):
 def get_reward_value(span: SpanCoreFields) -> float | None:
     """The span's primary reward, or None if it is no reward span."""
     value = (span.attributes or {}).get(f"{REWARD}.0.value")
-    return None if value is None else _finite_number(value)
+    return None if value is None else finite_reward(value)
 
 
 def get_rewards_from_span(span: SpanCoreFields) -> list[RewardPart]:
@@ -52,7 +53,7 @@ def find_final_reward(spans: Sequence[SpanCoreFields]) -> float | None:
 
 
 def reward_attributes(parts: Mapping[str, Any]) -> Attributes:
-    return as_attributes({REWARD: [{"name": name, "value": _finite_number(value)} for name, value in parts.items()]})
+    return as_attributes({REWARD: [{"name": name, "value": finite_reward(value)} for name, value in parts.items()]})
 
 
 def named_parts(span: SpanCoreFields) -> dict[str, float]:
@@ -74,7 +75,25 @@ def with_weighted_parts(span: Span, weights: Mapping[str, float]) -> Span:
     return span.model_copy(update={"attributes": others | weighted})
 
 
-def _finite_number(value: Any) -> float:
+def with_judges_score(spans: Sequence[Span], rollout_id: str, attempt_id: str, score: float) -> list[Span]:
+    """The spans with a final reward of `score`. The agent's own becomes its part `agent`, beside any that it had."""
+    last = next((span for span in reversed(spans) if is_reward_span(span) and not _is_linked(span)), None)
+    own = named_parts(last) | {"agent": get_reward_value(last)} if last else {}
+    judged = Span.from_attributes(
+        attributes=reward_attributes({"primary": score} | own | {"judge": score}),
+        rollout_id=rollout_id,
+        attempt_id=attempt_id,
+        sequence_id=_AFTER_ALL,
+        name=ANNOTATION,
+    )
+    return [*(span for span in spans if span is not last), judged]
+
+
+def _is_linked(span: Span) -> bool:
+    return any(key.startswith(f"{LINK}.") for key in span.attributes)
+
+
+def finite_reward(value: Any) -> float:
     if getattr(value, "ndim", None) == 0:  # a numpy or torch scalar
         value = value.item()
     if not isinstance(value, numbers.Real):

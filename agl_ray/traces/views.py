@@ -56,6 +56,7 @@ class RolloutView:
     calls: list[CallRecord]
     spans: list[Span]
     notices: list[str]
+    judges_reason: str | None = None
 
     @property
     def ending(self) -> Ending | None:
@@ -86,6 +87,7 @@ def as_episode(view: RolloutView) -> Json:
         ],
         "calls": _without_repeated_messages(sorted(calls, key=lambda call: call["sequence_id"])),
         "spans": [span.model_dump() | {"reward": get_reward_value(span)} for span in view.spans],
+        "judges_reason": view.judges_reason,
         "notices": list(filter(None, [view.row.why_set_aside, *view.notices])),
     }
 
@@ -125,6 +127,12 @@ def as_chats(view: RolloutView) -> list[Json]:
             chats = [chat for chat in chats if not _continues(record, chat[-1])]
             chats.append([*continued, record])
     return [_as_chat(chat) for chat in chats]
+
+
+def as_conversation(view: RolloutView) -> list[Message]:
+    """All its messages in order, for a judge. If it held several conversations, one follows another."""
+    shown = _without_repeated_messages([_shown_call(record, turn) for record, turn in view.calls_with_turns() if turn])
+    return [message for call in shown for message in (*call["messages"], call["answer"])]
 
 
 def _continues(record: CallRecord, earlier: CallRecord) -> bool:

@@ -10,10 +10,12 @@ import numpy as np
 
 from agl_ray.config import Config
 from agl_ray.training.backend import MemoryHandle, MemorySpec
+from agl_ray.training.judging import GroupReward
 from agl_ray.training.rl.objective import (
     USER_LOSS_ARGUMENTS,
     LossTerm,
     Objective,
+    Teacher,
     entropy_term,
     kl_term,
     policy_term,
@@ -55,6 +57,14 @@ class TrainingAlgorithm(ABC):
         """With one, the learner trains a critic, and takes what `advantages` gives as rewards."""
         return None
 
+    def teacher(self) -> Teacher | None:
+        """With one, the learner adds its part to the advantage of each token."""
+        return None
+
+    def group_reward(self) -> GroupReward | None:
+        """What scores each training group as a whole, before anything else sees its rewards."""
+        return None
+
     def memory(self) -> MemorySpec | None:
         """State that the algorithm keeps between steps."""
         return None
@@ -68,6 +78,9 @@ class TrainingAlgorithm(ABC):
         modules = self._user_modules()
         return replace(spec, config=self.config, objective=self.objective(), memory=self.memory(), user_modules=modules)
 
+    def check_models(self, spec: RunSpec) -> None:  # noqa: B027 (most algorithms have no model of their own)
+        """Raises InputError if a further model cannot be used. It runs once the policy's has been read."""
+
     def prepare_task(self, task: Any, step: int) -> Any:
         """A training task of that step, as the agent gets it."""
         return task
@@ -77,7 +90,9 @@ class TrainingAlgorithm(ABC):
         return groups
 
     def objective(self) -> Objective:
-        return Objective(self.policy_loss(), self.extra_losses(), self.critic_loss(), self.traits.imitates)
+        return Objective(
+            self.policy_loss(), self.extra_losses(), self.critic_loss(), self.traits.imitates, self.teacher()
+        )
 
     def check_losses(self) -> None:
         """Tries the loss terms of a user's class on made-up tokens, so that a wrong one is found before training."""
@@ -121,6 +136,8 @@ def check_user_functions(config: Config) -> None:
     settings = config.algorithm
     if settings.advantage:
         _check_arguments("algorithm.advantage", settings.advantage, "group", None)
+    if settings.group_reward not in (None, "judge"):
+        _check_arguments("algorithm.group_reward", str(settings.group_reward), "task, conversations", None, None)
     if ":" in settings.loss:
         _check_arguments(
             "algorithm.loss", settings.loss, ", ".join(USER_LOSS_ARGUMENTS), **dict.fromkeys(USER_LOSS_ARGUMENTS)

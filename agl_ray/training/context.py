@@ -10,6 +10,7 @@ from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore, lifecycle
 from agl_ray.training.backend import Backend
+from agl_ray.training.judging import GroupReward, judge_batch
 from agl_ray.training.review import BatchReview
 from agl_ray.training.step import Step
 from agl_ray.types import Dataset, RolloutConfig, RolloutMode
@@ -37,6 +38,7 @@ class RunContext:
         self.config, self.run, self.backend, self.console = config, run, backend, console
         self.store, self.run_id, self.val_tasks = backend.store, run.id, val_tasks
         self.stopping = stopping or threading.Event()
+        self.group_reward: GroupReward | None = None  # the launcher sets the algorithm's
         self.review = BatchReview(config, traits, run, backend.store, console)
 
     def step(self, number: int) -> Step:
@@ -66,7 +68,17 @@ class RunContext:
     async def finished_batch(self, step: Step, mode: RolloutMode) -> list[Group]:
         async for progress in batch_progress(self.store, self.run_id, step.number, mode):
             await self.roll_out(f"step {step.number}: {progress} {mode} rollouts")
-        return await self.store.get_groups(self.run_id, step.number, mode)
+        return await self.groups_of(step, mode)
+
+    async def groups_of(self, step: Step, mode: RolloutMode) -> list[Group]:
+        """Of a batch that has finished. A group reward scores only training: its scores mean nothing across groups."""
+        if mode != "train" or not self.group_reward:
+            return await self.store.get_groups(self.run_id, step.number, mode)
+        self.console.activity(f"step {step.number}: scoring the groups")
+        timeout_s = self.config.rollout.timeout_s
+        groups, metrics = await judge_batch(self.group_reward, self.store, self.run_id, step.number, timeout_s)
+        step.metrics |= metrics
+        return groups
 
     async def roll_out(self, progress: str) -> None:
         """Lets the workers work for a moment."""
@@ -95,6 +107,7 @@ def queue_arguments(config: Config, tasks: Sequence[DrawnTask], group_size: int)
     return {
         "tasks": [each.task for each in tasks],
         "sources": [each.source for each in tasks],
+        "task_indices": [each.index for each in tasks],
         "group_size": group_size,
         "config": retries,
         "seed": config.run.seed,

@@ -100,6 +100,7 @@ def with_checked_inputs(algorithm: TrainingAlgorithm, spec: RunSpec) -> RunSpec:
     spec = with_tasks_of_config(algorithm.prepare_run(spec))
     _check_training_keys(spec)
     check_user_functions(spec.config)
+    algorithm.group_reward()  # a judge checks its keys
     check_loggers(spec.config)
     datasets = {} if spec.swarm else {"data.train": spec.tasks}
     if spec.val_tasks is not None:
@@ -129,6 +130,8 @@ def _check_training_keys(spec: RunSpec) -> None:
         raise InputError("train.max_staleness: a swarm's clients decide when to sample. Leave the key out.")
     if spec.swarm and spec.config.rollout.reward_weights:
         raise InputError("rollout.reward_weights: a swarm's clients send one number, so weigh its parts there.")
+    if train.curriculum and (spec.swarm or spec.config.algorithm.group_size < 2):
+        raise InputError("train.curriculum: it needs tasks of the run's own, and an algorithm.group_size of 2 or more.")
     if train.lr_schedule != "constant" and train.steps == UNTIL_STOPPED:
         raise InputError("train.lr_schedule: the rate falls until train.steps, so set that too.")
     for key in ("patience", "target_reward"):
@@ -206,6 +209,7 @@ def _check_models(algorithm: TrainingAlgorithm, spec: RunSpec) -> None:
             importlib.import_module("agl_ray.training.backends.ray.backend")
             reading.result()
     algorithm.check_losses()
+    algorithm.check_models(spec)
     if _has_demonstrations(algorithm, spec):
         check_demonstrations(spec.tasks, spec.codec)
         if spec.config.train.max_staleness:
@@ -271,6 +275,7 @@ def _run_to_the_end(
 
 async def train_on_source(algorithm: TrainingAlgorithm, spec: RunSpec, context: RunContext) -> None:
     """Chooses the source of batches, and runs the loop."""
+    context.group_reward = algorithm.group_reward()
     if spec.swarm:
         with closing(SwarmSource(context, spec.swarm)) as swarm:
             await train(algorithm, swarm, context)

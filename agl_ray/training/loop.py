@@ -14,7 +14,7 @@ async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunC
     """
     settings, backend, run = context.config.train, context.backend, context.run
     number = run.checkpoints.newest_step()
-    async with Saver(context) as saver:
+    async with Saver(context, source) as saver:
         if _is_due(number, settings.val_every, settings.steps) and not run.is_validated(number):
             await _validate_and_save(context, saver, number)
 
@@ -42,7 +42,7 @@ async def train(algorithm: TrainingAlgorithm, source: BatchSource, context: RunC
             if validating:
                 await context.validate(step)
 
-            await step.commit(trained=advantages_in(updates, has_critic=algorithm.critic_loss() is not None))
+            await step.commit(trained=advantages_in(updates, is_per_token=algorithm.objective().is_per_token))
             # Only after the commit, so that no checkpoint is ahead of the store.
             await saver.end_step(number, keep=saving or number == run.last_step(settings))
             context.review.report_findings()

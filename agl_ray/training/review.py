@@ -12,7 +12,7 @@ from agl_ray.runs.findings import RECENT_ROLLOUTS, Evidence, diagnose
 from agl_ray.runs.findings.rollouts import error_signature, most_typical
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
-from agl_ray.traces.outcomes import step_total, with_failure_rewards
+from agl_ray.traces.outcomes import step_total, with_failure_rewards, with_penalties, without_need_of_rewards
 from agl_ray.training.step import Step
 from agl_ray.types import RolloutMode, RunError
 from agl_ray.types.training import AlgorithmTraits, Group, Metrics, Outcome, outcomes_of
@@ -55,7 +55,8 @@ class BatchReview:
     async def check(self, step: Step, mode: RolloutMode, groups: list[Group], *, may_stop: bool = True) -> None:
         """Counts the batch's notices and shows its problems. Raises RunError if the run is hopeless."""
         await self.count_notices(step, mode)
-        outcomes = outcomes_of(groups)
+        is_optional = mode == "train" and not self._traits.needs_rewards
+        outcomes = outcomes_of(without_need_of_rewards(groups) if is_optional else groups)
         if may_stop:
             await self._stop_if_hopeless(step, mode, outcomes)
         self._show_problems(step, mode, outcomes)
@@ -70,8 +71,9 @@ class BatchReview:
 
     def score_training(self, step: Step, groups: list[Group]) -> list[Group]:
         """Adds the batch's metrics to the step, and returns its groups as they are trained on."""
-        trained = self.with_failure_rewards(step, groups)
-        step.metrics |= scores.train_metrics(groups, trained, self._floor(step, "train", groups))
+        trained = self.as_trained(step, groups)
+        scored = groups if self._traits.needs_rewards else without_need_of_rewards(groups)
+        step.metrics |= scores.train_metrics(scored, trained, self._floor(step, "train", groups))
         self._recent += groups
         return trained
 
@@ -87,11 +89,10 @@ class BatchReview:
                 metrics |= comparison.as_metrics(mode) | {f"{mode}/change_since": first}
         return metrics
 
-    def with_failure_rewards(self, step: Step, groups: list[Group]) -> list[Group]:
+    def as_trained(self, step: Step, groups: list[Group]) -> list[Group]:
         # Only earlier steps count, so that a replay arrives at the same rewards.
         earlier = (each.get("train/reward_min", 0.0) for each in self._run.steps if each["step"] < step.number)
-        settings = self._config.rollout.failure_reward, self._config.algorithm.intrinsic_coef
-        return with_failure_rewards(groups, *settings, min(earlier, default=0.0))
+        return as_trained(self._config, self._traits, groups, min(earlier, default=0.0))
 
     def report_findings(self) -> None:
         for finding in diagnose(
@@ -157,6 +158,14 @@ class BatchReview:
         warning = unused_weights(self._config, self._parts_seen)
         if warning and any(each.ending == "finished" for each in outcomes):
             self._console.warn_once("reward_weights", warning)
+
+
+def as_trained(config: Config, traits: AlgorithmTraits, groups: list[Group], lowest_before: float = 0.0) -> list[Group]:
+    """The groups with the rewards that they are trained on: less their penalties, and with one for each failure."""
+    settings = config.algorithm
+    groups = groups if traits.needs_rewards else without_need_of_rewards(groups)
+    groups = with_penalties(groups, settings.token_penalty, settings.free_tokens, settings.turn_penalty)
+    return with_failure_rewards(groups, config.rollout.failure_reward, settings.intrinsic_coef, lowest_before)
 
 
 def unused_weights(config: Config, parts: Set[str]) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from agl_ray.runs.remote_checkpoints import RemoteCheckpoints
 from agl_ray.training.context import RunContext
+from agl_ray.training.sources import BatchSource
 from agl_ray.types import RunError
 from agl_ray.types.training import DataPosition
 
@@ -13,8 +14,8 @@ from agl_ray.types.training import DataPosition
 class Saver:
     """The loop waits for a checkpoint only to begin the next, and at its own end."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context, self._run = context, context.run
+    def __init__(self, context: RunContext, source: BatchSource) -> None:
+        self._context, self._run, self._source = context, context.run, source
         self._is_begun = False
         self._finishing: asyncio.Task[None] | None = None
 
@@ -33,7 +34,10 @@ class Saver:
     async def begin(self) -> None:
         """Has the learner start to write its present state."""
         await self.wait()
-        await self._context.backend.save(self._run.checkpoints.staging())
+        folder = self._run.checkpoints.staging()
+        for name, text in self._source.checkpoint_files().items():
+            (folder / name).write_text(text)
+        await self._context.backend.save(folder)
         self._is_begun = True
 
     async def end_step(self, step: int, keep: bool) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from agl_ray.runs.console import RunConsole
 from agl_ray.runs.folder import RunFolder
@@ -26,6 +27,10 @@ class Step:
         began = time.perf_counter()
         yield
         self.metrics[f"time/{name}_s"] = time.perf_counter() - began
+
+    async def tasks(self) -> dict[str, Any]:
+        """The task of each of its training groups, by the group's id."""
+        return await self._store.get_batch_tasks(self._run.id, self.number, "train")
 
     async def commit(self, trained: Mapping[str, list[float]]) -> None:
         """`trained` has the advantages of the rollouts that it used."""

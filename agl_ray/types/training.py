@@ -80,6 +80,16 @@ class Group:
     queued_for: int = 0  # the step whose task it has. With staleness, another may train on it
     is_demonstration: bool = False  # it was given, and not sampled
     source: str | None = None  # of its task, if the run names sources
+    task_index: int | None = None  # that task's place in its source
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What a group reward made of a group: a score and a reason by rollout id, or else why it has none."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,7 @@ class AlgorithmTraits:
     uses_step_rewards: bool = False  # it matters to the algorithm which call earned a reward
     compares_within_groups: bool = True  # otherwise it compares rollouts of different tasks too
     imitates: bool = False  # it trains on chosen replies with cross-entropy
+    needs_rewards: bool = True  # otherwise it learns whatever they are, and from a rollout that has none
 
 
 @dataclass(frozen=True)
@@ -128,6 +139,7 @@ class Credit:
 
     advantage: float | tuple[float, ...]  # for all its calls, or for each. A critic gets their rewards here
     weight: float
+    hint: tuple[int, ...] = ()  # tokens that a teacher sees before each of its prompts
 
 
 @dataclass(frozen=True)

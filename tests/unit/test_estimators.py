@@ -12,7 +12,12 @@ from hypothesis import given, strategies as st
 import agl_ray as agl
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.training.rl.advantages import gae, with_advantages
-from agl_ray.training.rl.objective import clipped_value_loss, clipped_weight_loss, sequence_policy_loss
+from agl_ray.training.rl.objective import (
+    clipped_value_loss,
+    clipped_weight_loss,
+    divergence_masked_loss,
+    sequence_policy_loss,
+)
 from agl_ray.training.rl.samples import Sample
 from agl_ray.types.training import Group, Turn
 from tests.support.configs import load_config
@@ -170,6 +175,18 @@ def test_gspo_and_cispo_have_the_gradients_of_their_papers(calls):
     for found, plain in zip(ours, (gspo, cispo), strict=True):
         slopes = (torch.cat(torch.autograd.grad(loss, each, retain_graph=True)) for loss in (found.sum(), plain))
         torch.testing.assert_close(*slopes)
+
+
+chances = st.integers(1, 99).map(lambda n: n / 100)
+
+
+@given(st.lists(st.tuples(chances, chances, numbers), min_size=1, max_size=8))
+def test_dppo_has_the_gradient_of_its_paper(tokens):
+    now, sampled, advantages = torch.tensor(tokens).T
+    logprobs = now.log().requires_grad_()
+    losses, _ = divergence_masked_loss(logprobs, sampled.log(), advantages, sampled.log(), 0.205)
+    plain = [0 if (a > 0 and p - q > 0.205) or (a < 0 and p - q < -0.205) else -a * p / q for p, q, a in tokens]
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == pytest.approx(plain, rel=1e-4)
 
 
 def test_an_advantage_function_of_ones_own(tmp_path, monkeypatch):

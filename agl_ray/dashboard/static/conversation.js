@@ -82,6 +82,7 @@ export function conversation(episode) {
     { class: "conversation" },
     episode.calls.length ? episode.calls.map(turn) : note("It made no model call."),
     episode.error && h("pre", { class: "error" }, episode.error),
+    episode.judges_reason && block("judge", "the judge", text(episode.judges_reason)),
     episode.notices.map((notice) => note(notice)),
   );
 }

@@ -5,7 +5,7 @@ import { badge, change, counted, h, interval, note, number, section, table } fro
 import { ask, changed, link } from "./place.js";
 import { chosenRuns, runBoxes } from "./runs.js";
 
-const USUAL_KEYS = ["policy/entropy", "groups/constant_reward", "time/step_s"];
+const USUAL_KEYS = ["teacher/kl", "judge/failed", "policy/entropy", "groups/constant_reward", "time/step_s"];
 const SILENT_S = 15;
 
 function findings({ findings: found, error }) {
@@ -80,6 +80,7 @@ function curves({ names, runs, others }, query) {
       "div",
       { class: "charts" },
       paired(isEver("reward_is_upper_bound", Boolean) ? "Reward (an upper bound where episodes failed)" : "Reward", "reward"),
+      keys.includes("curriculum/replaced") ? chart("Tasks that the curriculum chose: the training reward is of a changing mix", lines("curriculum/replaced", ""), open) : [],
       isEver("missing", Boolean) ? paired("Rollouts missing from the reward", "missing") : [],
       [...sources].map((source) => paired(`Source: ${source}`, `sources/${source}/reward`, source)),
       [...parts].map((part) => [

@@ -14,6 +14,7 @@ Rule = Callable[[Evidence], Finding | None]
 _CAUSES = (
     rollouts.prompts_too_long,
     rollouts.agent_errors,
+    rollouts.judge_errors,
     rollouts.no_rewards,
     rollouts.no_model_calls,
     rollouts.truncated_replies,

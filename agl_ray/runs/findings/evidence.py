@@ -118,5 +118,13 @@ class Evidence:
         return self.config.model.precision == "fp32" or self.series("learner/bits")[-1:] == [32]
 
     @property
+    def shows_progress(self) -> bool:
+        """Whether the training reward would rise in a good run. It does not if its tasks or its scale keep changing."""
+        config = self.config
+        return not (config.train.curriculum or config.algorithm.group_reward) and self.traits.needs_rewards
+
+    @property
     def is_learning(self) -> bool:
-        return self.is_solved or self.has_risen
+        return (
+            self.is_solved or self.has_risen or (not self.shows_progress and self.recent("val/change_low")[-1:] > [0])
+        )

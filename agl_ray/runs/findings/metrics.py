@@ -68,7 +68,7 @@ def entropy_collapse(evidence: Evidence) -> Finding | None:
 def falling_reward(evidence: Evidence) -> Finding | None:
     """The last three steps are all far below the best one."""
     steps = [step for step in evidence.steps if "train/reward" in step]
-    if len(steps) < 4 or evidence.is_solved:
+    if len(steps) < 4 or evidence.is_solved or not evidence.shows_progress:
         return None
     rewards = [step["train/reward"] for step in steps]
     width = min(RECENT_STEPS, len(steps) // 4)  # of a peak: one lucky step of many is none
@@ -86,7 +86,8 @@ def falling_reward(evidence: Evidence) -> Finding | None:
 
 def flat_reward(evidence: Evidence) -> Finding | None:
     rewards, train = evidence.series("train/reward"), evidence.config.train
-    if len(rewards) < _FLAT_STEPS or evidence.is_learning or evidence.series("conversations/given"):
+    is_expected = evidence.series("conversations/given") or not evidence.shows_progress
+    if len(rewards) < _FLAT_STEPS or evidence.is_learning or is_expected:
         return None
     first, last = (statistics.fmean(part) for part in (rewards[:RECENT_STEPS], rewards[-RECENT_STEPS:]))
     return Finding(

@@ -45,10 +45,23 @@ def agent_errors(evidence: Evidence) -> Finding | None:
     return _among_rollouts(evidence, is_hit, "raised an error or ran out of time", fix)
 
 
+def judge_errors(evidence: Evidence) -> Finding | None:
+    lost = [each for each in evidence.outcomes if each.ending == "lost" and each.status == "succeeded"]
+    if not lost or len(lost) < _SOME * len(evidence.outcomes):
+        return None
+    typical = most_typical(lost, lambda outcome: outcome.error)[0]
+    return Finding(
+        f"{len(lost)} of the last {len(evidence.outcomes)} rollouts are not trained on: their group got no scores.",
+        "Fix what the error names. A judge may need a larger model, or a longer context.",
+        typical.rollout_id,
+        typical.error,
+    )
+
+
 def no_rewards(evidence: Evidence) -> Finding | None:
     return _among_rollouts(
         evidence,
-        lambda outcome: outcome.ending == "no_reward",
+        lambda outcome: outcome.ending == "no_reward" and (evidence.traits.needs_rewards or not evidence.training),
         "ended without a usable reward, and are not trained on",
         "Return a finite number on every path through the agent.",
     )
@@ -115,7 +128,7 @@ def constant_rewards(evidence: Evidence) -> Finding | None:
     share, scored, algorithm = evidence.constant_share, evidence.scored, evidence.config.algorithm
     rewards = [outcome.reward or 0.0 for outcome in scored]
     imitates_success = evidence.traits.imitates and any(reward > 0 for reward in rewards)
-    if not (scored and evidence.training) or imitates_success or evidence.is_solved:
+    if not (scored and evidence.training and evidence.traits.needs_rewards) or imitates_success or evidence.is_solved:
         return None
     # Rare successes are how a hard task begins.
     too_rare = share >= _NEARLY_ALL and len(evidence.series("train/reward")) >= 10 and not evidence.has_risen

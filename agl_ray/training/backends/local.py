@@ -24,6 +24,7 @@ from agl_ray.utils.concurrency import run_coroutine
 from agl_ray.utils.http import HttpServer
 
 _POLL_S = 0.1
+LOCAL_RUN = "local"  # the id of a run that has no folder
 
 
 class LocalBackend:
@@ -36,7 +37,7 @@ class LocalBackend:
 
     @property
     def run_id(self) -> str:
-        return self._run.id if self._run else "local"
+        return self._run.id if self._run else LOCAL_RUN
 
     @contextmanager
     def started(self, console: RunConsole) -> Iterator[None]:

@@ -6,7 +6,7 @@ import gc
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -37,8 +37,9 @@ from agl_ray.training.rl.packs import Pack
 from agl_ray.training.rl.planning import PackPlan
 from agl_ray.training.rl.samples import Floats, Sample, samples_of
 from agl_ray.training.rl.schedule import learning_rate
+from agl_ray.training.rl.teaching import score_rows, taught, with_hint
 from agl_ray.training.rl.updates import Update, combine_metrics
-from agl_ray.types.calls import Channel
+from agl_ray.types.calls import Channel, Ids
 from agl_ray.types.training import Metrics, Trajectory
 
 if TYPE_CHECKING:  # the learner runs without pydantic
@@ -81,6 +82,11 @@ class Learner:
         self._networks = [network for network in networks if network]
         self._tree, notices = choose_attention([each.module for each in self._networks], config.learner, self._device)
         self.notices = [*kernel_notices(self._device), *notices, *(self.actor.lora.notices if self.actor.lora else ())]
+        self._teacher, self._teacher_takes_trees = self.policy, self._tree
+        if "teacher" in objective.roles(config):  # it may be of another architecture
+            self._networks.append(Network(config, "teacher"))
+            self._teacher = self._networks[-1].module
+            self._teacher_takes_trees, _ = choose_attention([self._teacher], config.learner, self._device)
         self._costs = costs_on_all_ranks(config.learner, self._networks, self._device, oom_retries)
         self._meter = Meter(self._device, self.actor.dtype, rank.count)
 
@@ -106,6 +112,12 @@ class Learner:
             if algorithm.kl_in_reward and algorithm.kl_coef:
                 metrics["policy/kl"] = float(np.concatenate(penalties).mean()) / algorithm.kl_coef
             batches = _with_replacements(batches, dict(zip(every, estimated, strict=True)))
+        if self._objective.teacher and (every := [sample for batch in batches.values() for sample in batch]):
+            distinct = {id(update): update for update in updates}.values()
+            changed, of_teacher = taught(
+                every, self._teachers_logprobs(trajectories, distinct), self._objective.teacher.coef
+            )
+            batches, metrics = _with_replacements(batches, dict(zip(every, changed, strict=True))), metrics | of_teacher
 
         def own_baseline(sample: Sample) -> np.ndarray:
             """The tokens that need a pass for it. With only one update, `_forward` gets those of stale ones free."""
@@ -116,11 +128,11 @@ class Learner:
         for batch in list(batches.values()):
             if wanted := [sample for sample in self._worth_computing(batch) if own_baseline(sample).any()]:
                 (logprobs,) = self._score_samples(wanted, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
-                changed = {
+                rescored = {
                     sample: replace(sample, old_logprobs=np.where(own_baseline(sample), own, sample.call.logprobs))
                     for sample, own in zip(wanted, logprobs, strict=True)
                 }
-                batches = _with_replacements(batches, changed)
+                batches = _with_replacements(batches, rescored)
         return [batches[id(update)] for update in updates], metrics
 
     def backward(self, every: Sequence[Sample]) -> Metrics:
@@ -280,13 +292,32 @@ class Learner:
             is_off_policy=self._tensor(off_policy),
         )
 
+    def _teachers_logprobs(self, trajectories: Mapping[str, Trajectory], updates: Iterable[Update]) -> list[Floats]:
+        """Of the samples of these updates, in their order. The teacher knows of no grammar."""
+        assert self._objective.teacher
+        samples = []
+        for update in updates:
+            samples += samples_of({name: with_hint(trajectories[name], update[name].hint) for name in update}, update)
+        if (score := self._objective.teacher.score) is None:
+            return self._score_samples(samples, lambda pack: [self._teacher(pack).logprobs], of_teacher=True)[0]
+
+        def counted(ids: Ids) -> Floats:
+            self.packs_done += 1
+            return score(ids)
+
+        found = [score_rows(samples, counted) if self._rank.index == 0 else []]
+        dist.broadcast_object_list(found, 0)
+        return found[0]
+
     @torch.no_grad()
-    def _score_samples(self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]]) -> list[list[Floats]]:
+    def _score_samples(
+        self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]], of_teacher: bool = False
+    ) -> list[list[Floats]]:
         """Runs `score` over the samples, and splits each tensor that it returns by sample. Every rank gets them all."""
         ends = np.cumsum([len(sample.call.output_ids) for sample in samples])
         columns = dict(zip(samples, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
         table = None
-        for pack in (plan.build(samples) for plan in self._plan(samples)[self._team]):
+        for pack in (plan.build(samples) for plan in self._plan(samples, of_teacher)[self._team]):
             with self._meter.timing("forward_backward"):
                 figures = torch.stack(score(pack)).float().cpu()
             self.packs_done += 1
@@ -317,13 +348,14 @@ class Learner:
         with self.actor.lora.switched_off():
             return self.policy(pack, masks).logprobs
 
-    def _plan(self, samples: Sequence[Sample]) -> list[list[PackPlan]]:
+    def _plan(self, samples: Sequence[Sample], of_teacher: bool = False) -> list[list[PackPlan]]:
         """The packs of each team. Rank 0 plans them for all."""
         plans: list[list[list[PackPlan]]] = [[]]
         with self._meter.timing("packing"):
             self._costs.refuse_if_too_long(max((sample.length for sample in samples), default=0))
             if self._rank.index == 0:
-                plans = [self._costs.plan(samples, self._tree, dense=self._tree and self.policy.has_dense_masks)]
+                model, tree = (self._teacher, self._teacher_takes_trees) if of_teacher else (self.policy, self._tree)
+                plans = [self._costs.plan(samples, tree, dense=tree and model.has_dense_masks)]
             dist.broadcast_object_list(plans, 0)
         return plans[0]
 

@@ -1,9 +1,10 @@
-"""Loads, shards, updates and saves the learner's models: the policy, the reference and the critic."""
+"""Loads, shards, updates and saves the learner's models: the policy, the reference, the critic and the teacher."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,10 +31,19 @@ if TYPE_CHECKING:  # the learner runs without pydantic
     from agl_ray.config import Config
 
 
+FROZEN_ROLES = ("reference", "teacher")
+
+
+def folder_of(config: Config, role: Role, weights: bool = True) -> Path:
+    if role == "teacher":
+        return model_folder(str(config.teacher.name), weights=weights, key="teacher.name")
+    return model_folder(config.model.name, weights=weights)
+
+
 def empty_policy(model: torch.nn.Module, role: Role) -> Policy:
     """Wraps a model that has no weights yet, and freezes what text never reaches or the role does not train."""
     policy = Policy(model).requires_grad_(False)
-    if role != "reference":
+    if role not in FROZEN_ROLES:
         policy.model.get_decoder().requires_grad_(True)
         policy.model.get_output_embeddings().requires_grad_(role == "policy")
         policy.model.get_input_embeddings().requires_grad_(True)  # which may be the same weight
@@ -41,12 +51,13 @@ def empty_policy(model: torch.nn.Module, role: Role) -> Policy:
 
 
 class Network:
-    """A model with its optimiser: the policy, a separate critic, or the frozen reference."""
+    """A model with its optimiser: the policy, a separate critic, or a frozen reference or teacher."""
 
     def __init__(self, config: Config, role: Role, saved: Saved | None = None) -> None:
         self._device, self._offloads = pick_device(), config.learner.offload_optimizer
         self.dtype = pick_dtype(config.model.precision, self._device)
-        base, is_adapted = model_folder(config.model.name), role != "reference" and config.model.lora_rank > 0
+        base, is_trained = folder_of(config, role), role not in FROZEN_ROLES
+        is_adapted = is_trained and config.model.lora_rank > 0
         self._stored = self._source = StoredModel(base)
         if saved and not is_adapted:
             self._source = StoredModel(base, saved.model_files())
@@ -58,12 +69,12 @@ class Network:
         placement = WholeWeights if dist.get_world_size() == 1 else ShardedWeights
         self._weights = placement(self.module, self._read, self._device, self.dtype, self._offloads)
         # Adapters start at random or at zero, and so lose nothing to rounding.
-        self._is_rounded = self.dtype == torch.bfloat16 and role != "reference" and not is_adapted
+        self._is_rounded = self.dtype == torch.bfloat16 and is_trained and not is_adapted
         if self._is_rounded:
             self._start_master_weights(saved)
             self._weights.follow_masters()
         self.optimizer = None
-        if role != "reference":
+        if is_trained:
             self.optimizer = Optimizer(
                 self.trained(), config.critic.lr if role == "critic" else config.train.lr, config
             )

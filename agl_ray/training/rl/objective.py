@@ -14,8 +14,10 @@ if TYPE_CHECKING:  # the driver declares these losses without torch, and the lea
     from torch import Tensor
 
     from agl_ray.config.schema import AlgorithmConfig, Config
+    from agl_ray.training.rl.samples import Floats
+    from agl_ray.types.calls import Ids
 
-Role = Literal["policy", "critic", "reference"]  # of one of the learner's models
+Role = Literal["policy", "critic", "reference", "teacher"]  # of one of the learner's models
 USER_LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "calls")
 _MAX_LOG_RATIO = 20.0
 
@@ -51,6 +53,16 @@ class LossTerm:
 
 
 @dataclass(frozen=True)
+class Teacher:
+    """Each token's advantage gains `coef` times its logprob under the teacher, less that under the sampler."""
+
+    coef: float
+    is_in_learner: bool = False  # then it is the model `teacher.name`
+    score: Callable[[Ids], Floats] | None = None  # or this gives the logprobs of all but the first of some tokens
+    # With neither, the teacher is the policy, which differs only by the hints that it is shown.
+
+
+@dataclass(frozen=True)
 class Objective:
     """What an algorithm asks of the learner."""
 
@@ -58,6 +70,7 @@ class Objective:
     extra: Sequence[LossTerm] = ()
     critic: LossTerm | None = None  # with this, the learner has a critic, and turns rewards into advantages
     imitates: bool = False  # the sampler's temperature, grammar and version then make no difference
+    teacher: Teacher | None = None
 
     @property
     def needs_reference(self) -> bool:
@@ -69,12 +82,18 @@ class Objective:
             "policy": True,
             "reference": (self.needs_reference or config.algorithm.kl_coef) and not config.model.lora_rank,
             "critic": self.critic and config.critic.kind == "separate",
+            "teacher": self.teacher and self.teacher.is_in_learner,
         }
         return [role for role, is_held in held.items() if is_held]
 
     @property
+    def is_per_token(self) -> bool:
+        """Whether the learner makes an advantage for each token."""
+        return bool(self.critic or self.teacher)
+
+    @property
     def computes_every_rollout(self) -> bool:
-        return bool(self.critic) or not all(term.scales_with_advantage for term in (self.policy, *self.extra))
+        return self.is_per_token or not all(term.scales_with_advantage for term in (self.policy, *self.extra))
 
 
 def compute_loss(
@@ -127,6 +146,7 @@ def try_objective(objective: Objective, config: AlgorithmConfig) -> None:
 def policy_term(config: AlgorithmConfig) -> LossTerm:
     """The policy loss that `algorithm.loss` names."""
     kind, low, high, dual = config.loss, config.clip_low, config.clip_high, config.dual_clip
+    delta = config.dppo_delta
 
     def built_in(tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
         given = tokens.logprobs, tokens.old_logprobs, tokens.advantages
@@ -134,6 +154,8 @@ def policy_term(config: AlgorithmConfig) -> LossTerm:
             losses, clipped = sequence_policy_loss(*given, tokens.calls, low, high, dual)
         elif kind == "cispo":
             losses, clipped = clipped_weight_loss(*given, low, high)
+        elif kind == "dppo":
+            losses, clipped = divergence_masked_loss(*given, tokens.sampled_logprobs, delta)
         else:
             losses, clipped = clipped_policy_loss(*given, low, high, dual)
         return losses, {"policy/clip_fraction": clipped}
@@ -195,6 +217,15 @@ def clipped_weight_loss(
     ratio = (logprobs.detach() - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
     weight = ratio.clamp(1 - clip_low, 1 + clip_high)
     return -weight * advantages * logprobs, weight != ratio
+
+
+def divergence_masked_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, sampled_logprobs: Tensor, delta: float
+) -> tuple[Tensor, Tensor]:
+    """DPPO: a token stops once its probability, and not its ratio, has moved far enough the way it is pushed."""
+    ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    masked = advantages.sign() * (logprobs.detach().exp() - sampled_logprobs.exp()) > delta
+    return -advantages * ratio * ~masked, masked
 
 
 def truncated_importance(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> tuple[Tensor, Tensor]:

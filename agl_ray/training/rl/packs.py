@@ -81,6 +81,14 @@ def merge_turns(
     return rows
 
 
+def holds_whole_reply(before: Sample, sample: Sample) -> bool:
+    """Whether two calls can share a row that has one target a position: the prompt must hold the reply before.
+
+    Without this, a row would also join a repeated call, or one whose prompt dropped the end token.
+    """
+    return sample.prompt_length > before.length and sample.inputs(before.length)[0] == before.call.output_ids[-1]
+
+
 def flat_pack(rows: Sequence[Sequence[Sample]]) -> Pack:
     """Packs rows with padding on the right, where no causal model can see it."""
     lengths = [row[-1].length for row in rows]

@@ -37,10 +37,10 @@ def plan_updates(
     return [each for epoch in range(epochs) for each in random.Random(epoch).sample(updates, parts)]
 
 
-def advantages_in(updates: Sequence[Update], has_critic: bool) -> dict[str, list[float]]:
-    """Each rollout's advantages: one for all its calls, or one each. Empty if a critic makes them token by token."""
+def advantages_in(updates: Sequence[Update], is_per_token: bool) -> dict[str, list[float]]:
+    """Each rollout's advantages: one for all its calls, or one each. Empty if the learner makes them token by token."""
     given = {name: credit.advantage for update in updates for name, credit in update.items()}
-    if has_critic:
+    if is_per_token:
         return {name: [] for name in given}
     return {name: list(each) if isinstance(each, tuple) else [each] for name, each in given.items()}
 

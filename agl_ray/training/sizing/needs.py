@@ -13,7 +13,7 @@ from agl_ray.model.attention import layer_kinds
 from agl_ray.model.loading import meta_model, read_config
 from agl_ray.training.learner.costs import Costs
 from agl_ray.training.learner.footprint import Footprint
-from agl_ray.training.learner.network import empty_policy
+from agl_ray.training.learner.network import FROZEN_ROLES, empty_policy, folder_of
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.rl.objective import Role
 from agl_ray.training.rl.planning import PackPlan
@@ -55,8 +55,9 @@ class Models:
 
     @staticmethod
     def _policy(folder: Path, config: Config, role: Role) -> Policy:
+        folder = folder_of(config, role, weights=False) if role == "teacher" else folder
         policy, settings = empty_policy(meta_model(read_config(folder)), role), config.model
-        if settings.lora_rank and role != "reference":
+        if settings.lora_rank and role not in FROZEN_ROLES:
             described = adapters.adapter_settings(policy.model, settings.name, settings.lora_rank, settings.lora_alpha)
             with torch.device("meta"):
                 adapters.add_adapters(policy.model, described)

@@ -12,3 +12,7 @@ class BatchSource(ABC):
     @abstractmethod
     async def next_batch(self, step: Step) -> list[Group] | None:
         """None if the run is to end before this step."""
+
+    def checkpoint_files(self) -> dict[str, str]:
+        """The text of each file in which a checkpoint is to keep its state."""
+        return {}

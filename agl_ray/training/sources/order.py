@@ -34,8 +34,7 @@ def refill_tasks(tasks: Dataset[Any], step: int, had: int, count: int, seed: int
     random, sources = np.random.RandomState([seed, step, had]), sources_of(tasks)
     weights = np.array([source.weight for source in sources])
     chosen = random.choice(len(sources), count, p=weights / weights.sum()) if sources[1:] else [0] * count
-    drawn = (sources[which] for which in chosen)
-    return [DrawnTask(source.tasks[random.randint(len(source.tasks))], source.name) for source in drawn]
+    return [sources[which].task_at(int(random.randint(len(sources[which].tasks)))) for which in chosen]
 
 
 def _turns(weights: Sequence[Fraction], first: int) -> Iterator[tuple[int, int]]:
@@ -59,7 +58,7 @@ def _task_at(source: TaskSet, place: int, seed: int | None) -> DrawnTask:
     epoch, index = divmod(place, len(source.tasks))
     if seed is not None:
         index = int(_shuffler(len(source.tasks), seed, source.name)(epoch)[index])
-    return DrawnTask(source.tasks[index], source.name)
+    return source.task_at(index)
 
 
 @functools.lru_cache(maxsize=MAX_SOURCES)

@@ -89,7 +89,7 @@ class SwarmSource(BatchSource):
                 if not await self._wait_for_batch(step):
                     return None
                 await self._run.take_batch(step.number, self._context.config.algorithm.agent_match)
-            groups = await self._store.get_groups(run_id, step.number, "train")
+            groups = await self._context.groups_of(step, "train")
         await review.check(step, "train", groups, may_stop=False)
         trained = review.score_training(step, groups)
         ended = _without_lost(trained)

@@ -8,8 +8,10 @@ from agl_ray.config import Config
 from agl_ray.config.sources import DrawnTask, sources_of
 from agl_ray.runs import scores
 from agl_ray.store import LightningStore
+from agl_ray.traces.outcomes import with_failure_rewards
 from agl_ray.training.context import RunContext, StopRequested, queue_arguments
-from agl_ray.training.sources import BatchSource
+from agl_ray.training.sources import BatchSource, curriculum
+from agl_ray.training.sources.curriculum import Curriculum
 from agl_ray.training.sources.order import refill_tasks, tasks_of_step
 from agl_ray.training.sources.selection import choose_groups, steps_to_queue
 from agl_ray.training.step import Step
@@ -25,6 +27,9 @@ class TaskSource(BatchSource):
 
     def __init__(self, context: RunContext, tasks: Dataset[Any], prepare_task: Callable[[Any, int], Any]) -> None:
         self._context, self._config, self._tasks, self._prepare_task = context, context.config, tasks, prepare_task
+        self._curriculum = None
+        if context.config.train.curriculum:
+            self._curriculum = Curriculum(sources_of(tasks), context.config.run.seed, context.run.checkpoints.newest())
 
     async def next_batch(self, step: Step) -> list[Group] | None:
         review = self._context.review
@@ -36,8 +41,28 @@ class TaskSource(BatchSource):
         except StopRequested:
             return None
         step.metrics |= scores.staleness_metrics(groups, step.number)
-        groups = review.score_training(step, groups)
-        return self._most_informative(step, groups) if self._config.algorithm.refill_rounds else groups
+        trained = review.score_training(step, groups)
+        if self._curriculum:
+            # Without penalties, under which nearly every group's rewards would differ.
+            self._curriculum.learn_from(with_failure_rewards(groups, self._config.rollout.failure_reward))
+            step.metrics |= self._curriculum.counts() | {"curriculum/replaced": self._count_replaced(groups)}
+        return self._most_informative(step, trained) if self._config.algorithm.refill_rounds else trained
+
+    def checkpoint_files(self) -> dict[str, str]:
+        return {curriculum.FILE: self._curriculum.dumps()} if self._curriculum else {}
+
+    def _tasks_for(self, step: int) -> list[DrawnTask]:
+        usual = tasks_for(self._config, self._tasks, step)
+        return self._prepared(self._curriculum.edit(usual, step) if self._curriculum else usual, step)
+
+    def _count_replaced(self, groups: list[Group]) -> int:
+        """Those of the batch, less any refills, whose task the usual order did not have in its step."""
+        batch = groups[: self._config.train.batch_size]
+        steps = {group.queued_for for group in batch}
+        usual = {
+            (step, each.source, each.index) for step in steps for each in tasks_for(self._config, self._tasks, step)
+        }
+        return sum((group.queued_for, group.source, group.task_index) not in usual for group in batch)
 
     async def _take_groups(self, step: Step) -> None:
         """Queues as far ahead as `train.max_staleness` allows, and takes the first groups that finish."""
@@ -51,8 +76,7 @@ class TaskSource(BatchSource):
             for ahead in steps_to_queue(
                 buffer, number, min(number + train.max_staleness, train.steps), train.batch_size
             ):
-                tasks = self._prepared(tasks_for(self._config, self._tasks, ahead), ahead)
-                arguments = queue_arguments(self._config, tasks, self._config.algorithm.group_size)
+                arguments = queue_arguments(self._config, self._tasks_for(ahead), self._config.algorithm.group_size)
                 await context.store.queue_groups(context.run_id, ahead, **arguments)
             if buffer.is_taken:
                 break
@@ -65,7 +89,7 @@ class TaskSource(BatchSource):
         """Samples further tasks until enough groups have unequal rewards, within `algorithm.refill_rounds`."""
         size, algorithm = self._config.train.batch_size, self._config.algorithm
         while len(groups) < size * (1 + algorithm.refill_rounds):
-            trained = self._context.review.with_failure_rewards(step, groups)
+            trained = self._context.review.as_trained(step, groups)
             if len(_informative(trained)) >= size or not any(map(scored, trained)):
                 break
             more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)

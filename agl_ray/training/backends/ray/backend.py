@@ -199,7 +199,7 @@ class RayBackend:
         assert objective
         if objective.critic and self._publisher.version < critic.warmup_steps:
             return False
-        advantages = advantages_in(updates, has_critic=False).values()
+        advantages = advantages_in(updates, is_per_token=False).values()
         return any(objective.computes_every_rollout or any(each) for each in advantages)
 
     async def save(self, folder: Path) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agl_ray.training.backends.tinker.engine import SEED_RANGE, service_errors
-from agl_ray.training.rl.packs import flat_pack, merge_turns
+from agl_ray.training.rl.packs import flat_pack, holds_whole_reply, merge_turns
 from agl_ray.training.rl.samples import Floats, Sample, samples_of
 from agl_ray.types import InputError, RunError
 from agl_ray.types.training import Credit, Metrics, Trajectory
@@ -149,7 +149,7 @@ class TinkerLearner:
         """One optimiser step. With nothing to learn from, nothing is sent and `train/updated` is 0."""
         every = samples_of(trajectories, credits)
         samples = [sample for sample in every if sample.advantage or self._reference]
-        rows = [_Row([samples[place] for place in row]) for row in merge_turns(samples, _holds_whole_reply)]
+        rows = [_Row([samples[place] for place in row]) for row in merge_turns(samples, holds_whole_reply)]
         flat = sum(sample.length for sample in samples)
         metrics: Metrics = {
             "tokens/flat": flat,
@@ -222,14 +222,6 @@ class _Row:
         values = np.zeros(len(self.tokens) - 1, np.float32)
         values[self.targets.sources] = of_sampled
         return values
-
-
-def _holds_whole_reply(before: Sample, sample: Sample) -> bool:
-    """Whether two calls can share a row. A datum has one target a position, so the prompt must hold the reply before.
-
-    Without this, a row would also join a repeated call, or one whose prompt dropped the end token.
-    """
-    return sample.prompt_length > before.length and sample.inputs(before.length)[0] == before.call.output_ids[-1]
 
 
 def _drifts(reference: "tinker.SamplingClient", rows: Sequence[_Row]) -> list[Floats]:

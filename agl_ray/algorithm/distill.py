@@ -1,0 +1,128 @@
+"""On-policy distillation: the student samples, and a teacher scores those very tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agl_ray.algorithm.grpo import GRPO
+from agl_ray.algorithm.teacher_endpoint import TeacherEndpoint
+from agl_ray.config import ConfigSource
+from agl_ray.config.load import bad_value
+from agl_ray.config.secrets import key_in
+from agl_ray.config.sources import check_sources
+from agl_ray.model.files import model_folder, refuse_quantised
+from agl_ray.training.backend import MemoryHandle
+from agl_ray.training.rl.objective import Teacher
+from agl_ray.training.rl.updates import Update
+from agl_ray.training.spec import RunSpec
+from agl_ray.training.step import Step
+from agl_ray.types import InputError, RunError
+from agl_ray.types.training import Advantages, AlgorithmTraits, Group, Outcome
+
+if TYPE_CHECKING:
+    from agl_ray.model.chat import ChatCodec
+
+_HINT = "Here is an example of a good answer to the request that follows:\n\n{}"
+_PROBE = "Vocabularies differ: 12345 naïve def f(x): return [x]"
+
+
+class Distill(GRPO):
+    """Makes a token more likely where the teacher finds it likelier than the student did."""
+
+    name = "distill"
+    traits = AlgorithmTraits(compares_within_groups=False, needs_rewards=False)
+
+    def __init__(self, config: ConfigSource) -> None:
+        super().__init__(config)
+        teacher = self.config.teacher
+        self._hints: dict[str, tuple[int, ...]] = {}  # of the step's rollouts
+        if not teacher.name and (teacher.api_base or not teacher.demonstration):
+            raise InputError("teacher.name: missing. Name a model, or set teacher.demonstration for the policy itself.")
+        if teacher.api_base and self.config.sampler.temperature != 1:
+            raise bad_value(self.config, "sampler.temperature", "a teacher's server gives logprobs at temperature 1")
+        if teacher.reward_coef and self.config.algorithm.group_size < 2:
+            raise bad_value(
+                self.config, "algorithm.group_size", "rewards are compared in a group, so it needs 2 or more"
+            )
+        if teacher.reward_coef:
+            self.traits = replace(self.traits, compares_within_groups=True, needs_rewards=True)
+
+    def teacher(self) -> Teacher:
+        settings = self.config.teacher
+        if not settings.api_base:
+            return Teacher(settings.coef, is_in_learner=bool(settings.name))
+        key = settings.api_key_env and key_in(settings.api_key_env, "teacher.api_key_env")
+        return Teacher(settings.coef, score=TeacherEndpoint(settings.api_base, str(settings.name), key))
+
+    def group_advantages(self, group: list[Outcome]) -> Advantages:
+        """The reward's part alone. The learner adds the teacher's, token by token."""
+        weight, found = self.config.teacher.reward_coef, super().group_advantages(group)
+        return {each: np.multiply(weight, advantage).tolist() for each, advantage in found.items()}
+
+    async def process_batch(self, groups: list[Group], step: Step, memory: MemoryHandle | None) -> list[Group]:
+        if field := self.config.teacher.demonstration:
+            tasks = await step.tasks()
+            hints = {group.group_id: self._hint(tasks[group.group_id], field) for group in groups}
+            self._hints = {each.rollout_id: hints[group.group_id] for group in groups for each in group.outcomes}
+        return groups
+
+    def assign_credit(self, groups: Sequence[Group]) -> list[Update]:
+        updates = super().assign_credit(groups)
+        for update in updates:
+            update |= {name: replace(credit, hint=self._hints.get(name, ())) for name, credit in update.items()}
+        return updates
+
+    def check_models(self, spec: RunSpec) -> None:
+        settings, self._codec = self.config.teacher, spec.codec
+        if settings.demonstration:
+            if spec.swarm:
+                raise InputError("teacher.demonstration: a swarm's tasks cannot be checked for one. Name a teacher.")
+            check_sources("data.train", spec.tasks, lambda task: _demonstration(task, str(settings.demonstration)))
+        if isinstance(endpoint := self.teacher().score, TeacherEndpoint):
+            _check_endpoint(endpoint, spec.codec)
+        elif settings.name:
+            _check_local(settings.name, self.config.model.name, spec.codec.max_context)
+
+    def _hint(self, task: Any, field: str) -> tuple[int, ...]:
+        """A turn of its own, as the template writes it, in front of the whole prompt."""
+        shown = [{"role": "user", "content": _HINT.format(_demonstration(task, field))}]
+        return tuple(
+            self._codec.encode(self._codec.template.render_fitted(shown, add_generation_prompt=False)).tolist()
+        )
+
+
+def _demonstration(task: Any, field: str) -> str:
+    if not (isinstance(task, dict) and isinstance(task.get(field), str) and task[field]):
+        raise ValueError(f"it has no text in the field {field!r}, which teacher.demonstration names")
+    return task[field]
+
+
+def _check_endpoint(endpoint: TeacherEndpoint, codec: "ChatCodec") -> None:
+    try:
+        text, _ = endpoint.echo(codec.encode(_PROBE))
+    except RunError as error:
+        raise InputError(str(error)) from None
+    if _PROBE not in text:
+        raise InputError(
+            f"teacher.name: {endpoint.model} has another vocabulary: it reads the policy's ids for {_PROBE!r} as "
+            f"{text!r:.200}. Choose a teacher of the policy's own family."
+        )
+
+
+def _check_local(name: str, policy: str, max_context: int) -> None:
+    from transformers import AutoConfig, AutoTokenizer
+
+    folders = model_folder(name, weights=False, key="teacher.name"), model_folder(policy, weights=False)
+    refuse_quantised(name, "teacher.name")
+    theirs, ours = (AutoTokenizer.from_pretrained(each, trust_remote_code=False).get_vocab() for each in folders)
+    teacher, student = (AutoConfig.from_pretrained(each, trust_remote_code=False).get_text_config() for each in folders)
+    if not ours.items() <= theirs.items() or teacher.vocab_size < student.vocab_size:
+        raise InputError(
+            f"teacher.name: {name} has another vocabulary than {policy}, so it cannot score that model's tokens. "
+            "Choose a teacher of the same family."
+        )
+    if (limit := getattr(teacher, "max_position_embeddings", None) or max_context) < max_context:
+        raise InputError(f"teacher.name: {name} reads only {limit} tokens. Set sampler.max_context to that, or less.")
+    model_folder(name, key="teacher.name")

@@ -1,0 +1,76 @@
+"""The curriculum: whom it draws, and that a resumed run draws the same."""
+
+import itertools
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from agl_ray.config.sources import Mix, TaskSet, sources_of
+from agl_ray.training.sources.curriculum import Curriculum
+from agl_ray.training.sources.order import tasks_of_step
+from agl_ray.types.training import Group
+from tests.support import agents
+
+pytestmark = pytest.mark.anyio
+
+
+def draws(tasks, rewards_of, steps, size):
+    """Each step's tasks, if their groups get these rewards."""
+    curriculum = Curriculum(sources_of(tasks), 0, None)
+    for step in range(1, steps + 1):
+        yield (batch := curriculum.edit(tasks_of_step(tasks, step, size, 0), step))
+        for each in batch:
+            outcomes = [SimpleNamespace(reward=reward, calls=1) for reward in rewards_of(each.task, step)]
+            curriculum.learn_from([Group("id", outcomes, source=each.source, task_index=each.index)])
+
+
+def one_in_five_differs(task, step):
+    return [0, 1, 1, 0] if task % 5 == 0 else [task % 2] * 4
+
+
+def test_most_places_go_to_tasks_that_differ_and_the_others_are_still_retried():
+    batches = list(draws(list(range(200)), one_in_five_differs, 400, 10))
+    late = Counter(each.task for batch in batches[100:] for each in batch)
+    assert 0.85 < sum(count for task, count in late.items() if task % 5 == 0) / late.total() < 0.95
+    assert len(late) > 150
+    assert all(len({each.task for each in batch}) == 10 for batch in batches)
+
+
+def test_a_task_that_is_solved_gives_its_place_to_one_that_has_come_within_reach():
+    def rewards_of(task, step):
+        return [0, 1] if (task < 10 if step < 50 else task >= 30) else [float(task < 10)] * 2
+
+    late = [each.task for batch in list(draws(list(range(40)), rewards_of, 300, 5))[200:] for each in batch]
+    assert sum(task >= 30 for task in late) > 0.85 * len(late)
+
+
+def test_each_source_keeps_its_share_even_if_none_of_its_tasks_differ():
+    tasks = Mix([TaskSet("some", list(range(50)), 3), TaskSet("none", [1, 2, 3, 4], 1)])
+    for batch in draws(tasks, one_in_five_differs, 30, 8):
+        assert Counter(each.source for each in batch) == {"some": 6, "none": 2}
+
+
+turn = itertools.count()
+
+
+def differs_on_a_and_b(task, llm):
+    agents.ask(llm, task)
+    return next(turn) % 2 if task in "ab" else 0
+
+
+@pytest.mark.slow
+async def test_a_run_that_was_stopped_or_lost_its_checkpoint_draws_the_same_tasks(fit, exported, tmp_path, capsys):
+    async def tasks_by_step(name, *ends, forgets=False):
+        for end in ends:
+            if forgets:
+                shutil.rmtree(tmp_path / name / "checkpoints", ignore_errors=True)
+            settings = "train.curriculum=true", "train.batch_size=2", "algorithm.group_size=2", "rollout.concurrency=1"
+            steps = await fit(differs_on_a_and_b, *settings, f"train.steps={end}", tasks=list("abcdefgh"), name=name)
+        assert steps[-1]["curriculum/differing"] == 2 and sum(step["curriculum/replaced"] for step in steps) > 3
+        return sorted((each["step"], each["task"]) for each in exported(name))
+
+    whole = await tasks_by_step("whole", 8)
+    assert "chosen by the curriculum" in capsys.readouterr().out
+    assert await tasks_by_step("stopped", 4, 8) == await tasks_by_step("replayed", 4, 8, forgets=True) == whole
