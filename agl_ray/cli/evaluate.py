@@ -156,7 +156,7 @@ def _folders_of_run(config: Config) -> list[Path]:
     """A run does not know the folder of its first config, but its tasks are usually there."""
     train = config.data.train if config.data else None
     files = [train] if isinstance(train, str) else [source.path for source in config.sources("train").values()]
-    return [*dict.fromkeys(Path(file).absolute().parent for file in files), Path.cwd()]
+    return [*dict.fromkeys(Path(file).absolute().parent for file in files if file), Path.cwd()]
 
 
 def _config_of_run(run: RunFolder, overrides: Sequence[str], evaluation: Evaluation) -> Config:

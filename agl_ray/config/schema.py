@@ -197,7 +197,8 @@ class CommandConfig(Section):
 class SourceConfig(Section):
     """One of several named sets of tasks. Its last three keys mean what they do at the top of the config."""
 
-    path: LocalPath
+    path: LocalPath | None = None
+    seeds: Annotated[int, Field(ge=1, le=10**6)] | None = None  # in place of a path: that many tasks like {"seed": 7}
     weight: Annotated[float, Field(gt=0, le=1e9)] | None = None
     agent: Text | Arguments | None = None
     agent_config: dict[str, Any] | None = None
@@ -208,7 +209,9 @@ class SourceConfig(Section):
         return self.model_dump(include=set(AGENT_KEYS), exclude_defaults=True)
 
     @model_validator(mode="after")
-    def _has_agent_for_its_keys(self) -> "SourceConfig":
+    def _is_complete(self) -> "SourceConfig":
+        if bool(self.path) == bool(self.seeds):
+            raise ValueError("a source needs either a path, or a number of seeds for an agent that makes its own tasks")
         if self.agent_keys and not self.agent:
             raise ValueError("agent_config and command go with an agent, so name that in the source too")
         return self

@@ -8,6 +8,8 @@ from agl_ray.config.schema import SourceConfig
 from agl_ray.config.tasks import Joined, check_tasks, load_tasks
 from agl_ray.types import Dataset
 
+_FIRST_HELD_OUT_SEED = 10**9
+
 
 @dataclass(frozen=True)
 class TaskSet:
@@ -45,9 +47,14 @@ def load_data(key: str, given: str | Mapping[str, SourceConfig]) -> Dataset[Any]
     """The tasks that the config key `key` names."""
     if isinstance(given, str):
         return load_tasks(key, given)
-    return Mix(
-        [TaskSet(name, load_tasks(f"{key}.{name}", each.path), each.weight or 1) for name, each in given.items()]
-    )
+    return Mix([TaskSet(name, _tasks_of(f"{key}.{name}", each), each.weight or 1) for name, each in given.items()])
+
+
+def _tasks_of(key: str, source: SourceConfig) -> Dataset[Any]:
+    if source.seeds is None:
+        return load_tasks(key, str(source.path))
+    first = 0 if key.startswith("data.train.") else _FIRST_HELD_OUT_SEED
+    return [{"seed": seed} for seed in range(first, first + source.seeds)]
 
 
 def sources_of(tasks: Dataset[Any]) -> list[TaskSet]:

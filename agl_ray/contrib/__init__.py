@@ -1,9 +1,20 @@
-"""Agents for text environments, under the names that the launchers of Agent Lightning's recipes use."""
+"""Agents for text environments and environment packages, and names from the recipes of Agent Lightning."""
 
 from agl_ray.contrib.env_agent import EnvAgent
 from agl_ray.contrib.environments import ScienceWorld
+from agl_ray.contrib.openenv_agent import OpenEnvAgent
+from agl_ray.contrib.reasoning_gym_agent import ReasoningGymAgent
 
-__all__ = ["EMPO2Agent", "EnvAgent", "EnvAgentLightningTrainer", "EnvAgentModeDaemon", "ScienceWorld", "reset_memory"]
+__all__ = [
+    "EMPO2Agent",
+    "EnvAgent",
+    "EnvAgentLightningTrainer",
+    "EnvAgentModeDaemon",
+    "OpenEnvAgent",
+    "ReasoningGymAgent",
+    "ScienceWorld",
+    "reset_memory",
+]
 
 
 class EMPO2Agent(EnvAgent):

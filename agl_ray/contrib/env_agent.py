@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from agl_ray.config.load import read_tree
 from agl_ray.contrib import environments
 from agl_ray.contrib.environments import EnvResponse, Pool, ScienceWorld
 from agl_ray.contrib.prompts import ASK_FOR_TIP, Captioner, History, HistoryEntry, as_reply, nearest_action, read_action
+from agl_ray.contrib.settings import read_agent_config
 from agl_ray.emitter import emit_reward, emit_tips, operation
 from agl_ray.litagent import LitAgent
 from agl_ray.traces.rewards import REWARD
@@ -50,16 +50,6 @@ class EnvConfig(BaseModel):
     alfworld_kwargs: dict[str, Any] | None = None
 
 
-def read_env_config(source: Any) -> EnvConfig:
-    try:
-        return EnvConfig.model_validate(read_tree({} if source is None else source))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        keys = (Captioner if len(problem["loc"]) > 1 else EnvConfig).model_fields
-        reason = f"unknown key. The keys here are: {', '.join(keys)}" if "extra" in problem["type"] else problem["msg"]
-        raise InputError(f"agent_config.{'.'.join(map(str, problem['loc']))}: {reason}.") from None
-
-
 class EnvAgent(LitAgent[Any]):
     """An agent that plays a text environment, with one model call for each action.
 
@@ -68,7 +58,7 @@ class EnvAgent(LitAgent[Any]):
 
     def __init__(self, config: Any = None, make_env: Callable[[], Any] | None = None) -> None:
         super().__init__()
-        self.config = settings = read_env_config(config)
+        self.config = settings = read_agent_config(EnvConfig, config)
         if make_env is None and settings.env_name != "scienceworld":
             raise InputError(
                 f"agent_config.env_name: it is {settings.env_name!r}, and only 'scienceworld' is built in. "

@@ -83,7 +83,7 @@ def _settings(config: Config) -> dict[str, Any]:
     for key in ("train", "val"):
         if sources := config.sources(key):  # without their agents
             settings[f"data.{key}"] = {
-                name: each.model_dump(include={"path", "weight"}) for name, each in sources.items()
+                name: each.model_dump(include={"path", "seeds", "weight"}) for name, each in sources.items()
             }
     return settings
 

@@ -98,21 +98,27 @@ def teach_a_tool_call(model, folder):
     return folder
 
 
-@pytest.mark.vllm
-def test_the_vllm_line_of_the_model_card_behaves_like_agl_host(fit, tmp_path):
+def vllm_on_this_machine(tmp_path):
+    """The further options and the environment that `vllm serve` needs."""
     version = pytest.importorskip("vllm").__version__.partition("+")[0] + ("" if torch.cuda.is_available() else "+cpu")
     # Its command looks up the version of the package `vllm`, and the CPU build's package has another name.
     (metadata := tmp_path / "packages/vllm.dist-info/METADATA").parent.mkdir(parents=True)
     metadata.write_text(f"Name: vllm\nVersion: {version}\n")
-    taught = teach_a_tool_call(fit.model, tmp_path / "taught")
-    asyncio.run(fit(agents.letters, f"model.name={taught}", "train.lr=1e-5", "sampler.val_temperature=0"))
-    export_run(tmp_path / "run", folder := tmp_path / "model", None)
-    (line,) = re.findall(r"^vllm serve .*", (folder / "README.md").read_text(), re.MULTILINE)
     on_a_cpu = (
         [] if torch.cuda.is_available() else ["--enforce-eager", "--kv-cache-memory-bytes", 2**28, "--block-size", 32]
     )
     environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     environment["PYTHONPATH"] = str(tmp_path / "packages")
+    return on_a_cpu, environment
+
+
+@pytest.mark.vllm
+def test_the_vllm_line_of_the_model_card_behaves_like_agl_host(fit, tmp_path):
+    on_a_cpu, environment = vllm_on_this_machine(tmp_path)
+    taught = teach_a_tool_call(fit.model, tmp_path / "taught")
+    asyncio.run(fit(agents.letters, f"model.name={taught}", "train.lr=1e-5", "sampler.val_temperature=0"))
+    export_run(tmp_path / "run", folder := tmp_path / "model", None)
+    (line,) = re.findall(r"^vllm serve .*", (folder / "README.md").read_text(), re.MULTILINE)
 
     answers = []
     for command in ([*line.split(), *on_a_cpu], [*AGL, "host", ".", "sampler.engine=torch"]):

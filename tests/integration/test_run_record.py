@@ -138,7 +138,7 @@ async def test_another_project_is_refused_and_changes_nothing(fit, project, tmp_
     before = contents(tmp_path / "run")
 
     async def is_refused(why, agent, **tasks):
-        with pytest.raises(agl.InputError, match=rf"(?s)holds another run: {why}.*a new run\.dir.*agl export"):
+        with pytest.raises(agl.InputError, match=rf"(?s)holds another run: {why}.*a new run\.dir.*model\.name="):
             await fit(agent, model, "train.steps=2", **tasks)
         assert contents(tmp_path / "run") == before
 

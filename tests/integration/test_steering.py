@@ -42,9 +42,10 @@ def in_parts(task, llm):
         ({"train": {"path": "a.jsonl", "weight": 2}}, "data.train: each source needs a name"),
         ({"train": {"a b": "a.jsonl"}}, "data.train: a source's name is text"),
         ({"train": {}}, "data.train: .*at least 1"),
-        ({"train": {"hr": {"weight": 2}}}, r"data.train.hr.path: missing"),
+        ({"train": {"hr": {"weight": 2}}}, r"data.train.hr: a source needs either a path, or a number of seeds"),
+        ({"train": {"hr": {"path": "a", "seeds": 2}}}, r"data.train.hr: a source needs either"),
         ({"train": {"hr": {"path": "a", "weight": 0}}}, r"data.train.hr.weight: it should be greater than 0"),
-        ({"val": {"hr": {"path": "a", "wieght": 1}}}, r"data.val.hr.wieght: unknown key. A source takes path, weight"),
+        ({"val": {"hr": {"path": "a", "wieght": 1}}}, r"data.val.hr.wieght: unknown key. A source takes path, seeds"),
         ({"train": {"hr": 3}}, r"data.train.hr: it should be a path"),
         ({"train": {"hr": {"path": "a", "agent_config": {"a": 1}}}}, "go with an agent"),
         (

@@ -328,7 +328,7 @@ def test_an_episode_that_raises_is_trained_on_and_counts_in_an_evaluation(swarm,
         raising(client, Task(task_id="a"))
         play(client, "a", 1.0)
         start, step = steps(1).values()
-    assert (start["val/reward"], start["val/failed"], start["val/missing"]) == (0.25, 4, 1)
+    assert (start["val/reward"], start["val/failed"], start["val/missing"]) == (0.5, 4, 1)  # a mean over tasks
     assert (step["train/reward"], step["train/updated"]) == (0.5, 1)
     assert sorted(each["ending"] for each in exported().values() if each["step"]) == ["failed", "finished"]
 

@@ -39,6 +39,8 @@ def score_rows(samples: Sequence[Sample], score: Callable[[Ids], Floats]) -> lis
 def taught(samples: Sequence[Sample], teachers: Sequence[Floats], coef: float) -> tuple[list[Sample], Metrics]:
     """The samples with the teacher's part in their advantages. The mean of what it adds is a reverse KL, negated."""
     gains = [logprobs - sample.call.logprobs for sample, logprobs in zip(samples, teachers, strict=True)]
-    advantages = [np.asarray(each.advantage + coef * gain, np.float32) for each, gain in zip(samples, gains, strict=True)]
+    advantages = [
+        np.asarray(each.advantage + coef * gain, np.float32) for each, gain in zip(samples, gains, strict=True)
+    ]
     changed = [replace(each, advantage=advantage) for each, advantage in zip(samples, advantages, strict=True)]
     return changed, {"teacher/kl": -float(np.concatenate(gains).mean())}
