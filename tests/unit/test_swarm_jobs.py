@@ -39,7 +39,7 @@ def test_a_run_that_fails_after_sigterm_ends_the_server_too(tiny, monkeypatch):
         controls.finish.set()
         raise OSError("injected")
 
-    monkeypatch.setattr("agl_ray.cli.serve.launch", fails_as_it_stops)
+    monkeypatch.setattr("agl_ray.algorithm.weight_training.launch", fails_as_it_stops)
     engine = RunScheduler(settings := Settings(None, [f"model.name={tiny()}"]))
     engine.start(None)
     with pytest.raises(SystemExit, match="as it was being stopped: injected"):
