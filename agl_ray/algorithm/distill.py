@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 
 _HINT = "Here is an example of a good answer to the request that follows:\n\n{}"
 _PROBE = "Vocabularies differ: 12345 naïve def f(x): return [x]"
+_NEED_REWARDS = (
+    "algorithm.refill_rounds", "algorithm.group_reward", "algorithm.token_penalty", "algorithm.turn_penalty",
+    "train.curriculum",
+)  # fmt: skip
 
 
 class Distill(GRPO):
@@ -33,6 +38,7 @@ class Distill(GRPO):
 
     name = "distill"
     traits = AlgorithmTraits(compares_within_groups=False, needs_rewards=False)
+    _codec: "ChatCodec"  # the policy's, from `check_models`
 
     def __init__(self, config: ConfigSource) -> None:
         super().__init__(config)
@@ -48,6 +54,10 @@ class Distill(GRPO):
             )
         if teacher.reward_coef:
             self.traits = replace(self.traits, compares_within_groups=True, needs_rewards=True)
+        elif unused := [key for key in _NEED_REWARDS if attrgetter(key)(self.config)]:
+            raise bad_value(self.config, unused[0], "it works on rewards, which count only with a teacher.reward_coef")
+        if self.config.algorithm.advantage:
+            raise bad_value(self.config, "algorithm.advantage", "under distill, the teacher gives the advantages")
 
     def teacher(self) -> Teacher:
         settings = self.config.teacher
@@ -75,15 +85,23 @@ class Distill(GRPO):
         return updates
 
     def check_models(self, spec: RunSpec) -> None:
-        settings, self._codec = self.config.teacher, spec.codec
-        if settings.demonstration:
+        settings, self._codec, hint_lengths = self.config.teacher, spec.codec, [0]
+        if field := settings.demonstration:
             if spec.swarm:
                 raise InputError("teacher.demonstration: a swarm's tasks cannot be checked for one. Name a teacher.")
-            check_sources("data.train", spec.tasks, lambda task: _demonstration(task, str(settings.demonstration)))
+            check_sources("data.train", spec.tasks, lambda task: hint_lengths.append(len(self._hint(task, field))))
         if isinstance(endpoint := self.teacher().score, TeacherEndpoint):
             _check_endpoint(endpoint, spec.codec)
-        elif settings.name:
-            _check_local(settings.name, self.config.model.name, spec.codec.max_context)
+            limit = endpoint.longest_prompt()
+        else:
+            limit = _check_local(settings.name or spec.config.model.name, spec.config.model.name)
+        if limit and (room := limit - max(hint_lengths)) < spec.codec.max_context:
+            beside = f", and the longest demonstration takes {max(hint_lengths)}" if field else ""
+            raise InputError(
+                f"sampler.max_context: the teacher reads {limit} tokens{beside}. Set it to {room} or less."
+            )
+        if self.teacher().is_in_learner:
+            model_folder(str(settings.name), key="teacher.name")
 
     def _hint(self, task: Any, field: str) -> tuple[int, ...]:
         """A turn of its own, as the template writes it, in front of the whole prompt."""
@@ -111,7 +129,8 @@ def _check_endpoint(endpoint: TeacherEndpoint, codec: "ChatCodec") -> None:
         )
 
 
-def _check_local(name: str, policy: str, max_context: int) -> None:
+def _check_local(name: str, policy: str) -> int | None:
+    """Returns the most tokens that the teacher reads."""
     from transformers import AutoConfig, AutoTokenizer
 
     folders = model_folder(name, weights=False, key="teacher.name"), model_folder(policy, weights=False)
@@ -123,6 +142,4 @@ def _check_local(name: str, policy: str, max_context: int) -> None:
             f"teacher.name: {name} has another vocabulary than {policy}, so it cannot score that model's tokens. "
             "Choose a teacher of the same family."
         )
-    if (limit := getattr(teacher, "max_position_embeddings", None) or max_context) < max_context:
-        raise InputError(f"teacher.name: {name} reads only {limit} tokens. Set sampler.max_context to that, or less.")
-    model_folder(name, key="teacher.name")
+    return getattr(teacher, "max_position_embeddings", None)

@@ -1,12 +1,14 @@
 """A teacher behind OpenAI's completions API. It is sent token ids, and echoes them with their logprobs."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 import numpy as np
 
+from agl_ray.config.secrets import concealed
 from agl_ray.training.rl.samples import Floats
 from agl_ray.types import RunError
 from agl_ray.types.calls import Ids
@@ -40,6 +42,13 @@ class TeacherEndpoint:
             pass
         raise RunError("teacher.api_base: the server gave no logprob for each token of the prompt. vLLM's does.")
 
+    def longest_prompt(self) -> int | None:
+        """None if the server does not say, as vLLM does. It needs room for one token of its own."""
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            listed = httpx.get(f"{self.api_base.rstrip('/')}/models", headers=access.bearer(self.key), timeout=30)
+            return int({each["id"]: each for each in listed.json()["data"]}[self.model]["max_model_len"]) - 1
+        return None
+
     def _post(self, body: dict[str, Any], pauses_s: tuple[float, ...]) -> httpx.Response:
         url = f"{self.api_base.rstrip('/')}/completions"
         for pause in (*pauses_s, None):
@@ -53,4 +62,4 @@ class TeacherEndpoint:
             except httpx.TransportError as error:
                 problem = repr(error)
             time.sleep(pause or 0)
-        raise RunError(f"teacher.api_base: the teacher did not score the tokens ({problem}).")
+        raise RunError(f"teacher.api_base: the teacher did not score the tokens ({concealed(problem)}).")

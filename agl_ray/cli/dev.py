@@ -39,7 +39,6 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     config, every = algorithm.config, training_tasks(algorithm)
     check_user_functions(config)
     algorithm.check_losses()
-    group_reward = algorithm.group_reward()
     check_sources("data.train", every)
     config = with_starting_model(config)
     tasks = tasks_of_step(every, 1, min(count, len(every)), config.run.seed if config.train.shuffle else None)
@@ -51,6 +50,8 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
             groups = run_coroutine(add_demonstrations(store, "dev", 1, tasks, codec))
         else:
             spec = spec_without_training(config, search_folders(file), tasks, {"data.train": every})
+            group_reward = algorithm.checked_group_reward()
+            algorithm.check_models(replace(spec, tasks=every))
             store, groups = spec.store, sample_only(spec, console, config.algorithm.group_size, "train")
             if group_reward:
                 groups, _ = run_coroutine(judge_batch(group_reward, store, LOCAL_RUN, 1, config.rollout.timeout_s))

@@ -22,6 +22,7 @@ def key_in(variable: str, key: str) -> str:
     """The value of the environment variable that the config's `key` names."""
     if not (value := os.environ.get(variable)):
         raise InputError(f"{key}: the variable that it names is not set. Put the key in it.")
+    _referenced.add(variable)
     return value
 
 

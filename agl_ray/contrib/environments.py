@@ -10,13 +10,13 @@ import subprocess
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
 from agl_ray.types import InputError, ToolUnavailableError
+from agl_ray.utils.concurrency import on_own_thread
 
 _JAVA_OPTIONS = ["-Xmx1g", "-Xms64m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
 # The simulator walks its objects in the order of their identity hashes. With one hash for all, a replay is exact.
@@ -83,17 +83,7 @@ class Pool:
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function` on a new thread, which is abandoned if it does not return in time."""
-        result: Future[Any] = Future()
-        result.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                result.set_result(function(*arguments))
-            except BaseException as error:
-                result.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-
-        threading.Thread(target=run, name="environment", daemon=True).start()
-        waiting = asyncio.wrap_future(result)
+        waiting = on_own_thread("environment", function, *arguments)
         try:
             await asyncio.wait([waiting], timeout=self._timeout_s)
             if not waiting.done():

@@ -54,8 +54,8 @@ class OpenEnvAgent(LitAgent[Any]):
         llm, settings = resources["main_llm"], self.config
         assert isinstance(llm, LLM)
         self._action = self._action or (await asyncio.to_thread(self._schemas))["action"]
-        text_field, options = _only_text_field(self._action), {}
-        if not text_field:
+        options: Json = {}
+        if not (text_field := _only_text_field(self._action)):
             schema = self._action | {"properties": _fields(self._action)}
             options["response_format"] = {"type": "json_schema", "json_schema": {"name": "action", "schema": schema}}
         messages: Any = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []

@@ -1,6 +1,7 @@
 """An agent for the generated puzzles of the reasoning-gym package: one question, one reply, and the package's score."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
@@ -19,6 +20,9 @@ RUN_THE_ANSWER = (
     "binary_matrix", "composite", "countdown", "intermediate_integration", "n_queens", "polynomial_multiplication",
     "puzzle24", "simple_integration", "spiral_matrix", "string_insertion",
 )  # fmt: skip
+# These make another puzzle from the same seed in each process, so a group's rewards could not be compared.
+_IGNORE_THE_SEED = ("isomorphic_strings", "list_functions", "ransom_note")
+_ONE_AT_A_TIME = threading.Lock()  # some generators seed numpy's global random numbers
 
 
 class ReasoningGymConfig(Section):
@@ -42,15 +46,15 @@ class ReasoningGymAgent(LitAgent[Any]):
         from openai import AsyncOpenAI
         from reasoning_gym.utils import extract_answer
 
-        llm, puzzles = resources["main_llm"], await asyncio.to_thread(_puzzles, self.config, _seed_of(task))
+        llm = resources["main_llm"]
         assert isinstance(llm, LLM)
-        puzzle = await asyncio.to_thread(puzzles.__getitem__, 0)
+        generator, puzzle = await asyncio.to_thread(_make_puzzle, self.config, _seed_of(task))
         system = [{"role": "system", "content": self.config.system_prompt}] if self.config.system_prompt else []
         messages: Any = [*system, {"role": "user", "content": puzzle["question"]}]
         async with AsyncOpenAI(base_url=llm.endpoint, api_key=llm.api_key or "unused") as client:
             reply = (await client.chat.completions.create(model=llm.model, messages=messages)).choices[0].message
         answer = extract_answer(text := (reply.content or "").strip())
-        return float(await asyncio.to_thread(puzzles.score_answer, text if answer is None else answer, puzzle))
+        return float(await asyncio.to_thread(generator.score_answer, text if answer is None else answer, puzzle))
 
 
 def _seed_of(task: Any) -> int:
@@ -59,10 +63,12 @@ def _seed_of(task: Any) -> int:
     return seed
 
 
-def _puzzles(config: ReasoningGymConfig, seed: int) -> Any:
+def _make_puzzle(config: ReasoningGymConfig, seed: int) -> tuple[Any, dict[str, Any]]:
     from reasoning_gym import create_dataset
 
-    return create_dataset(config.name, size=1, seed=seed, **config.options)
+    with _ONE_AT_A_TIME:
+        generator = create_dataset(config.name, size=1, seed=seed, **config.options)
+        return generator, generator[0]
 
 
 def _check_puzzle(config: ReasoningGymConfig) -> None:
@@ -72,13 +78,17 @@ def _check_puzzle(config: ReasoningGymConfig) -> None:
         raise InputError("reasoning-gym is not installed. Run `scripts/setup reasoning-gym`.") from None
     if config.name in RUN_THE_ANSWER:
         raise InputError(f"agent_config.name: {config.name} would run the model's answer as Python. Choose another.")
+    if config.name in _IGNORE_THE_SEED:
+        raise InputError(f"agent_config.name: {config.name} gives different puzzles for one seed. Choose another.")
     if config.name not in DATASETS:
-        names = get_close_matches(config.name, DATASETS) or sorted(DATASETS.keys() - RUN_THE_ANSWER)
+        names = get_close_matches(config.name, DATASETS) or sorted(
+            DATASETS.keys() - {*RUN_THE_ANSWER, *_IGNORE_THE_SEED}
+        )
         raise InputError(f"agent_config.name: reasoning-gym has no {config.name!r}. It has {', '.join(names)}.")
     known = [field.name for field in fields(DATASETS[config.name][1]) if field.name not in ("size", "seed")]
     if unknown := sorted(config.options.keys() - known):
         raise InputError(f"agent_config.options: {config.name} has no {unknown[0]!r}. It has {', '.join(known)}.")
     try:
-        _puzzles(config, 0)[0]
+        _make_puzzle(config, 0)
     except Exception as error:  # the package checks its options with `assert`
         raise InputError(f"agent_config.options: {config.name} cannot make a puzzle with them ({error}).") from None

@@ -31,7 +31,8 @@ _REPLAYED_KEYS = (
     AGENT_CODE, "agent", "agent_config", "command", "model", "models", "algorithm", "critic", "train.lr",
     "train.adam_beta2", "train.weight_decay", "train.max_grad_norm", "train.mini_batches", "train.epochs",
     "rollout.failure_reward", "rollout.timeout_s", "sampler.max_tokens", "sampler.max_context", "sampler.temperature",
-    "teacher", "judge", "train.curriculum",
+    "teacher.name", "teacher.demonstration", "teacher.coef", "teacher.reward_coef", "judge.model", "judge.rubric",
+    "train.curriculum",
     "rollout.reward_weights", "train.warmup_steps", "train.lr_schedule", "train.min_lr_ratio", SOURCE_AGENTS,
 )  # fmt: skip
 _LONGEST_START_S = 24 * 3600

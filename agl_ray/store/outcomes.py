@@ -55,10 +55,11 @@ def _read_trace(db: Database, rollout_id: str, attempt_id: str) -> AttemptTrace:
     group = _group_settings(db, rollout_id)
     stored = sorted(spans.stored_spans(db, rollout_id, attempt_id), key=lambda span: span.sequence_id)
     summaries, judgement = [_summarise(db, rollout_id, attempt_id, row) for row in rows], group["judgement"] or {}
-    if (score := judgement.get("scores", {}).get(rollout_id)) is not None:
-        stored = with_judges_score(stored, rollout_id, attempt_id, score)
     if weights := group["reward_weights"]:
         stored = [with_weighted_parts(span, weights) for span in stored]
+    if (score := judgement.get("scores", {}).get(rollout_id)) is not None:
+        *stored, judged = with_judges_score(stored, rollout_id, attempt_id, score)
+        stored.append(with_weighted_parts(judged, weights) if weights and "judge" in weights else judged)
     return AttemptTrace(stored, summaries, group["agent_match"], judgement.get("error"))
 
 

@@ -139,16 +139,19 @@ def _ending(status: str, reward: float | None, attempts: Sequence[AttemptSummary
 
 
 def with_penalties(groups: Sequence[Group], per_token: float, free_tokens: int, per_turn: float) -> list[Group]:
-    """Lowers the reward of each finished rollout. It comes before `with_failure_rewards`, so a crash saves nothing."""
+    """Lowers each reward. A failure that has one pays as much as any rollout of its group, so a crash saves nothing."""
 
-    def penalised(outcome: Outcome) -> Outcome:
-        cost = per_token * max(0, outcome.sampled_tokens - free_tokens) + per_turn * max(0, outcome.calls - 1)
+    def cost_of(outcome: Outcome) -> float:
+        return per_token * max(0, outcome.sampled_tokens - free_tokens) + per_turn * max(0, outcome.calls - 1)
+
+    def penalised(outcome: Outcome, group: Group) -> Outcome:
+        cost = max(map(cost_of, group.outcomes)) if outcome.ending == "failed" else cost_of(outcome)
         if not cost or outcome.reward is None:
             return outcome
         lowered = {name: getattr(outcome, name) - cost for name in ("reward", "summed_reward", "closing_reward")}
         return replace(outcome, **lowered)
 
-    return [replace(group, outcomes=list(map(penalised, group.outcomes))) for group in groups]
+    return [replace(group, outcomes=[penalised(each, group) for each in group.outcomes]) for group in groups]
 
 
 def without_need_of_rewards(groups: Sequence[Group]) -> list[Group]:

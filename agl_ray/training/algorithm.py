@@ -94,6 +94,16 @@ class TrainingAlgorithm(ABC):
             self.policy_loss(), self.extra_losses(), self.critic_loss(), self.traits.imitates, self.teacher()
         )
 
+    def checked_group_reward(self) -> GroupReward | None:
+        if (reward := self.group_reward()) and (
+            self.traits.uses_step_rewards or not self.traits.compares_within_groups
+        ):
+            raise InputError(
+                "algorithm.group_reward: its scores are of whole rollouts, and mean nothing outside their group, so "
+                f"{self.config.algorithm.name} cannot use them. Choose grpo."
+            )
+        return reward
+
     def check_losses(self) -> None:
         """Tries the loss terms of a user's class on made-up tokens, so that a wrong one is found before training."""
         if self._user_modules():

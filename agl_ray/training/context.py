@@ -1,5 +1,6 @@
 """A running run, as the loop and the sources of batches see it."""
 
+import asyncio
 import threading
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -76,7 +77,12 @@ class RunContext:
             return await self.store.get_groups(self.run_id, step.number, mode)
         self.console.activity(f"step {step.number}: scoring the groups")
         timeout_s = self.config.rollout.timeout_s
-        groups, metrics = await judge_batch(self.group_reward, self.store, self.run_id, step.number, timeout_s)
+        judging = asyncio.create_task(judge_batch(self.group_reward, self.store, self.run_id, step.number, timeout_s))
+        while not (await asyncio.wait([judging], timeout=0.2))[0]:
+            if self.stopping.is_set():
+                judging.cancel()
+                raise StopRequested
+        groups, metrics = judging.result()
         step.metrics |= metrics
         return groups
 

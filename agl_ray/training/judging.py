@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from agl_ray.config.secrets import concealed
 from agl_ray.store import LightningStore
 from agl_ray.traces.rewards import finite_reward
 from agl_ray.traces.views import as_conversation
 from agl_ray.types.calls import Message
 from agl_ray.types.training import Group, Judgement, Metrics, differ
+from agl_ray.utils.concurrency import on_own_thread
 
 # From a task and its conversations to a score for each, or a (score, reason). It may be async.
 GroupReward = Callable[[Any, list[list[Message]]], Any]
@@ -46,8 +49,8 @@ async def _judgement(reward: GroupReward, store: LightningStore, group: Group, t
         return None
     try:
         given = await asyncio.wait_for(_call(reward, views[0].row.task, list(map(as_conversation, views))), timeout_s)
-        if len(given) != len(names):
-            raise ValueError(f"it gave {len(given)} scores for {len(names)} conversations")
+        if not isinstance(given, list | tuple | np.ndarray) or len(given) != len(names):
+            raise ValueError(f"it must return a list of {len(names)} scores, and gave {given!r:.200}")
         pairs = dict(zip(names, (each if isinstance(each, tuple) else (each, "") for each in given), strict=True))
         scores = {name: finite_reward(score) for name, (score, _) in pairs.items()}
         return Judgement(scores, {name: _shortened(str(reason)) for name, (_, reason) in pairs.items() if reason})
@@ -58,7 +61,7 @@ async def _judgement(reward: GroupReward, store: LightningStore, group: Group, t
 
 
 async def _call(reward: GroupReward, task: Any, conversations: list[list[Message]]) -> Any:
-    result = await asyncio.to_thread(reward, task, conversations)
+    result = await on_own_thread("group-reward", reward, task, conversations)
     return await result if inspect.isawaitable(result) else result
 
 

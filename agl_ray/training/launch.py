@@ -100,7 +100,6 @@ def with_checked_inputs(algorithm: TrainingAlgorithm, spec: RunSpec) -> RunSpec:
     spec = with_tasks_of_config(algorithm.prepare_run(spec))
     _check_training_keys(spec)
     check_user_functions(spec.config)
-    algorithm.group_reward()  # a judge checks its keys
     check_loggers(spec.config)
     datasets = {} if spec.swarm else {"data.train": spec.tasks}
     if spec.val_tasks is not None:
@@ -109,6 +108,8 @@ def with_checked_inputs(algorithm: TrainingAlgorithm, spec: RunSpec) -> RunSpec:
         check_sources(key, tasks)
     if _has_demonstrations(algorithm, spec):
         del datasets["data.train"]  # the agent never sees them
+    else:
+        algorithm.checked_group_reward()
     agent = with_agents_of_sources(spec.worker.agent if spec.worker else None, spec.config, spec.folders, datasets)
     if agent is None:
         return replace(spec, worker=None)

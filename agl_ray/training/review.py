@@ -71,7 +71,9 @@ class BatchReview:
 
     def score_training(self, step: Step, groups: list[Group]) -> list[Group]:
         """Adds the batch's metrics to the step, and returns its groups as they are trained on."""
-        trained = self.as_trained(step, groups)
+        # Only earlier steps count, so that a replay arrives at the same rewards.
+        earlier = (each.get("train/reward_min", 0.0) for each in self._run.steps if each["step"] < step.number)
+        trained = as_trained(self._config, self._traits, groups, min(earlier, default=0.0))
         scored = groups if self._traits.needs_rewards else without_need_of_rewards(groups)
         step.metrics |= scores.train_metrics(scored, trained, self._floor(step, "train", groups))
         self._recent += groups
@@ -88,11 +90,6 @@ class BatchReview:
             if comparison := compare_batches(before, now, floor, weights):
                 metrics |= comparison.as_metrics(mode) | {f"{mode}/change_since": first}
         return metrics
-
-    def as_trained(self, step: Step, groups: list[Group]) -> list[Group]:
-        # Only earlier steps count, so that a replay arrives at the same rewards.
-        earlier = (each.get("train/reward_min", 0.0) for each in self._run.steps if each["step"] < step.number)
-        return as_trained(self._config, self._traits, groups, min(earlier, default=0.0))
 
     def report_findings(self) -> None:
         for finding in diagnose(
@@ -146,7 +143,7 @@ class BatchReview:
             closed = [each for each in outcomes if each.ending == "finished" and each.closing_reward]
             if closed and not any(map(_drops_rewards, closed)):
                 self._console.warn_once("twice", _COUNTED_TWICE)
-        elif any(map(_drops_rewards, outcomes)):
+        elif any(map(_drops_rewards, outcomes)) and not self._config.algorithm.group_reward:
             self._console.warn_once("rewards", _ONLY_THE_LAST)
         elif any(outcome.rewards_emitted > 1 for outcome in outcomes):
             self._console.warn_once("step rewards", _ONLY_THE_TOTAL)
@@ -164,8 +161,13 @@ def as_trained(config: Config, traits: AlgorithmTraits, groups: list[Group], low
     """The groups with the rewards that they are trained on: less their penalties, and with one for each failure."""
     settings = config.algorithm
     groups = groups if traits.needs_rewards else without_need_of_rewards(groups)
-    groups = with_penalties(groups, settings.token_penalty, settings.free_tokens, settings.turn_penalty)
-    return with_failure_rewards(groups, config.rollout.failure_reward, settings.intrinsic_coef, lowest_before)
+    failures = config.rollout.failure_reward, settings.intrinsic_coef, lowest_before
+    penalties = settings.token_penalty, settings.free_tokens, settings.turn_penalty
+    if traits.imitates:  # or the shortest of some equally wrong answers would be imitated
+        return with_failure_rewards(groups, *failures)
+    if config.rollout.failure_reward is None:  # then a failure's reward follows from the others', penalties included
+        return with_failure_rewards(with_penalties(groups, *penalties), *failures)
+    return with_penalties(with_failure_rewards(groups, *failures), *penalties)
 
 
 def unused_weights(config: Config, parts: Set[str]) -> str | None:

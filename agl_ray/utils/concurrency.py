@@ -54,6 +54,21 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, _background_loop(os.getpid()))
 
 
+def on_own_thread(name: str, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """For code that may never return. Unlike with `asyncio.to_thread`, nothing waits for it once this is cancelled."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except BaseException as error:
+            result.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return asyncio.wrap_future(result)
+
+
 def settle(future: asyncio.Future[Any] | Future[Any], result: Any) -> None:
     """Gives a waiting caller its result, or raises it there if it is an exception. The caller may have gone."""
     with suppress(asyncio.InvalidStateError, InvalidStateError):

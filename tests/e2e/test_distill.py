@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from agl_ray import InputError
 from agl_ray.algorithm.teacher_endpoint import TeacherEndpoint
 from tests.e2e.test_host import client_of, vllm_on_this_machine
 from tests.integration.test_distill import check
@@ -28,7 +29,10 @@ def test_vllm_gives_a_teachers_logprobs(tiny, tmp_path):
     command = ["vllm", "serve", tiny(), "--host", "127.0.0.1", "--served-model-name", "big", "--dtype", "float32"]
     ids = np.random.default_rng(0).integers(2, 256, 70)
     with client_of([*command, *options], tmp_path / "log", env=environment) as client:
-        check(tiny(), "teacher.name=big", f"teacher.api_base={client.base_url}")
+        settings = "teacher.name=big", f"teacher.api_base={client.base_url}"
+        with pytest.raises(InputError, match="Set it to 511 or less"):
+            check(tiny(), *settings)
+        check(tiny(), *settings, "sampler.max_context=511")
         for _ in range(2):  # the second time, the prompt is in vLLM's cache
             found = TeacherEndpoint(str(client.base_url), "big", None)(ids)
             assert found == pytest.approx(plain_logprobs(plain_model(tiny()), ids[:1], ids[1:]), abs=1e-3)

@@ -52,6 +52,25 @@ def test_each_source_keeps_its_share_even_if_none_of_its_tasks_differ():
         assert Counter(each.source for each in batch) == {"some": 6, "none": 2}
 
 
+def test_it_knows_its_tasks_after_a_shuffle_and_draws_a_step_only_once(tmp_path):
+    def chosen(curriculum, tasks, step):
+        usual = [sources_of(tasks)[0].task_at(tasks.index(task)) for task in (1, 2, 3)]
+        return [each.task for each in curriculum.edit(usual, step)]
+
+    def learn(task, rewards):
+        outcomes = [SimpleNamespace(reward=reward, calls=1) for reward in rewards]
+        curriculum.learn_from([Group("id", outcomes, task_index=task)])
+
+    curriculum = Curriculum(sources_of(tasks := list(range(9))), 0, None)
+    before = chosen(curriculum, tasks, 1)
+    for task in tasks:
+        learn(task, one_in_five_differs(task, 1))
+    assert chosen(curriculum, tasks, 1) == before != chosen(curriculum, tasks, 2)
+    (tmp_path / "curriculum.json").write_text(curriculum.dumps())
+    resumed = Curriculum(sources_of(shuffled := tasks[::-1]), 0, tmp_path)
+    assert {task for step in range(3, 9) for task in chosen(resumed, shuffled, step)} - {1, 2, 3} == {0, 5}
+
+
 turn = itertools.count()
 
 

@@ -1,12 +1,14 @@
 """Distillation: the gradient against a plain one, whole runs, and the teachers that are refused."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from openai import OpenAI
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -140,11 +142,33 @@ def test_another_vocabulary_is_refused_at_the_start(tiny, teacher, tmp_path):
             "api_key_env.*not set",
         ),
         (["teacher.name=a/b", "teacher.reward_coef=1", "algorithm.group_size=1"], "algorithm.group_size"),
+        (["teacher.name=a/b", "algorithm.variant=dapo"], "algorithm.refill_rounds: .*teacher.reward_coef"),
+        (["teacher.name=a/b", "algorithm.token_penalty=0.1"], "algorithm.token_penalty: .*teacher.reward_coef"),
     ],
 )
 def test_bad_settings_are_refused(tiny, settings, said):
     with pytest.raises(agl.InputError, match=said):
         check(tiny(), *settings)
+
+
+def test_a_context_that_leaves_no_room_for_the_demonstration_is_refused(tiny):
+    tasks = [{"answer": "short"}, {"answer": "long " * 20}]
+    with pytest.raises(agl.InputError, match=r"sampler.max_context: the teacher reads 512 tokens") as refusal:
+        check(tiny(), "teacher.demonstration=answer", tasks=tasks)
+    room = int(re.search(r"Set it to (\d+)", str(refusal.value))[1])
+    assert 200 < room < 412
+    check(tiny(), "teacher.demonstration=answer", f"sampler.max_context={room}", tasks=tasks)
+
+
+@pytest.mark.slow
+async def test_a_teacher_is_held_to_the_samplers_grammar(fit):
+    def asks_for_json(task, llm):
+        client = OpenAI(base_url=llm.endpoint, api_key="unused")
+        messages, options = [{"role": "user", "content": task}], {"response_format": {"type": "json_object"}}
+        client.chat.completions.create(model=llm.model, messages=messages, **options)
+
+    (step,) = await fit(asks_for_json, DISTILL, f"teacher.name={fit.model}")
+    assert step["teacher/kl"] == pytest.approx(0, abs=1e-4)
 
 
 def without_reward(task, llm):
@@ -163,7 +187,14 @@ async def test_a_student_nears_its_teacher_without_any_reward(fit, teacher, caps
 @pytest.mark.slow
 async def test_only_the_teacher_sees_the_demonstration(fit, exported):
     tasks = [{"question": "a", "answer": "so"}, {"question": "b", "answer": "thus"}]
-    (step,) = await fit(without_reward, DISTILL, "teacher.demonstration=answer", "algorithm.group_size=1", tasks=tasks)
+    (step,) = await fit(
+        without_reward,
+        DISTILL,
+        "teacher.demonstration=answer",
+        "algorithm.group_size=1",
+        "sampler.max_context=99",
+        tasks=tasks,
+    )
     assert abs(step["teacher/kl"]) > 0.01 and step["policy/logprob_gap"] < 1e-4
     prompts = AutoTokenizer.from_pretrained(fit.model).decode([each["calls"][0]["prompt_ids"] for each in exported()])
     assert len(prompts) == 2 and not any("example" in prompt for prompt in prompts)

@@ -60,6 +60,7 @@ def test_a_config_alone_scores_a_model_on_a_puzzle(tmp_path, monkeypatch, form, 
         ({"name": "chain_sum", "options": {"terms": 2}}, "has no 'terms'. It has min_terms"),
         ({"name": "chain_sum", "options": {"max_terms": 0}}, "max_terms must be"),
         ({"name": "countdown"}, "run the model's answer as Python"),
+        ({"name": "ransom_note"}, "different puzzles for one seed"),
     ],
 )
 def test_a_puzzle_that_cannot_be_used_is_refused(settings, said):

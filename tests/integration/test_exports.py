@@ -97,12 +97,12 @@ async def test_an_earlier_checkpoint_can_be_exported(fit, tmp_path, monkeypatch)
         export_run(run, tmp_path / "remote", None, step=2)
     (second.parents[1] / "tinker.json").unlink()
 
-    def prune_then_copy(*paths, copy=shutil.copyfile):
+    def prune_then_copy(*paths, copy=shutil.copytree, **options):
         RunFolder(run).prune(keep=1)
-        copy(*paths)
+        copy(*paths, **options)
 
-    monkeypatch.setattr(shutil, "copyfile", prune_then_copy)
-    with pytest.raises(InputError, match="removed step-000002 during the export"):
+    monkeypatch.setattr(shutil, "copytree", prune_then_copy)
+    with pytest.raises(InputError, match="removed step-000002 while it was being read"):
         export_run(run, tmp_path / "pruned", None, step=2)
     assert not (tmp_path / "pruned").exists()
 

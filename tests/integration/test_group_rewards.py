@@ -3,16 +3,22 @@
 import json
 import re
 import shutil
+import threading
+from dataclasses import replace
 
 import pytest
 
 import agl_ray as agl
 from agl_ray.algorithm.judge import Judge
 from agl_ray.config.schema import JudgeConfig
+from agl_ray.training.review import as_trained
+from agl_ray.types.training import Group
 from tests.integration.test_dev_and_eval import run
 from tests.support import agents
+from tests.support.configs import load_config
 from tests.support.runs import write_project
 from tests.support.upstream import upstream
+from tests.unit.test_maths import outcome
 
 pytestmark = pytest.mark.anyio
 MINE = f"algorithm.group_reward={__name__}"
@@ -119,10 +125,15 @@ def test_dev_shows_the_judges_reasons(tmp_path, tiny):
 
 @pytest.mark.parametrize(
     ("setting", "said"),
-    [("judge", "judge.model: missing"), ("math:sqrt", "task, conversations"), ("jugde", "algorithm.group_reward")],
+    [
+        ("judge", "judge.model: missing"),
+        ("math:sqrt", "task, conversations"),
+        ("jugde", "algorithm.group_reward"),
+        ("judge judge.model=a/b algorithm.name=ppo", "ppo cannot use them"),
+    ],
 )
 def test_a_group_reward_that_cannot_work_is_refused_before_the_run(tmp_path, tiny, setting, said):
-    result = run("train", write_project(tmp_path, tiny()), f"algorithm.group_reward={setting}")
+    result = run("train", write_project(tmp_path, tiny()), *f"algorithm.group_reward={setting}".split())
     assert result.exit_code == 2 and said in result.output
 
 
@@ -138,3 +149,48 @@ async def test_penalties_change_what_is_trained_on_and_not_the_scores(fit, expor
     tokens = [sum(len(call["output_ids"]) for call in each["calls"]) for each in exported() if each["mode"] == "train"]
     assert step["train/penalty"] == pytest.approx(0.25 + 0.01 * sum(max(0, each - 3) for each in tokens) / 8)
     assert step["train/reward"] == step["val/reward"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "reward"), [("{format: 0.5}", 1.5), ("{format: 0.5, judge: 2}", 3.5)])
+async def test_weights_apply_to_a_score_only_if_they_name_the_judge(fit, weights, reward):
+    def in_parts(task, llm):
+        agents.ask(llm, task)
+        agl.emit_reward({"format": 1}, primary_key="format")
+
+    (step,) = await fit(in_parts, f"{MINE}:fails_on_a", f"rollout.reward_weights={weights}", tasks=["b"])
+    assert (step["train/reward"], step["train/parts/agent"]) == (reward, 0.5)
+
+
+def misbehaves(task, conversations):
+    if task == "hangs":
+        threading.Event().wait()
+    return dict.fromkeys(range(4), 1.0) if task == "gives a dict" else [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+async def test_a_group_reward_that_hangs_or_gives_a_dict_fails_only_its_own_group(fit):
+    (step,) = await fit(
+        gives_nothing, f"{MINE}:misbehaves", "rollout.timeout_s=15", tasks=["hangs", "gives a dict", "b"]
+    )
+    assert (step["judge/failed"], step["rollouts/succeeded"]) == (2, 4)
+
+
+def trained_rewards(traits, *settings):
+    crash = replace(outcome("crash", None, tokens=1), ending="failed")
+    group = Group("g", [outcome("short", 0, tokens=2), outcome("long", 0, tokens=8), crash])
+    config = load_config({"model": {"name": "a/b"}}, ["algorithm.token_penalty=0.25", *settings])
+    return [each.reward for each in as_trained(config, traits, [group])[0].outcomes]
+
+
+def test_a_crash_saves_no_penalty_and_sft_has_none():
+    assert trained_rewards(agl.GRPO.traits) == [-0.5, -2, -4]
+    assert trained_rewards(agl.GRPO.traits, "rollout.failure_reward=0") == [-0.5, -2, -2]
+    assert trained_rewards(agl.SFT.traits) == [0, 0, 0]
+
+
+@pytest.mark.slow
+async def test_groups_that_differ_only_in_their_penalties_are_refilled(fit):
+    settings = "algorithm.token_penalty=0.01", "algorithm.refill_rounds=1", "sampler.max_tokens=200"
+    (step,) = await fit(gives_seven, *settings)
+    assert step["groups/refilled"] == 2 and step["groups/constant_reward"] < 2

@@ -86,7 +86,8 @@ class Learner:
         if "teacher" in objective.roles(config):  # it may be of another architecture
             self._networks.append(Network(config, "teacher"))
             self._teacher = self._networks[-1].module
-            self._teacher_takes_trees, _ = choose_attention([self._teacher], config.learner, self._device)
+            self._teacher_takes_trees, notices = choose_attention([self._teacher], config.learner, self._device)
+            self.notices += [f"For the teacher: {notice}" for notice in notices]
         self._costs = costs_on_all_ranks(config.learner, self._networks, self._device, oom_retries)
         self._meter = Meter(self._device, self.actor.dtype, rank.count)
 
@@ -293,13 +294,13 @@ class Learner:
         )
 
     def _teachers_logprobs(self, trajectories: Mapping[str, Trajectory], updates: Iterable[Update]) -> list[Floats]:
-        """Of the samples of these updates, in their order. The teacher knows of no grammar."""
+        """Of the samples of these updates, in their order. A teacher behind a server knows of no grammar."""
         assert self._objective.teacher
         samples = []
         for update in updates:
             samples += samples_of({name: with_hint(trajectories[name], update[name].hint) for name in update}, update)
         if (score := self._objective.teacher.score) is None:
-            return self._score_samples(samples, lambda pack: [self._teacher(pack).logprobs], of_teacher=True)[0]
+            return self._score_samples(samples, self._ask_teacher, of_teacher=True)[0]
 
         def counted(ids: Ids) -> Floats:
             self.packs_done += 1
@@ -308,6 +309,11 @@ class Learner:
         found = [score_rows(samples, counted) if self._rank.index == 0 else []]
         dist.broadcast_object_list(found, 0)
         return found[0]
+
+    def _ask_teacher(self, pack: Pack) -> list[Tensor]:
+        if (masks := self._masks(pack)) is not None:  # the teacher may have further tokens, which nothing allows
+            masks = torch.nn.functional.pad(masks, (0, math.ceil(self._teacher.config.vocab_size / 8) - masks.shape[1]))
+        return [self._teacher(pack, masks).logprobs]
 
     @torch.no_grad()
     def _score_samples(

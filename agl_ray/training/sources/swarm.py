@@ -8,7 +8,7 @@ from pathlib import Path
 from agl_ray.runs.comparison import one_group_per_task, read_batch
 from agl_ray.runs.console import describe_step
 from agl_ray.store import LightningStore
-from agl_ray.training.context import RunContext
+from agl_ray.training.context import RunContext, StopRequested
 from agl_ray.training.sources import BatchSource
 from agl_ray.training.sources.selection import BatchRule
 from agl_ray.training.step import Step
@@ -89,12 +89,15 @@ class SwarmSource(BatchSource):
                 if not await self._wait_for_batch(step):
                     return None
                 await self._run.take_batch(step.number, self._context.config.algorithm.agent_match)
-            groups = await self._context.groups_of(step, "train")
+            try:
+                groups = await self._context.groups_of(step, "train")
+            except StopRequested:
+                return None
         await review.check(step, "train", groups, may_stop=False)
         trained = review.score_training(step, groups)
         ended = _without_lost(trained)
         outcomes = outcomes_of(ended)
-        abandoned = len(outcomes_of(trained)) - len(outcomes)
+        abandoned = sum(each.ending == "lost" and each.status != "succeeded" for each in outcomes_of(trained))
         step.metrics |= {
             "episodes/abandoned": abandoned,
             "episodes/stale": sum(each.oldest_version not in (None, step.number - 1) for each in outcomes),

@@ -43,13 +43,19 @@ class TaskSource(BatchSource):
         step.metrics |= scores.staleness_metrics(groups, step.number)
         trained = review.score_training(step, groups)
         if self._curriculum:
-            # Without penalties, under which nearly every group's rewards would differ.
-            self._curriculum.learn_from(with_failure_rewards(groups, self._config.rollout.failure_reward))
+            self._curriculum.learn_from(self._without_penalties(groups))
             step.metrics |= self._curriculum.counts() | {"curriculum/replaced": self._count_replaced(groups)}
-        return self._most_informative(step, trained) if self._config.algorithm.refill_rounds else trained
+        if not self._config.algorithm.refill_rounds:
+            return trained
+        chosen = {group.group_id for group in self._most_informative(step, self._without_penalties(groups))}
+        return [group for group in trained if group.group_id in chosen]
 
     def checkpoint_files(self) -> dict[str, str]:
         return {curriculum.FILE: self._curriculum.dumps()} if self._curriculum else {}
+
+    def _without_penalties(self, groups: list[Group]) -> list[Group]:
+        """For telling whose rewards differ. With penalties, nearly every group's would."""
+        return with_failure_rewards(groups, self._config.rollout.failure_reward, self._config.algorithm.intrinsic_coef)
 
     def _tasks_for(self, step: int) -> list[DrawnTask]:
         usual = tasks_for(self._config, self._tasks, step)
@@ -89,8 +95,8 @@ class TaskSource(BatchSource):
         """Samples further tasks until enough groups have unequal rewards, within `algorithm.refill_rounds`."""
         size, algorithm = self._config.train.batch_size, self._config.algorithm
         while len(groups) < size * (1 + algorithm.refill_rounds):
-            trained = self._context.review.as_trained(step, groups)
-            if len(_informative(trained)) >= size or not any(map(scored, trained)):
+            so_far = self._without_penalties(groups)
+            if len(_informative(so_far)) >= size or not any(map(scored, so_far)):
                 break
             more = refill_tasks(self._tasks, step.number, len(groups), size, self._config.run.seed)
             tasks = self._prepared(more, step.number)

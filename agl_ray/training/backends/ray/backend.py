@@ -72,7 +72,9 @@ class RayBackend:
             console.activity("starting Ray")
             own_cluster = stack.enter_context(ray_session())
             export_to_prometheus(self._run)
-            context = ActorContext.of(self._run, config.model.name)
+            assert self._spec.objective
+            teacher = config.teacher.name if "teacher" in self._spec.objective.roles(config) else None
+            context = ActorContext.of(self._run, config.model.name, teacher)
             stack.enter_context(context.marking_checkpoints())
             self._sampler = Sampler(context, config.sampler.replicas)
             stack.callback(self._sampler.close)

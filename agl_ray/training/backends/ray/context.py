@@ -42,12 +42,14 @@ class ActorContext:
     namespace: str
     model: tuple[str, Path]  # its name, and its folder on the driver's node
     checkpoints: Path
+    teacher: tuple[str, Path] | None = None  # like `model`, if the learner holds one
 
     @classmethod
-    def of(cls, run: RunFolder, model: str) -> "ActorContext":
+    def of(cls, run: RunFolder, model: str, teacher: str | None = None) -> "ActorContext":
         here, folder = ray.get_runtime_context(), model_files.model_folder(model)
         place = here.get_node_id(), here.namespace
-        context = cls(run.path, run.id, secrets.token_hex(4), *place, (model, folder), run.checkpoints.folder)
+        teachers = (teacher, model_files.model_folder(teacher)) if teacher else None
+        context = cls(run.path, run.id, secrets.token_hex(4), *place, (model, folder), run.checkpoints.folder, teachers)
         context._marker.touch()
         return context
 
@@ -84,7 +86,13 @@ class ActorContext:
 
     def adopt_model(self, weights: bool = True) -> None:
         """Has this process find the model, even without the hub or the user's folder."""
-        name, folder = self.model
+        self._adopt(*self.model, weights)
+
+    def adopt_teacher(self) -> None:
+        if self.teacher:
+            self._adopt(*self.teacher, weights=True)
+
+    def _adopt(self, name: str, folder: Path, weights: bool) -> None:
         there = (folder / "config.json").is_file() and model_files.has_weights(folder)
         model_files.COPIES[name] = folder if there else self._copy(folder, model_files.patterns(weights))
 

@@ -78,6 +78,7 @@ class LearnerActor:
             rank = replace(rank, interface=_cluster_interface())
         with self._working():
             context.adopt_model()
+            context.adopt_teacher()
             with collector_paused():
                 self._learner = Learner(self._config, self._objective, rank, checkpoint, oom_retries, context.open_file)
         return self._learner.notices
