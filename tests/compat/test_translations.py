@@ -70,7 +70,7 @@ def test_a_verl_config_becomes_ours_and_lists_what_it_ignores():
         "actor_rollout_ref.rollout.n=1",
         "actor_rollout_ref.actor.optim.lrr=1",
         "actor_rollout_ref.actor.optim.lr=fast",
-        "actor_rollout_ref.actor.optim.lr_warmup_steps=10",
+        "actor_rollout_ref.actor.optim.lr_scheduler_type=steps",
         "actor_rollout_ref.actor.loss_agg_mode=mean",
         "actor_rollout_ref.model.path=null",
         "data.train_batch_size=0",
