@@ -50,6 +50,9 @@ class Unloadable:
     def __reduce__(self):
         return fail_once_a_rollout_runs, ()
 
+    def roles(self, config):
+        return ["policy"]
+
 class Broken(agl_ray.GRPO):
     def prepare_run(self, spec):
         import dataclasses
