@@ -63,6 +63,10 @@ def slow_on_a(task, llm, rollout):
     return reward
 
 
+def cannot_judge_b(task, conversations):
+    return {"a": list(range(len(conversations)))}[task]
+
+
 def not_a_number(logprobs, old_logprobs, advantages, calls):
     return logprobs * math.nan
 
@@ -78,6 +82,7 @@ BROKEN = [
     ("no_rewards", forgets_the_reward, [], "finite number"),
     ("no_model_calls", lambda task, llm: 1.0, [], "base_url=llm.endpoint"),
     ("agent_errors", breaks_on_b, ["train.steps=2"], "KeyError: 'b'"),
+    ("judge_errors", agents.letters, [f"algorithm.group_reward={__name__}:cannot_judge_b"], "KeyError: 'b'"),
     ("prompts_too_long", swallows_a_refusal, [], "sampler.max_context"),
     ("truncated_replies", constant, ["sampler.max_tokens=1", "algorithm.group_size=8"], "sampler.max_tokens (now 1)"),
     (
