@@ -8,7 +8,7 @@ from agl_ray.config.schema import SourceConfig
 from agl_ray.config.tasks import Joined, check_tasks, load_tasks
 from agl_ray.types import Dataset
 
-_FIRST_HELD_OUT_SEED = 10**9
+FIRST_HELD_OUT_SEED = 10**9
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def load_data(key: str, given: str | Mapping[str, SourceConfig]) -> Dataset[Any]
 def _tasks_of(key: str, source: SourceConfig) -> Dataset[Any]:
     if source.seeds is None:
         return load_tasks(key, str(source.path))
-    first = 0 if key.startswith("data.train.") else _FIRST_HELD_OUT_SEED
+    first = 0 if key.startswith("data.train.") else FIRST_HELD_OUT_SEED
     return [{"seed": seed} for seed in range(first, first + source.seeds)]
 
 

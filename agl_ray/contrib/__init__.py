@@ -4,6 +4,7 @@ from agl_ray.contrib.env_agent import EnvAgent
 from agl_ray.contrib.environments import ScienceWorld
 from agl_ray.contrib.openenv_agent import OpenEnvAgent
 from agl_ray.contrib.reasoning_gym_agent import ReasoningGymAgent
+from agl_ray.contrib.verifiers_agent import VerifiersAgent
 
 __all__ = [
     "EMPO2Agent",
@@ -13,6 +14,7 @@ __all__ = [
     "OpenEnvAgent",
     "ReasoningGymAgent",
     "ScienceWorld",
+    "VerifiersAgent",
     "reset_memory",
 ]
 

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from agl_ray.config.schema import Section
-from agl_ray.contrib.settings import read_agent_config
+from agl_ray.contrib.settings import read_agent_config, seed_of
 from agl_ray.litagent import LitAgent
 from agl_ray.types import LLM, AttemptedRollout, InputError, NamedResources
 
@@ -40,7 +40,7 @@ class ReasoningGymAgent(LitAgent[Any]):
         _check_puzzle(self.config)
 
     def task_checker(self) -> AbstractContextManager[Callable[[Any], object]]:
-        return nullcontext(_seed_of)
+        return nullcontext(seed_of)
 
     async def rollout_async(self, task: Any, resources: NamedResources, rollout: AttemptedRollout) -> float:
         from openai import AsyncOpenAI
@@ -48,19 +48,13 @@ class ReasoningGymAgent(LitAgent[Any]):
 
         llm = resources["main_llm"]
         assert isinstance(llm, LLM)
-        generator, puzzle = await asyncio.to_thread(_make_puzzle, self.config, _seed_of(task))
+        generator, puzzle = await asyncio.to_thread(_make_puzzle, self.config, seed_of(task))
         system = [{"role": "system", "content": self.config.system_prompt}] if self.config.system_prompt else []
         messages: Any = [*system, {"role": "user", "content": puzzle["question"]}]
         async with AsyncOpenAI(base_url=llm.endpoint, api_key=llm.api_key or "unused") as client:
             reply = (await client.chat.completions.create(model=llm.model, messages=messages)).choices[0].message
         answer = extract_answer(text := (reply.content or "").strip())
         return float(await asyncio.to_thread(generator.score_answer, text if answer is None else answer, puzzle))
-
-
-def _seed_of(task: Any) -> int:
-    if not (isinstance(task, dict) and type(seed := task.get("seed")) is int and seed >= 0):
-        raise ValueError('it must be like {"seed": 7}. A source with `seeds: 1000` in place of a path has such tasks')
-    return seed
 
 
 def _make_puzzle(config: ReasoningGymConfig, seed: int) -> tuple[Any, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Reads the `agent_config` of the agents that we ship."""
+"""Reads the `agent_config` and the tasks of the agents that we ship."""
 
 from typing import Any, TypeVar
 
@@ -22,3 +22,9 @@ def read_agent_config(schema: type[Settings], source: Any) -> Settings:
                 section = section.model_fields[str(name)].annotation  # type: ignore[assignment]
             reason = f"unknown key. The keys here are: {', '.join(section.model_fields)}"
         raise InputError(f"agent_config.{'.'.join(map(str, problem['loc']))}: {reason}.") from None
+
+
+def seed_of(task: Any) -> int:
+    if not (isinstance(task, dict) and type(seed := task.get("seed")) is int and seed >= 0):
+        raise ValueError('it must be like {"seed": 7}. A source with `seeds: 1000` in place of a path has such tasks')
+    return seed

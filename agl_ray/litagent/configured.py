@@ -1,6 +1,7 @@
 """The agents that a config names, and their own checks of the tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,11 @@ def with_agents_of_sources(
 
 def check_for_agent(agent: Any, datasets: Mapping[str, Dataset[Any]]) -> None:
     """Runs each agent's own check of its tasks, if it has one."""
-    for key, tasks in datasets.items():
-        for source in sources_of(tasks):
-            if checker := getattr(agent_for(agent, source.name), "task_checker", None):
-                with checker() as check:
-                    check_tasks(source.key_under(key), source.tasks, check)
+    checks: dict[int, Callable[[Any], object]] = {}  # by agent, since opening one may start a JVM
+    with ExitStack() as stack:
+        for key, tasks in datasets.items():
+            for source in sources_of(tasks):
+                if checker := getattr(own := agent_for(agent, source.name), "task_checker", None):
+                    if id(own) not in checks:
+                        checks[id(own)] = stack.enter_context(checker())
+                    check_tasks(source.key_under(key), source.tasks, checks[id(own)])

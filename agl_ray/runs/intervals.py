@@ -133,12 +133,12 @@ def _wilson_between(least: float, most: float, mean: float, error: float) -> Int
 
 
 def _student(mean: float, error: float, count: float) -> Interval:
-    spread = _students_point(max(1, round(count) - 1)) * error
+    spread = students_point(max(1, round(count) - 1)) * error
     return mean - spread, mean + spread
 
 
 @functools.cache
-def _students_point(freedom: int) -> float:
+def students_point(freedom: int) -> float:
     """The 97.5% point. With t = sqrt(freedom) tan(angle), the density of the angle is cos^(freedom - 1)."""
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))

@@ -59,7 +59,7 @@ class LocalBackend:
         self.routes = self.memory and memory_routes(algorithm.memory(), self.memory)
         self.replica = local_replica(config.model.name, config.model.precision, config.has_frozen_model)
         self.learner = Learner(config, algorithm.objective(), Rank(), run.checkpoints.newest())
-        self._scratch, self._run_id = run.scratch, run.id
+        self._scratch, self.run_id = run.scratch, run.id
         self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)
         self._runner.init(resolve_agent(agent))
         self._runner.init_worker(0, store)
@@ -76,6 +76,8 @@ class LocalBackend:
         if self._work:
             self._work.cancel()
             await asyncio.wait([self._work])
+        for engine in self.replica.engines:
+            engine.close()
 
     async def take_times(self):
         return self.replica.take_times()
@@ -95,7 +97,7 @@ class LocalBackend:
     async def publish(self, version):
         self.learner.version = version
         self.learner.export(folder := self._scratch / f"weights-{version}")
-        await self.store.publish_weights(self._run_id, Weights(version, str(folder)))
+        await self.store.publish_weights(self.run_id, Weights(version, str(folder)))
 
 
 @asynccontextmanager
