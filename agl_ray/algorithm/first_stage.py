@@ -7,14 +7,13 @@ from typing import Any
 
 from agl_ray.config import Config
 from agl_ray.config.load import check_tree, with_values
-from agl_ray.config.schema import AGENT_KEYS, UNTIL_STOPPED
+from agl_ray.config.schema import AGENT_KEYS, UNTIL_STOPPED, WHOLE_KEYS
 from agl_ray.litagent.configured import agent_of
 from agl_ray.runs.folder import RunFolder, lasting_folder
 from agl_ray.training.spec import RunSpec
 from agl_ray.types import InputError
 
 _SUFFIX = "-first-stage"
-_WHOLE_KEYS = ("agent", "agent_config", "models")
 
 
 def first_stage_tree(config: Config) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def first_stage_tree(config: Config) -> dict[str, Any]:
     for key in ("checkpoint_dir", "checkpoint_url"):
         tree["run"][key] = tree["run"][key] and tree["run"][key].rstrip("/") + _SUFFIX
     for name, values in given.items():
-        is_section = isinstance(values, dict) and name not in _WHOLE_KEYS
+        is_section = isinstance(values, dict) and name not in WHOLE_KEYS
         tree[name] = (tree.get(name) or {}) | values if is_section else values
     if isinstance(tree["train"], dict) and tree["train"]["steps"] == UNTIL_STOPPED:
         raise InputError("train.steps: missing. The stage must end, so set it.")

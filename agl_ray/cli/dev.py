@@ -45,7 +45,7 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
     with RunConsole(1) as console:
         if algorithm.uses_demonstrations(every):
             store: Any = InMemoryLightningStore()
-            codec = read_model(config.model.name, config.sampler.max_context)
+            codec = read_model(config)
             check_demonstrations([each.task for each in tasks], codec)
             groups = run_coroutine(add_demonstrations(store, "dev", 1, tasks, codec))
         else:

@@ -16,7 +16,7 @@ from agl_ray.training.run_models import StepChoice, find_checkpoint, write_model
 from agl_ray.types import InputError
 from agl_ray.utils.concurrency import run_coroutine
 
-Page = list[RolloutView]
+Page = list[tuple[RolloutView, dict[str, str]]]  # each rollout with its images
 _EXPORT_START = b'{"rollout_id"'
 
 
@@ -111,7 +111,11 @@ async def _pages(store: LightningStore, run_id: str) -> AsyncIterator[Page]:
     last = None
     while page := await store.get_rollout_views(run_id, last):
         last = page[-1].row.rollout_id
-        yield page
+        if any(view.images for view in page):  # one at a time, since those of a whole page may not fit in memory
+            for view in page:
+                yield [(view, await store.get_images(view.images))]
+        else:
+            yield [(view, {}) for view in page]
         await asyncio.sleep(0)  # so that Ctrl-C arrives
 
 
@@ -119,7 +123,7 @@ async def _write_rollouts(pages: AsyncIterator[Page], file: Path) -> str:
     count = 0
     with file.open("w", encoding="utf-8") as lines:
         async for page in pages:
-            lines.writelines(json.dumps(as_export_line(rollout)) + "\n" for rollout in page)
+            lines.writelines(json.dumps(as_export_line(*rollout)) + "\n" for rollout in page)
             count += len(page)
     return f"{count} rollouts"
 
@@ -128,10 +132,10 @@ async def _write_chats(pages: AsyncIterator[Page], file: Path) -> str:
     count = left_out = 0
     with file.open("w", encoding="utf-8") as lines:
         async for page in pages:
-            for rollout in page:
+            for rollout, images in page:
                 about = {key: as_summary(rollout)[key] for key in ("rollout_id", "group_id", "mode", "reward")}
                 # Validation is left out, or whoever imitates the file would train on it.
-                chats = as_chats(rollout) if about["reward"] is not None and about["mode"] == "train" else []
+                chats = as_chats(rollout, images) if about["reward"] is not None and about["mode"] == "train" else []
                 for chat in chats:
                     lines.write(json.dumps(about | chat | {"tools": json.dumps(chat["tools"])}) + "\n")
                 count += len(chats)
@@ -152,23 +156,25 @@ async def _write_parquet(pages: AsyncIterator[Page], file: Path) -> str:
         "logprobs": pa.list_(pa.float32()),
         "version": pa.int64(),
         "excluded": pa.bool_(),
+        "images": pa.list_(pa.string()),
     }
     rollout = {
         **dict.fromkeys(("rollout_id", "group_id", "mode", "status", "task", "error", "ending", "source"), pa.string()),
         **dict.fromkeys(("step", "attempts"), pa.int64()),
         "reward": pa.float64(),
         "calls": pa.list_(pa.struct(call)),
+        "images": pa.map_(pa.string(), pa.string()),
     }
     count = 0
     with pyarrow.parquet.ParquetWriter(file, schema := pa.schema(rollout)) as writer:
         async for page in pages:
-            writer.write_table(pa.Table.from_pylist(list(map(_parquet_row, page)), schema))
+            writer.write_table(pa.Table.from_pylist([_parquet_row(*rollout) for rollout in page], schema))
             count += len(page)
     return f"{count} rollouts"
 
 
-def _parquet_row(view: RolloutView) -> dict[str, object]:
-    line = as_export_line(view)
+def _parquet_row(view: RolloutView, images: dict[str, str]) -> dict[str, object]:
+    line = as_export_line(view, images)
     if line["error"]:  # Arrow has no lone surrogates
         line["error"] = line["error"].encode(errors="backslashreplace").decode()
     calls = [call | {"reward_parts": json.dumps(call["reward_parts"])} for call in line["calls"]]

@@ -10,7 +10,6 @@ from typing import Any
 from agl_ray.config import Config
 from agl_ray.config.load import check_tree, read_tree, with_values
 from agl_ray.llm_proxy.formats.preferences import Preferences
-from agl_ray.llm_proxy.policy_endpoint import read_model
 from agl_ray.llm_proxy.routes import Endpoint, proxy_app
 from agl_ray.model.files import model_folder
 from agl_ray.runs.folder import RunFolder
@@ -22,7 +21,7 @@ from agl_ray.utils.http import HttpServer, listen
 
 _KEYS = (
     "model.precision", "sampler.engine", "sampler.engine_args", "sampler.gpu_memory", "sampler.max_calls",
-    "sampler.max_context", "sampler.tensor_parallel",
+    "sampler.max_context", "sampler.tensor_parallel", "images.processor", "images.hosts",
 )  # fmt: skip
 # Those that vLLM too takes from a model's generation_config.json.
 _GENERATION_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -66,6 +65,7 @@ def _config(source: str, run: RunFolder | None, overrides: Sequence[str]) -> Con
         trained = run.read_config()
         tree = {"model": {"name": trained.model.name, "precision": precision_of(run)}}
         tree["sampler"] = {"max_context": trained.sampler.max_context}
+        tree["images"] = {"processor": trained.images.processor}
     config = check_tree(with_values(tree, given), [Path.cwd()])
     config.sampler.check_engine()
     return config
@@ -86,12 +86,14 @@ def _start(stack: ExitStack, config: Config, weights: str, name: str, preference
     from agl_ray.llm_proxy.serving import ServedModel
     from agl_ray.model.loading import pick_device
 
-    codec, sampler = read_model(config.model.name, config.sampler.max_context), config.sampler
+    spec, sampler = RunSpec(config, weights=weights), config.sampler
+    codec = spec.codec
     kind = sampler.engine_on(gpus=pick_device().type == "cuda")
     sampler.check_keys_for(kind)
-    settings = RunSpec(config, weights=weights).engine_settings(kind, shares_gpu=False)
-    engine = start_engine(settings)
+    spec.check_images()
+    engine = start_engine(spec.engine_settings(kind, shares_gpu=False))
     stack.callback(engine.close)
     for notice in engine.notices:
         print(f"warning: {notice}", flush=True)
-    return proxy_app(Endpoint(ServedModel(codec, engine.generate, name, preferences)), sampler.max_calls)
+    model = ServedModel(codec, engine.generate, name, preferences)
+    return proxy_app(Endpoint(model, image_hosts=config.images.hosts), sampler.max_calls)

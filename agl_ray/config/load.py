@@ -248,8 +248,6 @@ def _explain_source(problem: ErrorDetails) -> tuple[str, str]:
     key = ".".join([section, name, *inner[: 3 if inner[1:2] == ["command"] else 2]])
     if problem["type"] == "extra_forbidden":
         return key, f"unknown key. A source takes {', '.join(SourceConfig.model_fields)}."
-    if problem["type"] == "missing":
-        return key, "missing. Name the source's file, or its data set on the hub."
     if problem["type"] == "model_type":
         return key, "it should be a path, or keys such as {path: tasks.jsonl, weight: 2}."
     return key, problem["msg"].removeprefix("Value error, ").replace("Input should", "it should") + "."

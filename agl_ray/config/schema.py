@@ -27,6 +27,7 @@ UNTIL_STOPPED = 1_000_000  # steps
 UNASKED_MAX_TOKENS = 4096  # of a reply, if neither the agent nor the config sets a limit
 MAX_SOURCES = 256
 AGENT_KEYS = ("agent", "agent_config", "command")
+WHOLE_KEYS = ("agent", "agent_config", "models")  # the other keys at the top are sections
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -48,6 +49,7 @@ _OWN_ENGINE_ARGS = {
     "max_model_len": "sampler.max_context",
     "tensor_parallel_size": "sampler.tensor_parallel",
     "gpu_memory_utilization": "sampler.gpu_memory",
+    "mm_processor_kwargs": "images.processor",
     "data_parallel_size": "sampler.replicas",
     "pipeline_parallel_size": None,
     "distributed_executor_backend": None,
@@ -362,6 +364,23 @@ class JudgeConfig(Section):
     """What the judge is to look for."""
 
 
+def _host(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?", text):
+        raise ValueError("it should be a host in lower case, such as example.com or 127.0.0.1:8000")
+    return text
+
+
+class ImagesConfig(Section):
+    """Images in prompts, for a model that sees."""
+
+    processor: dict[str, Any] | None = None
+    """Options of the model's image processor, such as `{do_image_splitting: false}`. Exports keep them."""
+    train_tower: bool = False
+    """Whether the vision tower and its connector are trained too. It cannot be combined with LoRA."""
+    hosts: list[Annotated[str, AfterValidator(_host)]] = []
+    """The hosts from which the proxy may fetch an image's URL, each with its port if the URL has one."""
+
+
 class TrainConfig(Section):
     """Steps, the optimiser, validation and checkpoints."""
 
@@ -543,6 +562,7 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig = TeacherConfig()
     judge: JudgeConfig = JudgeConfig()
+    images: ImagesConfig = ImagesConfig()
     train: TrainConfig = TrainConfig()
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()

@@ -13,6 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from agl_ray.config.task_files.images import as_data_url, columns_with_images, with_data_urls
 from agl_ray.config.task_files.tables import read_csv, read_tsv
 from agl_ray.config.task_files.text_tasks import read_json, read_json_lines, read_lines
 from agl_ray.types import Dataset, InputError
@@ -159,6 +160,9 @@ class ArrowTasks:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._length = dataset, len(dataset)
+        if pictured := columns_with_images(dataset):  # their files are passed on as they are, and not decoded
+            self._dataset = dataset.remove_columns(pictured)
+        self._files = dataset.select_columns(pictured).with_format("arrow") if pictured else None
         self._rows_ahead = max(1, min(_MAX_ROWS_AHEAD, _MAX_BYTES_AHEAD * self._length // (dataset.data.nbytes + 1)))
         self._ahead: dict[int, Any] = {}
         self._next = 0
@@ -176,9 +180,16 @@ class ArrowTasks:
         return task
 
     def _read(self, start: int, count: int) -> list[dict[str, Any]]:
-        columns = self._dataset[start : start + count]
+        columns = self._dataset[start : start + count] if self._dataset.column_names else {}
+        if self._files is not None:
+            columns |= with_data_urls(self._files[start : start + count].to_pydict())
         rows = zip(*map(_as_json, columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def with_images_as_urls(tasks: Any) -> Any:
+    """For a data set of `datasets` that a program passes. Its own rows hold Pillow's images, which are no JSON."""
+    return ArrowTasks(tasks) if hasattr(tasks, "with_format") and columns_with_images(tasks) else tasks
 
 
 def _as_json(value: Any) -> Any:
@@ -194,7 +205,7 @@ def _as_json(value: Any) -> Any:
         return value.isoformat()
     if isinstance(value, decimal.Decimal | datetime.timedelta):
         return str(value)
-    return value
+    return as_data_url(value) if isinstance(value, bytes) else value
 
 
 def _import_datasets() -> Any:

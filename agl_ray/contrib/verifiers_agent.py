@@ -1,4 +1,4 @@
-"""An agent for a verifiers environment. That package pins versions that conflict with ours, so it has its own Python."""
+"""An agent for a verifiers environment. That package's pins conflict with ours, so it has its own Python."""
 
 import asyncio
 import json
@@ -89,7 +89,7 @@ class _Program:
     def __init__(self, config: VerifiersConfig) -> None:
         # Ours would put our packages before its own.
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        command, pipe = [config.python, "-P", _PROGRAM], subprocess.PIPE
+        command, pipe = [str(config.python), "-P", str(_PROGRAM)], subprocess.PIPE
         try:
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables, encoding="utf-8")
         except OSError as error:
@@ -111,7 +111,7 @@ class _Program:
 
     async def run_episode(self, request: Json) -> Json:
         name = uuid.uuid4().hex
-        self._waiting[name] = future = Future()
+        self._waiting[name] = future = Future[Json]()
         try:
             self._send(request | {"id": name})
             answer = {} if self.has_ended else await asyncio.wrap_future(future)

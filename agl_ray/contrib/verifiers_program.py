@@ -1,4 +1,4 @@
-"""Runs the episodes of a verifiers environment. It is a program for that package's own Python, and imports none of ours.
+"""Runs the episodes of a verifiers environment. It runs in that package's own Python, and imports none of ours.
 
 Each line of its input and output is JSON. It reads the settings, and answers with the number of tasks. From then on it
 reads requests for episodes, and answers each with its rewards. It ends when its input closes.

@@ -29,7 +29,7 @@ MOST_TASKS = 200  # that a comparison lists as better, and as worse
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; "
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; "
     "require-trusted-types-for 'script'",  # so no text can be parsed as HTML, even by mistake
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
@@ -44,6 +44,8 @@ class RolloutReader(Protocol):
     async def find_same_task(self, rollout_id: str) -> list[dict[str, Any]]: ...
 
     async def get_rollout_view(self, rollout_id: str) -> RolloutView: ...
+
+    async def get_images(self, digests: Sequence[str]) -> dict[str, str]: ...
 
     async def get_activity(self) -> dict[str, Any]: ...
 
@@ -156,6 +158,8 @@ async def _answer(name: str, views: dict[str, RunView], query: _Query) -> Any:
             )
         if name == "same-task":
             return await store.find_same_task(query.id)
+        if name == "image":
+            return (await store.get_images([query.id])).get(query.id)
         if name == "episode":
             return await _with_token_texts(as_episode(await store.get_rollout_view(query.id)), view)
     raise Refusal(404, "There is no such route.")

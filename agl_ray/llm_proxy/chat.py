@@ -37,6 +37,7 @@ class ChatRequest:
 
     messages: list[Message] = field(default_factory=list)
     train_messages: list[Message] | None = None  # the reply is trained as the answer to these
+    images: dict[str, bytes] = field(default_factory=dict)  # the files that those mark, by digest
     bare_prompt: str | list[int] | None = None  # in place of messages: no chat template, and the reply is not parsed
     continues: bool = False  # the last message is the start of the reply
     tools: list[Tool] = field(default_factory=list)

@@ -50,13 +50,13 @@ def _entry(name: str, model: HostedModelConfig) -> ModelConfig:
     return {"model_name": name, "litellm_params": parameters}
 
 
-def read_model(name: str, max_context: int | None) -> "ChatCodec":
+def read_model(config: Config) -> "ChatCodec":
     """Fetches all of the model but its weights."""
-    folder = model_folder(name, weights=False)
+    folder = model_folder(config.model.name, weights=False)
     with collector_paused():
         from agl_ray.model.chat import ChatCodec
 
-        return ChatCodec(folder, max_context)
+        return ChatCodec(folder, config.sampler.max_context, config.images.processor)
 
 
 def read_max_context(name: str, max_context: int | None) -> int:
@@ -80,11 +80,13 @@ def policy_app(
     if generate:
         from agl_ray.llm_proxy.recorder import Recorder
 
-        codec = read_model(config.model.name, config.sampler.max_context)
+        codec = read_model(config)
         running = max(config.rollout.workers * config.rollout.concurrency, config.swarm.max_episodes)
         recorder = Recorder(store, run_id, codec, generate, config.sampler, config.model.name, config.roles, running)
     hosted = HostedModels(store, settings.hosted) if settings.hosted.model_list else None
-    return proxy_app(Endpoint(recorder, hosted, extra_routes), config.sampler.max_calls, last_outage)
+    return proxy_app(
+        Endpoint(recorder, hosted, extra_routes, config.images.hosts), config.sampler.max_calls, last_outage
+    )
 
 
 def policy_resource(config: Config, url: str) -> ProxyLLM:

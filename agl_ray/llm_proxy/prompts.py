@@ -6,6 +6,7 @@ from agl_ray.llm_proxy.chat import ChatError, ChatRequest, ChatResponse
 from agl_ray.llm_proxy.formats.fields import invalid
 from agl_ray.llm_proxy.formats.openai_chat import tool_call
 from agl_ray.model.chat import ChatCodec, Prompt, ReplyStream
+from agl_ray.model.chat.images import PromptImages
 from agl_ray.model.chat.markup import PLAIN
 from agl_ray.model.chat.replies import ReplyParser
 from agl_ray.model.chat.template import unescaped
@@ -15,7 +16,7 @@ from agl_ray.types.calls import Reply
 Notices = dict[str, str]
 
 
-def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str:
+def prompt_text(codec: ChatCodec, request: ChatRequest, images: PromptImages, notices: Notices) -> str:
     """The prompt, escaped for `codec.encode`. A bare prompt is not escaped: its author writes the control tokens."""
     if isinstance(request.bare_prompt, str):
         return codec.with_start(request.bare_prompt)
@@ -37,7 +38,7 @@ def prompt_text(codec: ChatCodec, request: ChatRequest, notices: Notices) -> str
         notices["message_name"] = "An assistant message's name is left out: the chat template has no place for it."
     history = messages[:-1] if request.continues else messages
     try:
-        text = template.render(history, request.tools, request.template_options)
+        text = template.render(history, request.tools, request.template_options, images)
     except ValueError as error:
         raise ChatError(400, "invalid_messages", str(error), "messages") from None
     return text + template.begun_reply(text, messages[-1]) if request.continues else text

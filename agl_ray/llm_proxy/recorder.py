@@ -13,11 +13,13 @@ import numpy as np
 
 from agl_ray.config.schema import UNASKED_MAX_TOKENS, SamplerConfig
 from agl_ray.llm_proxy.chat import Caller, ChatError, ChatRequest, ChatResponse, hung_up_error, unknown_attempt_error
+from agl_ray.llm_proxy.images import ImageIntake
 from agl_ray.llm_proxy.last_calls import AttemptKey, LastCalls
 from agl_ray.llm_proxy.live import LiveReplies, OnPiece
 from agl_ray.llm_proxy.prompts import Notices, grammar_for, prompt_text
 from agl_ray.llm_proxy.replies import response_to
 from agl_ray.model.chat import ChatCodec, Prompt
+from agl_ray.model.chat.images import PromptImages, placeholders_in
 from agl_ray.model.chat.template import after, unescaped
 from agl_ray.store import LightningStore
 from agl_ray.traces.chat_spans import response_id
@@ -66,6 +68,7 @@ class _Choice:
     parent: CallRecord | None = None  # the earlier call whose ids its prompt begins with
     train_ids: Ids | None = None
     id: str = field(init=False)  # of its response
+    images: PromptImages = field(init=False)
     prompt: Prompt = field(init=False)
     sampling: Sampling = field(init=False)
 
@@ -95,6 +98,7 @@ class Recorder:
         self.store, self._run_id = store, run_id
         self._generate = generate
         self._config = config
+        self._images = ImageIntake(codec.images, self.id_of_image)
 
     @property
     def names(self) -> list[str]:
@@ -140,7 +144,11 @@ class Recorder:
                     await self.store.add_notices(*attempt, sequence_id, choice.notices, origin.is_side_call)
 
     async def count_tokens(self, request: ChatRequest) -> int:
-        return len(await asyncio.to_thread(self._encode, request))
+        images = await self._images.admit(request.images, keep=False)
+        return len(await asyncio.to_thread(self._encode, request, images))
+
+    async def id_of_image(self, url: str) -> int:
+        return await self.store.add_image(url)
 
     async def _reserve(self, caller: Caller, name: str | None, index: int) -> CallReservation:
         if caller.attempt is None:
@@ -159,7 +167,8 @@ class Recorder:
         request, codec = choice.request, self.codec
         attempt, number = caller.attempt, choice.reservation.sequence_id
         choice.id = response_id(attempt[1], number) if attempt else f"chatcmpl-{secrets.token_hex(12)}"
-        escaped = await caller.compute(self._text, request, choice.notices)
+        choice.images = images = await self._images.admit(request.images)
+        escaped = await caller.compute(self._text, request, images, choice.notices)
         ids, text = await self._ids(escaped, choice, caller), unescaped(escaped)
         if len(ids) >= codec.max_context:
             raise self._too_long(str(len(ids)))
@@ -167,7 +176,9 @@ class Recorder:
             raise ChatError(400, "invalid_messages", "The prompt has no tokens.", "messages")
         choice.prompt = Prompt(text, ids, request.messages or [{"role": "user", "content": text}])
         if request.train_messages:
-            choice.train_ids = await caller.compute(self._encode, replace(request, messages=request.train_messages))
+            choice.train_ids = await caller.compute(
+                self._encode, replace(request, messages=request.train_messages), images
+            )
             if len(choice.train_ids) >= codec.max_context:
                 raise self._too_long(str(len(choice.train_ids)))
         grammar = None
@@ -175,31 +186,32 @@ class Recorder:
             grammar = await asyncio.to_thread(grammar_for, codec, request, choice.prompt)
         max_tokens, temperature = self._max_tokens(choice), self._temperature(choice)
         seed = choice.reservation.seed if request.seed is None else request.seed
+        shown = {image.id: image.url for image in images.values() if image.id in ids}
         choice.sampling = Sampling(
-            max_tokens, temperature, seed, codec.stop_ids, grammar, request.top_logprobs, request.shaping
+            max_tokens, temperature, seed, codec.stop_ids, grammar, request.top_logprobs, request.shaping, shown
         )
 
-    def _text(self, request: ChatRequest, notices: Notices) -> str:
+    def _text(self, request: ChatRequest, images: PromptImages, notices: Notices) -> str:
         given = request.bare_prompt
         if isinstance(given, list) and len(given) >= self.codec.max_context:
             raise self._too_long(str(len(given)))
-        text = prompt_text(self.codec, request, notices)
-        if self.codec.is_far_too_long(text):
+        text = prompt_text(self.codec, request, images, notices)
+        if self.codec.is_far_too_long(text) or placeholders_in(text, images) >= self.codec.max_context:
             raise self._too_long(f"more than {self.codec.max_context}")
         return text
 
-    def _encode(self, request: ChatRequest) -> Ids:
-        return self.codec.encode(self._text(request, {}))
+    def _encode(self, request: ChatRequest, images: PromptImages) -> Ids:
+        return self.codec.encode(self._text(request, images, {}), images)
 
     async def _ids(self, text: str, choice: _Choice, caller: Caller) -> Ids:
         if isinstance(given := choice.request.bare_prompt, list):
             return np.array(given, np.int32)
         if caller.attempt and (parent := await self._continued_call(unescaped(text), choice, caller.attempt)):
             before, tail = context_after(parent)[0], after(text, parent.transcript.length)
-            if (ids := await caller.compute(self.codec.extend, before, tail)) is not None:
+            if (ids := await caller.compute(self.codec.extend, before, tail, choice.images)) is not None:
                 choice.parent = parent
                 return ids
-        return await caller.compute(self.codec.encode, text)
+        return await caller.compute(self.codec.encode, text, choice.images)
 
     async def _continued_call(self, text: str, choice: _Choice, attempt: AttemptKey) -> CallRecord | None:
         number = self.codec.find_continued(text, choice.reservation.earlier)
@@ -307,6 +319,7 @@ class Recorder:
                 tools=choice.request.tools,
                 train_prompt_ids=choice.train_ids,
                 origin=choice.origin,
+                placeholder_id=self.codec.images.placeholder_id if self.codec.images and choice.images else None,
             )
             await self._store_call(attempt, record, choice.parent or self._last_calls.get(attempt))
         thought = len(self.codec.encode(message["reasoning_content"])) if "reasoning_content" in message else 0

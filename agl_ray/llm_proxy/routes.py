@@ -7,7 +7,7 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ from agl_ray.tracer.active import ORIGIN_HEADER, read_origin
 from agl_ray.traces.chat_spans import RECORDED, SPAN_HEADER, span_identity
 from agl_ray.types.calls import CallTry
 from agl_ray.types.errors import UnknownIdError
+from agl_ray.types.images import MARK, with_image_parts
 from agl_ray.utils import access
 from agl_ray.utils.access import Refusal
 from agl_ray.utils.http import read_body, wait_for_disconnect
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # for a model that takes them
 KEEP_ALIVE_S = 1.0
 _LARGE_BYTES = 2**15  # a larger body is worked on in a thread
 _REFUSAL_CODES = {401: "invalid_api_key", 403: "browser_request", 413: "request_too_large"}
@@ -63,13 +65,17 @@ class Endpoint:
         policy: "Recorder | None",
         hosted: HostedModels | None = None,
         extra_routes: Mapping[str, ExtraRoute] | None = None,
+        image_hosts: Collection[str] = (),
     ) -> None:
         self._policy, self._hosted, self.extra_routes = policy, hosted, extra_routes or {}
+        takes_images = bool(policy and policy.codec.images)
+        self._image_hosts = image_hosts if takes_images else ()
+        self.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
 
     async def chat_completions(self, body: Json, caller: Caller) -> Json:
         if self._hosted and self._is_hosted(body):
             return await self._hosted.complete(body, caller)
-        return await self._sample(openai_chat, "chat/completions", body, caller)
+        return await self._sample(openai_chat, "chat/completions", await self._with_images(body), caller)
 
     async def completions(self, body: Json, caller: Caller) -> Json:
         return await self._sample(openai_completions, "completions", body, caller)
@@ -80,7 +86,8 @@ class Endpoint:
 
     async def count_tokens(self, body: Json, caller: Caller) -> Json:
         policy = self._policy_for("count_tokens", body)
-        _, (request, *_) = await caller.compute(lambda: openai_chat.parse(anthropic_messages.to_chat(body, {})))
+        chat = await self._with_images(await caller.compute(anthropic_messages.to_chat, body, {}))
+        _, (request, *_) = await caller.compute(openai_chat.parse, chat)
         return {"input_tokens": await policy.count_tokens(request)}
 
     async def responses(self, body: Json, caller: Caller) -> Json:
@@ -95,6 +102,9 @@ class Endpoint:
                 raise openai_responses.unknown_response_error() from None
             if instructed:  # instructions are not inherited
                 history = history[1:]
+            if digests := [digest for message in history for digest in MARK.findall(message["content"])]:
+                urls = await store.get_images(digests)
+                history = [with_image_parts(message, urls) for message in history]
         chat = await caller.compute(openai_responses.to_chat, body, caller.notices, history)
         completion = await self.chat_completions(chat, replace(caller, is_large=caller.is_large or bool(history)))
         return openai_responses.from_chat(body, completion)
@@ -108,6 +118,13 @@ class Endpoint:
 
         names = [*(self._policy.names if self._policy else []), *(self._hosted.names if self._hosted else [])]
         return entry(name) if name else {"object": "list", "data": list(map(entry, names)), "has_more": False}
+
+    async def _with_images(self, chat: Json) -> Json:
+        if not self._image_hosts:
+            return chat
+        from agl_ray.llm_proxy.images import with_fetched_images  # it loads transformers
+
+        return await with_fetched_images(chat, self._image_hosts)
 
     async def _sample(self, wire_format: Any, route: str, body: Json, caller: Caller) -> Json:
         policy = self._policy_for(route, body)
@@ -187,7 +204,7 @@ class _Routes:
         if request.method != "POST" or route not in self._routes:
             served = f"GET models, and POST {', '.join(self._routes)}"
             raise ChatError(404, "unknown_route", f"There is no {request.method} {route:.200}. There are {served}.")
-        content = await read_body(request, MAX_BODY_BYTES)
+        content = await read_body(request, self._endpoint.max_body_bytes)
         notices: Notices = {}
         body = _parse_json(content, notices)
         traced_as = span if span_identity(span := request.headers.get(SPAN_HEADER)) else None

@@ -1,5 +1,6 @@
 """The model of `agl host`. It has training's prompts and parsing, and the client's own sampling."""
 
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,7 +34,11 @@ class ServedModel(Recorder):
             return await generate(prompt, sampling, on_tokens), 0
 
         super().__init__(InMemoryLightningStore(), "", codec, generate_at_version_0, SamplerConfig(), name)
-        self._defaults = defaults
+        self._defaults, self._image_ids = defaults, itertools.count(-1, -1)
+
+    async def id_of_image(self, url: str) -> int:
+        """An image that has been forgotten gets a new one, so that nothing has to be kept for good."""
+        return next(self._image_ids)
 
     async def complete(
         self, name: str, requests: Sequence[ChatRequest], caller: Caller, on_piece: OnPiece | None = None

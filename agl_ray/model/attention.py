@@ -41,6 +41,11 @@ def attention_in_use(config: Any) -> str:
     return config._attn_implementation
 
 
+def set_text_attention(model: Any, name: str) -> None:
+    """A vision tower keeps its own."""
+    model.set_attn_implementation({"text_config": name} if hasattr(model.config, "vision_config") else name)
+
+
 def supports_flex_attention(model: Any) -> bool:
     return model._supports_flex_attn
 

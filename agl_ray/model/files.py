@@ -22,6 +22,8 @@ _USUAL_FILES = [
     "generation_config.json",
     "merges.txt",
     "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",

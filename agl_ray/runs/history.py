@@ -10,7 +10,7 @@ from typing import Any
 
 from agl_ray.config import Config
 from agl_ray.config.load import PRIVATE_KEYS
-from agl_ray.config.schema import AGENT_KEYS
+from agl_ray.config.schema import AGENT_KEYS, WHOLE_KEYS
 from agl_ray.config.sources import sources_of
 from agl_ray.litagent.source import source_of
 from agl_ray.model.files import weights_digest
@@ -27,8 +27,8 @@ _PATH_KEYS = ("data.train", "data.val", "run.dir")  # Project records their cont
 SCORE_KEYS = (
     AGENT_CODE, VAL_TASKS, "agent", "agent_config", "command", "models", "sampler.val_temperature",
     "sampler.max_tokens", "sampler.max_context", "rollout.timeout_s", "rollout.reward_weights", SOURCE_AGENTS,
+    "images.processor",
 )  # fmt: skip
-_WHOLE_KEYS = ("agent", "agent_config", "models")  # the other keys at the top are sections
 _TRAITS_IN_FIRST_RELEASE = {
     "ppo": AlgorithmTraits(uses_step_rewards=True, compares_within_groups=False),
     "gigpo": AlgorithmTraits(uses_step_rewards=True),
@@ -211,10 +211,10 @@ class History:
 
 def settings_of(tree: Mapping[str, Any]) -> dict[str, Any]:
     """A config's values by dotted key. One that may hold a secret is there only as a digest."""
-    values = {key: tree[key] for key in _WHOLE_KEYS}
+    values = {key: tree[key] for key in WHOLE_KEYS}
     if not isinstance(values["agent"], list):  # the project knows this agent, wherever its file is
         del values["agent"]
-    for section in (name for name in tree if name not in (*_WHOLE_KEYS, "first_stage")):
+    for section in (name for name in tree if name not in (*WHOLE_KEYS, "first_stage")):
         values |= {f"{section}.{name}": value for name, value in (tree[section] or {}).items()}
     values["algorithm.name"] = Path(values["algorithm.name"]).name  # likewise a user's class
     values |= _settings_of_sources(tree["data"] or {})

@@ -23,7 +23,7 @@ from agl_ray.utils.concurrency import run_coroutine
 # The stored steps would mean something else under other values of these.
 _FIXED_KEYS = (
     "model.name", "model.lora_rank", "model.lora_alpha", "algorithm.name", "algorithm.group_size", "train.batch_size",
-    "train.shuffle", "run.seed", "critic.kind",
+    "train.shuffle", "run.seed", "critic.kind", "images.processor", "images.train_tower",
 )  # fmt: skip
 # After a change to one of these, stored rollouts are not those that the run would now sample, or a replay would not
 # arrive at the weights that the later ones came from.

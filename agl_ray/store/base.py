@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from uuid import uuid4
 
-from agl_ray.store import attempts, calls, episodes, groups, lifecycle, outcomes, queries, rollouts, spans
+from agl_ray.store import attempts, calls, episodes, groups, images, lifecycle, outcomes, queries, rollouts, spans
 from agl_ray.store.database import UNSET as UNSET, Database
 from agl_ray.types import Rollout, Span
 
@@ -117,6 +117,8 @@ class LightningStore(ABC):
     get_call = _operation(calls.get_call)
     get_call_messages = _operation(calls.get_call_messages)
     get_calls = _operation(calls.get_calls)
+    add_image = _operation(images.add_image)
+    get_images = _operation(images.get_images)
     get_trajectories = _operation(outcomes.get_trajectories)
 
     open_batch = _operation(groups.open_batch)

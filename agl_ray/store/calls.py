@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
-from agl_ray.store import lifecycle
+from agl_ray.store import images, lifecycle
 from agl_ray.store.database import Database, Row
 from agl_ray.types.calls import (
     Call,
@@ -31,7 +31,7 @@ _WHERE_ATTEMPT = "WHERE rollout_id = ? AND attempt_id = ?"
 _OF_ATTEMPT = f"FROM calls {_WHERE_ATTEMPT}"
 # The fields of Call and CallRecord that are stored unchanged, in columns of the same name.
 _CALL_COLUMNS = ("temperature", "version", "finish_reason", "grammar")
-_RECORD_COLUMNS = ("sequence_id", "text", "start_time", "end_time", "traced_as", "reply")
+_RECORD_COLUMNS = ("sequence_id", "text", "start_time", "end_time", "traced_as", "reply", "placeholder_id")
 _TRANSCRIPT = ("transcript_length", "transcript_digest", "transcript_messages")
 _TRAIN_IDS = ("shared_train_ids", "new_train_ids")
 _TOKEN_COLUMNS = (
@@ -163,6 +163,8 @@ def add_continuation(db: Database, rollout_id: str, attempt_id: str, record: Cal
     sql = f"SELECT 1 {_OF_ATTEMPT} AND sequence_id = ? AND sequence_id < ?"
     if parent is not None and not db.one(sql, rollout_id, attempt_id, parent, record.sequence_id):
         raise UnknownIdError(f"parent: the attempt has no earlier call {parent}.")
+    for ids in (call.prompt_ids, record.train_prompt_ids):
+        images.check_images_exist(db, ids)
     if not _is_heard_from(db, rollout_id, attempt_id):
         return False
     superseded = f"SELECT superseded FROM tries {_WHERE_ATTEMPT} AND sequence_id = ?"

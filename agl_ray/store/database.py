@@ -1,24 +1,28 @@
 """The SQLite connection: opening a store file, transactions, and reading and writing rows, with filters and pages."""
 
 import json
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar
 
 from pydantic import BaseModel
 
-from agl_ray.store.schema import APPLICATION_ID, FORMAT_VERSION, JSON_COLUMNS, MIGRATIONS, TABLES
+from agl_ray.store.schema import APPLICATION_ID, COLUMNS_WITH_IMAGES, FORMAT_VERSION, JSON_COLUMNS, MIGRATIONS, TABLES
 from agl_ray.types import InputError, PaginatedResult
+from agl_ray.types.images import DATA_URL, bytes_of, data_url, digest_of
 
 FilterLogic = Literal["and", "or"]
 Filter = tuple[str, Any]  # an SQL condition with one placeholder, and its value; None turns the filter off
 Where = tuple[str, list[Any]]  # a WHERE clause, and the values of its placeholders
 Row = dict[str, Any]
 M = TypeVar("M", bound=BaseModel)
+# `\/` is valid JSON that `json.dumps` never writes, so no user's text can be taken for this.
+_KEPT_IMAGE = re.compile(r"data:([\w/]+);base64,\\/([0-9a-f]{32})")
 _RECOVERY_HINT = (
     " Move it away, with any -wal and -shm file beside it: a run then goes on from its checkpoint, without its earlier "
     "rollouts. The `.recover` command of sqlite3 may get those back."
@@ -92,7 +96,7 @@ class Database:
         self._path = path
         try:
             self._connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
-            self._connection.row_factory = _decode
+            self._connection.row_factory = self._decode
             self._prepare(path)
         except sqlite3.DatabaseError as error:
             hint = _RECOVERY_HINT if _is_damage(error) else ""
@@ -183,25 +187,46 @@ class Database:
 
     def insert(self, table: str, row: Row, *, skip_duplicate: bool = False) -> bool:
         sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return self.run(f"{sql} ON CONFLICT DO NOTHING" if skip_duplicate else sql, *_encode(row)) == 1
+        return self.run(f"{sql} ON CONFLICT DO NOTHING" if skip_duplicate else sql, *self._encode(row)) == 1
 
     def update(self, table: str, changes: Row, **key: Any) -> None:
         if changes:
             assignments = ", ".join(f"{column} = ?" for column in changes)
             matching = " AND ".join(f"{column} = ?" for column in key)
-            self.run(f"UPDATE {table} SET {assignments} WHERE {matching}", *_encode(changes), *key.values())
+            self.run(f"UPDATE {table} SET {assignments} WHERE {matching}", *self._encode(changes), *key.values())
+
+    def keep_image(self, data: bytes, media_type: str) -> str:
+        """Stores an image unless it is there, and returns its digest. Its id is made from that, and is its own."""
+        digest = digest_of(data)
+        image_id = -1 - int(digest, 16) % 2**30
+        while not self.one("SELECT 1 FROM images WHERE digest = ?", digest):
+            row = {"image_id": image_id, "digest": digest, "media_type": media_type, "data": data}
+            self.insert("images", row, skip_duplicate=True)
+            image_id -= 1
+        return digest
+
+    def _encode(self, row: Row) -> list[Any]:
+        encoded = {column: json.dumps(value) if column in JSON_COLUMNS else value for column, value in row.items()}
+        for column in COLUMNS_WITH_IMAGES.intersection(row):
+            encoded[column] = DATA_URL.sub(self._without_data, encoded[column])
+        return list(encoded.values())
+
+    def _without_data(self, url: re.Match[str]) -> str:
+        with suppress(ValueError):
+            if data_url(data := bytes_of(url[0]), url[1]) == url[0]:  # or it would not read back as it was written
+                return f"data:{url[1]};base64,\\/{self.keep_image(data, url[1])}"
+        return url[0]
+
+    def _decode(self, cursor: sqlite3.Cursor, values: tuple[Any, ...]) -> Row:
+        row = dict(zip(map(itemgetter(0), cursor.description), values, strict=True))
+        for column in JSON_COLUMNS.intersection(row):
+            text = _KEPT_IMAGE.sub(self._with_data, row[column]) if column in COLUMNS_WITH_IMAGES else row[column]
+            row[column] = json.loads(text)
+        return row
+
+    def _with_data(self, kept: re.Match[str]) -> str:
+        return data_url(self.value("SELECT data FROM images WHERE digest = ?", kept[2]), kept[1])
 
 
 def _is_damage(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-
-
-def _encode(row: Row) -> list[Any]:
-    return [json.dumps(value) if column in JSON_COLUMNS else value for column, value in row.items()]
-
-
-def _decode(cursor: sqlite3.Cursor, values: tuple[Any, ...]) -> Row:
-    row = dict(zip(map(itemgetter(0), cursor.description), values, strict=True))
-    for column in JSON_COLUMNS.intersection(row):
-        row[column] = json.loads(row[column])
-    return row

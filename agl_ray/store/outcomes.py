@@ -1,8 +1,9 @@
 """Reads what a rollout recorded, for `traces.outcomes` to interpret."""
 
+import functools
 from collections.abc import Sequence
 
-from agl_ray.store import calls, endings, lifecycle, spans
+from agl_ray.store import calls, endings, images, lifecycle, spans
 from agl_ray.store.database import Database, Row
 from agl_ray.traces.chat_spans import bare_span
 from agl_ray.traces.outcomes import AttemptSummary, AttemptTrace, CallSummary, outcome_of, select_calls
@@ -13,11 +14,13 @@ from agl_ray.types.training import Outcome, Trajectory
 
 def get_trajectories(db: Database, rollout_ids: Sequence[str]) -> dict[str, Trajectory]:
     """The calls to train on, from each rollout's latest attempt."""
-    trajectories = {}
+    trajectories, read_image = {}, functools.cache(lambda image_id: images.read_image(db, image_id))
     for rollout_id in rollout_ids:
         attempt = rollout_id, lifecycle.find_attempt(db, rollout_id, "latest").attempt_id
         trained = {call.span.sequence_id for call in select_calls(_read_trace(db, *attempt))[0]}
-        trajectories[rollout_id] = calls.read_trajectory(db, *attempt, trained)
+        trajectories[rollout_id] = trajectory = calls.read_trajectory(db, *attempt, trained)
+        for call in trajectory.calls:
+            trajectory.images.update({each: read_image(each) for each in images.image_ids_in(call.prompt_ids)})
     return trajectories
 
 

@@ -9,6 +9,9 @@ JSON_COLUMNS = frozenset(
     | {"reply", "tools", "advantage", "reward_weights", "judgement"}
 )
 
+# In these, the data of an image's URL is replaced by its digest.
+COLUMNS_WITH_IMAGES = frozenset({"input", "span"})
+
 _NEW_INDEXES = """
 CREATE INDEX calls_by_length ON calls (rollout_id, attempt_id, transcript_length);
 CREATE INDEX calls_by_version ON calls (rollout_id, attempt_id, version) WHERE received AND role = 'policy';
@@ -26,6 +29,15 @@ CREATE TABLE tries (
     superseded INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (rollout_id, attempt_id, sequence_id)
 ) WITHOUT ROWID;
+"""
+
+_IMAGES = """
+CREATE TABLE images (
+    image_id INTEGER NOT NULL UNIQUE,  -- negative. It stands for each of the image's placeholders in a call's ids
+    digest TEXT NOT NULL UNIQUE,
+    media_type TEXT NOT NULL,
+    data BLOB NOT NULL
+);
 """
 
 TABLES = f"""
@@ -116,6 +128,7 @@ CREATE TABLE calls (
     in_judge INTEGER,  -- this and `agent` are NULL if the request did not say
     agent TEXT,
     later_versions BLOB,  -- of each output token, if the weights changed in mid-reply
+    placeholder_id INTEGER,  -- if its prompt has images
     UNIQUE (rollout_id, attempt_id, sequence_id)
 );
 
@@ -199,7 +212,7 @@ CREATE TABLE episodes (
     pooled INTEGER NOT NULL DEFAULT 1  -- 0 once a step has taken it
 );
 CREATE INDEX pooled_episodes ON episodes (run_id) WHERE pooled;
-{_NEW_INDEXES}{_TRIES}"""
+{_NEW_INDEXES}{_TRIES}{_IMAGES}"""
 
 # By the format that it starts from, each leads to the next.
 MIGRATIONS = {
@@ -216,11 +229,12 @@ ALTER TABLE calls ADD COLUMN role TEXT NOT NULL DEFAULT 'policy';
 ALTER TABLE calls ADD COLUMN in_judge INTEGER;
 ALTER TABLE calls ADD COLUMN agent TEXT;
 ALTER TABLE calls ADD COLUMN later_versions BLOB;
+ALTER TABLE calls ADD COLUMN placeholder_id INTEGER;
 ALTER TABLE notices ADD COLUMN of_side_call INTEGER;
 ALTER TABLE groups ADD COLUMN source TEXT;
 ALTER TABLE groups ADD COLUMN task_index INTEGER;
 ALTER TABLE groups ADD COLUMN reward_weights TEXT NOT NULL DEFAULT 'null';
 ALTER TABLE groups ADD COLUMN judgement TEXT NOT NULL DEFAULT 'null';
 
-{_NEW_INDEXES}{_TRIES}"""
+{_NEW_INDEXES}{_TRIES}{_IMAGES}"""
 }

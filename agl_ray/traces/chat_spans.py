@@ -124,7 +124,7 @@ def as_span(rollout_id: str, attempt_id: str, record: CallRecord) -> Span:
     request = {"messages": record.messages, "tools": tools, "temperature": call.temperature}
     response = {"choices": [{"message": record.answer, "finish_reason": call.finish_reason}]}
     sampled = {
-        "prompt_token_ids": call.prompt_ids.tolist(),
+        "prompt_token_ids": record.as_tokens(call.prompt_ids),
         "response_token_ids": call.output_ids.tolist(),
         "logprobs.content": json.dumps([{"logprob": logprob} for logprob in call.logprobs.tolist()]),
         "agl.weights.version": call.version,

@@ -1,6 +1,7 @@
 """One view of a stored rollout, and the shapes that the dashboard, the commands and the exports give it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from agl_ray.traces.outcomes import AttemptSummary
 from agl_ray.traces.rewards import get_reward_value
 from agl_ray.types import RolloutMode, RolloutStatus, Span
 from agl_ray.types.calls import CallRecord, Message, count_shared
+from agl_ray.types.images import MARK, with_image_parts, with_marks
 from agl_ray.types.statuses import Ending
 from agl_ray.types.training import Outcome, Turn
 
@@ -63,6 +65,11 @@ class RolloutView:
         """None while it runs, or if it was cancelled."""
         return self.outcome.ending if self.row.status in ("succeeded", "failed") else None
 
+    @property
+    def images(self) -> list[str]:
+        """The digests of those in its calls."""
+        return list(dict.fromkeys(digest for record in self.calls for digest in _images_of(record)))
+
     def calls_with_turns(self) -> list[tuple[CallRecord, Turn | None]]:
         """A call that is not trained on has no turn."""
         turns = {turn.sequence_id: turn for turn in self.outcome.turns}
@@ -110,12 +117,13 @@ def as_summary(view: RolloutView) -> Json:
     }
 
 
-def as_export_line(view: RolloutView) -> Json:
-    """A line of `agl export --rollouts`."""
-    return as_summary(view) | {"calls": [_exported_call(record, turn) for record, turn in view.calls_with_turns()]}
+def as_export_line(view: RolloutView, images: Mapping[str, str]) -> Json:
+    """A line of `agl export --rollouts`. `images` has the data URL of each of the view's."""
+    calls = [_exported_call(record, turn) for record, turn in view.calls_with_turns()]
+    return as_summary(view) | {"calls": calls} | ({"images": dict(images)} if images else {})
 
 
-def as_chats(view: RolloutView) -> list[Json]:
+def as_chats(view: RolloutView, images: Mapping[str, str]) -> list[Json]:
     """Its conversations: one for each trained call that no later call continues.
 
     Each trained reply is to be imitated once, so every other message of the assistant has weight 0.
@@ -126,7 +134,7 @@ def as_chats(view: RolloutView) -> list[Json]:
             continued = [call for chat in chats if _continues(record, chat[-1]) for call in chat]
             chats = [chat for chat in chats if not _continues(record, chat[-1])]
             chats.append([*continued, record])
-    return [_as_chat(chat) for chat in chats]
+    return [_as_chat(chat, images) for chat in chats]
 
 
 def as_conversation(view: RolloutView) -> list[Message]:
@@ -140,9 +148,9 @@ def _continues(record: CallRecord, earlier: CallRecord) -> bool:
     return record.messages[: len(history)] == history and list(record.tools) == list(earlier.tools)
 
 
-def _as_chat(calls: list[CallRecord]) -> Json:
+def _as_chat(calls: list[CallRecord], images: Mapping[str, str]) -> Json:
     record, trained = calls[-1], {len(each.messages): each.call for each in calls}
-    messages = [*record.messages, record.answer]
+    messages = [with_image_parts(message, images) for message in (*record.messages, record.answer)]
     for place, message in enumerate(messages):
         if place in trained and trained[place].finish_reason == "length":
             messages[place] = message | {"finish_reason": "length"}
@@ -152,7 +160,7 @@ def _as_chat(calls: list[CallRecord]) -> Json:
 
 
 def _as_text(task: Any) -> str:
-    return task if isinstance(task, str) else json.dumps(task, ensure_ascii=False)
+    return with_marks(task if isinstance(task, str) else json.dumps(task, ensure_ascii=False))
 
 
 def _preview(text: str) -> str:
@@ -177,7 +185,7 @@ def _shown_call(record: CallRecord, turn: Turn | None) -> Json:
 def _external_call(span: Span) -> Json:
     """A call that only a tracer or a hosted model's proxy saw. It has no tokens."""
     answers = chat_spans.read_messages(span.attributes, "gen_ai.completion") or [{"role": "assistant", "content": ""}]
-    messages = chat_spans.read_messages(span.attributes, "gen_ai.prompt")
+    messages = json.loads(with_marks(json.dumps(chat_spans.read_messages(span.attributes, "gen_ai.prompt"))))
     return {"sequence_id": span.sequence_id, "messages": messages, "answer": answers[0], "trained": False}
 
 
@@ -194,7 +202,7 @@ def _without_repeated_messages(shown: list[Json]) -> list[Json]:
 
 def _exported_call(record: CallRecord, turn: Turn | None) -> Json:
     return {
-        "prompt_ids": record.call.prompt_ids.tolist(),
+        "prompt_ids": record.as_tokens(record.call.prompt_ids),
         "output_ids": record.call.output_ids.tolist(),
         "logprobs": record.call.logprobs.tolist(),
         "version": record.call.version,
@@ -206,5 +214,12 @@ def _exported_call(record: CallRecord, turn: Turn | None) -> Json:
         "excluded": turn is None,
         "reward": turn.reward if turn else None,
         "reward_parts": turn.parts if turn else {},
-        "train_prompt_ids": None if record.train_prompt_ids is None else record.train_prompt_ids.tolist(),
-    }
+        "train_prompt_ids": None if record.train_prompt_ids is None else record.as_tokens(record.train_prompt_ids),
+    } | ({"images": images} if (images := _images_of(record)) else {})
+
+
+def _images_of(record: CallRecord) -> list[str]:
+    """The digests that its messages mark, in their order."""
+    if record.placeholder_id is None:
+        return []
+    return [digest for message in record.messages for digest in MARK.findall(message["content"])]

@@ -11,6 +11,7 @@ from dataclasses import replace
 from agl_ray.config.load import with_overrides
 from agl_ray.config.schema import UNTIL_STOPPED
 from agl_ray.config.sources import check_sources, load_data
+from agl_ray.config.tasks import with_images_as_urls
 from agl_ray.litagent.agent import copy_agent
 from agl_ray.litagent.by_source import AgentsBySource, each_agent
 from agl_ray.litagent.configured import check_for_agent, with_agents_of_sources
@@ -146,7 +147,7 @@ def with_tasks_of_config(spec: RunSpec) -> RunSpec:
         spec = replace(spec, tasks=load_data("data.train", data.train))
     if spec.val_tasks is None and data and data.val and not spec.swarm:
         spec = replace(spec, val_tasks=load_data("data.val", data.val))
-    return spec
+    return replace(spec, tasks=with_images_as_urls(spec.tasks), val_tasks=with_images_as_urls(spec.val_tasks))
 
 
 def _has_demonstrations(algorithm: TrainingAlgorithm, spec: RunSpec) -> bool:
@@ -209,6 +210,7 @@ def _check_models(algorithm: TrainingAlgorithm, spec: RunSpec) -> None:
             reading = pool.submit(lambda: spec.max_context)
             importlib.import_module("agl_ray.training.backends.ray.backend")
             reading.result()
+    spec.check_images()
     algorithm.check_losses()
     algorithm.check_models(spec)
     if _has_demonstrations(algorithm, spec):

@@ -74,7 +74,7 @@ def write_model(run: RunFolder, step: int, folder: Path, kind: str = "model", co
         if (source := checkpoint / kind if kind == "adapter" else model_of(run, checkpoint, folder)) != folder:
             shutil.copytree(source, folder, copy_function=copy)
         described = model_folder(config.model.name, weights=False) if kind == "adapter" else folder
-        codec = ChatCodec(described, config.sampler.max_context)
+        codec = ChatCodec(described, config.sampler.max_context, config.images.processor)
         codec.save(folder, *validation_settings(run, step))
     serving = serving_section(codec, precision_of(run) == "fp32", config.model.lora_rank if kind == "adapter" else 0)
     card = model_card(run, run.logged_steps(), step, kind == "adapter", serving)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 from agl_ray.config import Config
 from agl_ray.llm_proxy import LLMProxy, ModelConfig
 from agl_ray.llm_proxy.policy_endpoint import ProxySettings, read_max_context, read_model
+from agl_ray.model.images import FAMILY_NAMES
 from agl_ray.runner.pool import WorkerSpec
 from agl_ray.runs.folder import RunFolder
 from agl_ray.store import LightningStore
@@ -57,11 +58,25 @@ class RunSpec:
 
     @cached_property
     def codec(self) -> "ChatCodec":
-        return read_model(self.config.model.name, self.config.sampler.max_context)
+        return read_model(self.config)
 
     @cached_property
     def max_context(self) -> int:
         return read_max_context(self.config.model.name, self.config.sampler.max_context)
+
+    def check_images(self) -> None:
+        """Only a config with keys for images needs a model that takes them."""
+        settings, model = self.config.images, self.config.model
+        if not (given := list(settings.model_dump(exclude_defaults=True))):
+            return
+        if self.codec.images is None:
+            raise InputError(f"images.{given[0]}: {model.name} takes no images. Those of {FAMILY_NAMES} do.")
+        if settings.train_tower and model.lora_rank:
+            raise InputError("images.train_tower: LoRA trains only adapters of the text model. Leave one of them out.")
+        try:
+            self.codec.images.check_options()
+        except (ValueError, TypeError, LookupError) as error:
+            raise InputError(f"images.processor: {str(error).rstrip('.')}.") from None
 
     def engine_settings(self, kind: Literal["vllm", "torch"], shares_gpu: bool) -> EngineSettings:
         model, sampler = self.config.model, self.config.sampler
@@ -77,6 +92,7 @@ class RunSpec:
             lora_rank=model.lora_rank,
             adapters=1 + self.config.train.max_staleness,
             engine_args=sampler.engine_args or {},
+            image_options=self.config.images.processor or {},
         )
 
     @cached_property

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from agl_ray.types.images import ImagesById
 from agl_ray.types.statuses import Role
 
 
@@ -17,19 +18,21 @@ class _FromList:
     """Tells pydantic to read a numpy array from a JSON list."""
 
     dtype: type
+    least: int = 0  # of an integer
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
 
-        item = core_schema.int_schema(ge=0, lt=2**31) if self.dtype is np.int32 else core_schema.float_schema()
+        item = core_schema.int_schema(ge=self.least, lt=2**31) if self.dtype is np.int32 else core_schema.float_schema()
         return core_schema.no_info_after_validator_function(
             lambda values: np.array(values, self.dtype), core_schema.list_schema(item)
         )
 
 
 Ids = Annotated[NDArray[np.int32], _FromList(np.int32)]
+PromptIds = Annotated[NDArray[np.int32], _FromList(np.int32, -(2**31))]  # a negative one is an image's
 Logprobs = Annotated[NDArray[np.float32], _FromList(np.float32)]
-Message = dict[str, Any]  # as in OpenAI's chat format, with text as its content
+Message = dict[str, Any]  # as in OpenAI's chat format, with text as its content. An image is a mark in it
 FinishReason = Literal["stop", "length"]
 TopLogprobs = list[tuple[int, float]]  # ids with their logprobs, likeliest first. None of them is impossible
 MAX_TOP_LOGPROBS = 20
@@ -112,6 +115,7 @@ class Sampling:
     grammar: str | None = None  # only tokens that it allows are sampled
     top_logprobs: int = 0  # how many of the likeliest ids to report for each token, up to MAX_TOP_LOGPROBS
     shaping: Shaping | None = None
+    images: ImagesById = field(default_factory=dict)  # those of the prompt
 
     def __post_init__(self) -> None:
         if not 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS:
@@ -155,7 +159,7 @@ OnTokens = Callable[[Reply], None]
 class Call:
     """One model call, exactly as it was sampled."""
 
-    prompt_ids: Ids
+    prompt_ids: PromptIds
     output_ids: Ids
     logprobs: Logprobs
     temperature: float
@@ -224,8 +228,13 @@ class CallRecord:
     traced_as: str | None = None  # "trace id-span id-parent id", if the agent's tracer saw the call too
     reply: Message | None = None  # what the agent got, if `text` was read as reasoning or tool calls
     tools: list[Tool] = field(default_factory=list)
-    train_prompt_ids: Ids | None = None  # of the request's `train_messages`
+    train_prompt_ids: PromptIds | None = None  # of the request's `train_messages`
     origin: Origin = Origin()
+    placeholder_id: int | None = None  # the token for which the ids of its images stand
+
+    def as_tokens(self, prompt_ids: Ids) -> list[int]:
+        """The ids as the model's own processor would give them."""
+        return np.where(prompt_ids < 0, self.placeholder_id or 0, prompt_ids).tolist()
 
     @property
     def answer(self) -> Message:

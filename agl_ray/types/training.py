@@ -22,6 +22,7 @@ class Trajectory:
     rollout_id: str
     calls: list[Call]
     prefixes: dict[int, tuple[int, int]] = field(default_factory=dict)
+    images: dict[int, str] = field(default_factory=dict)  # the data URL of each image's id in the prompts
 
 
 @dataclass(frozen=True)

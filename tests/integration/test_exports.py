@@ -119,7 +119,7 @@ def test_an_exported_chat_gives_weight_only_to_the_replies_that_were_trained():
     shots = [said("user", "1?"), said("assistant", "example"), said("user", "2?")]
     history = [*shots, said("assistant", "first"), said("user", "3?")]
     calls = [call(shots, "first"), call(history, "second"), call(history, "branch")]
-    chats = as_chats(SimpleNamespace(calls_with_turns=lambda: calls))
+    chats = as_chats(SimpleNamespace(calls_with_turns=lambda: calls), {})
     trained = [[each["content"] for each in chat["messages"][1::2] if each.get("weight", 1)] for chat in chats]
     assert trained == [["first", "second"], ["branch"]]
     cut = [each["content"] for chat in chats for each in chat["messages"] if each.get("finish_reason") == "length"]

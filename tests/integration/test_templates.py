@@ -102,7 +102,7 @@ class Model:
         return ChatRequest(messages, tools=TOOLS, template_options=self.options, **fields)
 
     def prompt_of(self, request):
-        text = prompt_text(self.codec, request, {})
+        text = prompt_text(self.codec, request, {}, {})
         return Prompt(unescaped(text), self.codec.encode(text), request.messages)
 
     def write(self, messages):
@@ -190,7 +190,7 @@ def turns_extend(model):
     for reply, ids in zip(model.replies, model.written, strict=True):
         message, _ = model.read(ids)
         later = [USER, message, *(results(message) or [{"role": "user", "content": "Go on."}])]
-        text = prompt_text(model.codec, model.ask(later), {})
+        text = prompt_text(model.codec, model.ask(later), {}, {})
         transcript = model.codec.transcript(model.prompt, Reply(ids, [], "stop"))
         if model.codec.find_continued(unescaped(text), {1: transcript}):
             sampled = [*model.prompt.ids, *ids]

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 
 import uvicorn
 
@@ -31,8 +32,9 @@ async def serving(app):
         await task
 
 
-def local_replica(folder, precision="fp32", frozen=False):
-    return start_replica(EngineSettings("torch", str(folder), precision, 8192, 0.3, False, 1, frozen and str(folder)))
+def local_replica(folder, precision="fp32", frozen=False, image_options=None):
+    settings = EngineSettings("torch", str(folder), precision, 8192, 0.3, False, 1, frozen and str(folder))
+    return start_replica(replace(settings, image_options=image_options or {}))
 
 
 def generate_with(replica):
@@ -57,7 +59,8 @@ class LocalBackend:
         self.store, algorithm = store, algorithm or load_algorithm(config)
         self.memory = algorithm.memory() and LocalMemory(algorithm.memory(), run.checkpoints.newest())
         self.routes = self.memory and memory_routes(algorithm.memory(), self.memory)
-        self.replica = local_replica(config.model.name, config.model.precision, config.has_frozen_model)
+        model = config.model
+        self.replica = local_replica(model.name, model.precision, config.has_frozen_model, config.images.processor)
         self.learner = Learner(config, algorithm.objective(), Rank(), run.checkpoints.newest())
         self._scratch, self.run_id = run.scratch, run.id
         self._runner = LitAgentRunner(AgentOpsTracer(), concurrency=config.rollout.concurrency)

@@ -9,14 +9,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from agl_ray.model.attention import own_attention
 from agl_ray.model.cpu.library import has_kernels
-from agl_ray.training.learner.tree_attention import TreeAttention
+from agl_ray.training.learner.tree_attention import Tree, TreeAttention
 from agl_ray.training.sampler.cache_attention import GroupedAttention, KernelAttention
 
 LENGTH = 100
 
 
 def in_the_learner(layer, query, key, value):
-    chain = TreeAttention(SimpleNamespace(num_hidden_layers=1), torch.full((LENGTH,), LENGTH), torch.arange(LENGTH))
+    nodes = torch.arange(LENGTH)
+    chain = TreeAttention(SimpleNamespace(num_hidden_layers=1), Tree(torch.full((LENGTH,), LENGTH), nodes, nodes))
     return chain(layer, query, key, value)
 
 

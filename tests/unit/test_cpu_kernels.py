@@ -15,7 +15,7 @@ from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, BlockAttention
 from agl_ray.model.cpu.decoding import DENSE_FAMILIES, WholeBlock
 from agl_ray.model.cpu.elementwise import rms_norm, rotate, swiglu
 from agl_ray.model.cpu.linear import has_kernel_for, linear
-from agl_ray.training.learner.tree_attention import TreeAttention
+from agl_ray.training.learner.tree_attention import Tree, TreeAttention
 from agl_ray.training.sampler.weights import speed_up_decoding
 
 CPU = torch.device("cpu")
@@ -142,7 +142,7 @@ def fused_copy(stock):
     assert layers.fuse_layers(fused)
     fused.set_attn_implementation(OWN_ATTENTION)
     assert "forward" in vars(fused.model.norm) and "forward" in vars(fused.model.layers[0].self_attn)
-    return fused, TreeAttention(fused.config, torch.full((40,), 40), torch.arange(40))
+    return fused, TreeAttention(fused.config, Tree(torch.full((40,), 40), torch.arange(40), torch.arange(40)))
 
 
 @pytest.mark.parametrize("family", layers.FAMILIES)

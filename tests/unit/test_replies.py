@@ -40,7 +40,7 @@ def codec_of(tmp_path_factory):
 def answer(codec, text, messages=(USER,), ids=None, **fields):
     """What the client gets, which must be the same when it is streamed, and the codes of the notices."""
     request, notices = ChatRequest(list(messages), tools=TOOLS, **fields), {}
-    escaped = prompt_text(codec, request, {})
+    escaped = prompt_text(codec, request, {}, {})
     prompt = Prompt(unescaped(escaped), codec.encode(escaped), request.messages)
     ids = [*(ids or codec.encode(text).tolist()), codec.stop_ids[0]]
     message = read_reply(codec, request, prompt, Reply(ids, [0.0] * len(ids), "stop"), notices).message
@@ -106,7 +106,7 @@ def test_a_thought_that_the_client_began_goes_on_as_reasoning(codec_of, name, be
     codec, messages = codec_of(name), [USER, {"role": "assistant"} | begun]
     assert answer(codec, f" me see{rest}7", messages, continues=True) == (" me see", "7", [], [])
     request = ChatRequest(messages, continues=True, schema={"type": "integer"})
-    text = prompt_text(codec, request, {})
+    text = prompt_text(codec, request, {}, {})
     assert text.count(codec.template.markup.thought_start) == 1
     grammar = grammar_for(codec, request, Prompt(unescaped(text), codec.encode(text), messages))
     assert codec.grammars.matcher(grammar).consume_tokens(codec.encode(f" me see{rest}7").tolist())
@@ -120,7 +120,7 @@ def test_whatever_the_grammar_of_a_forced_call_allows_is_read_as_a_call(codec_of
     codec, random = codec_of(name), np.random.default_rng(0)
     lamp = Tool("lamp", "", {"type": "object", "properties": {"on": {"type": "boolean"}}})
     request = ChatRequest([USER], tools=[lamp], tool_choice="required")
-    text = prompt_text(codec, request, {})
+    text = prompt_text(codec, request, {}, {})
     prompt, ended = Prompt(text, codec.encode(text), request.messages), 0
     grammar = grammar_for(codec, request, prompt)
     # Signs and markers are likely, so that free text ends soon.
@@ -143,7 +143,7 @@ def test_whatever_the_grammar_of_a_forced_call_allows_is_read_as_a_call(codec_of
 
 def test_an_assistants_name_is_left_out_with_a_notice(codec_of):
     messages, notices = [USER | {"name": "ann"}, {"role": "assistant", "content": "Hi", "name": "bob"}, USER], {}
-    text = prompt_text(codec_of("qwen3"), ChatRequest(messages), notices)
+    text = prompt_text(codec_of("qwen3"), ChatRequest(messages), {}, notices)
     assert ("ann: Go" in text, "bob" in text, list(notices)) == (True, False, ["message_name"])
 
 

@@ -1,12 +1,31 @@
 // One episode's messages, tool calls and tokens.
 
 import { badge, counted, h, note, number } from "./dom.js";
+import { ask } from "./place.js";
 
 const LONG_TEXT = 2000; // characters; more is folded
 const UNLIKELY = -6; // the logprob that gets the full shade
 
+const IMAGE_MARK = /\[image ([0-9a-f]{32})\]/;
+const images = new Map(); // by digest, so that a redraw does not fetch them again
+
+// The mark stays until the picture has come, and for good if the store has no such image.
+function picture(digest) {
+  const holder = h("div", { class: "picture" }, `[image ${digest}]`);
+  if (!images.has(digest)) images.set(digest, ask("image", { id: digest }));
+  images.get(digest).then(
+    (url) => url && holder.replaceChildren(h("img", { src: url, alt: `Image ${digest.slice(0, 8)}` })),
+    () => images.delete(digest),
+  );
+  return holder;
+}
+
 function text(value) {
-  const whole = typeof value === "string" ? value : JSON.stringify(value, null, 2);
+  const pieces = (typeof value === "string" ? value : JSON.stringify(value, null, 2)).split(IMAGE_MARK);
+  return pieces.map((piece, place) => (place % 2 ? picture(piece) : (piece || pieces.length === 1) ? folded(piece) : null));
+}
+
+function folded(whole) {
   if (whole.length <= LONG_TEXT) return h("pre", {}, whole);
   const rest = h("summary", {}, `${counted(whole.length - LONG_TEXT, "more character")}`);
   return [h("pre", {}, whole.slice(0, LONG_TEXT)), h("details", {}, rest, h("pre", {}, whole.slice(LONG_TEXT)))];

@@ -1,4 +1,4 @@
-"""Turns the content of a message into the text that the model reads."""
+"""Turns the content of a message into the text that the model reads, with a mark for each image."""
 
 import base64
 import re
@@ -7,14 +7,24 @@ from typing import Any
 from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.formats.fields import Json, Notices, invalid
 from agl_ray.types.calls import Message
+from agl_ray.types.images import bytes_of, digest_of, mark_of
 
 _TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml|yaml))(;[\w=-]+)*?;base64,")
 _BILLING = "x-anthropic-billing-header:"
 _BILLING_LINE = re.compile(rf"^{_BILLING}.*\n?", re.MULTILINE)
 
 
-def part_text(part: Json, param: str) -> str:
+def part_text(part: Json, param: str, images: dict[str, bytes] | None) -> str:
+    """An image's file is added to `images`, by its digest. They are None for a message that cannot have one."""
     match part:
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if images is not None:
+            try:
+                data = bytes_of(url)
+            except ValueError:
+                reason = "an image must be a data URL in base64. Others are fetched only from the config's images.hosts"
+                raise invalid(f"{param}.content", reason) from None
+            images[digest := digest_of(data)] = data
+            return mark_of(digest)
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "file", "file": {"file_data": str(url), **others}} if head := _TEXT_FILE.match(url):
@@ -24,7 +34,8 @@ def part_text(part: Json, param: str) -> str:
                 raise invalid(f"{param}.content", "a text file must be UTF-8, in base64") from None
             return document(text, title=others.get("filename"))
     kind = str(part.get("type")).removesuffix("_url")  # each format has its own name for an image
-    reason = f"the model reads only text parts and inline text files, and this one is {kind!r:.40}. Leave it out."
+    kinds = "text, inline text files, and images from a user or a tool"
+    reason = f"a message can hold only {kinds}, and this part is {kind!r:.40}. Leave it out."
     raise ChatError(400, "unsupported_content", f"{param}.content: {reason}", param)
 
 

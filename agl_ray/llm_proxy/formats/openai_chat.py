@@ -22,6 +22,7 @@ from agl_ray.llm_proxy.formats.fields import (
 from agl_ray.llm_proxy.formats.logprobs import Decode, chat_logprobs
 from agl_ray.llm_proxy.formats.schemas import read_response_format, with_schema
 from agl_ray.types.calls import MAX_TOP_LOGPROBS, Message
+from agl_ray.types.images import join_parts
 
 MAX_CHOICES = 64
 _PLAIN = {"role", "content"}  # most messages have only these fields
@@ -112,7 +113,8 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
     given_tools, given_choice = _given_tools(body)
     tools, tool_choice, forced_tool = read_tool_choice(given_choice, read_tools(given_tools, notices))
     schema = read_response_format(body.response_format)
-    messages = with_schema(_messages(body.messages, "messages", notices), schema)
+    images: dict[str, bytes] = {}
+    messages = with_schema(_messages(body.messages, "messages", notices, images), schema)
     if body.continue_final_message:
         if len(messages) < 2 or messages[-1].keys() != {"role", "content"} or messages[-1]["role"] != "assistant":
             raise invalid("messages", "a reply that is to be continued must be plain text, after another message")
@@ -126,10 +128,11 @@ def parse(fields: Json) -> tuple[Body, list[ChatRequest]]:
         notices |= not_applied("between_tools", "the model may think at the start of every reply")
     trained = None
     if body.train_messages:
-        trained = with_schema(_messages(body.train_messages, "train_messages", notices), schema)
+        trained = with_schema(_messages(body.train_messages, "train_messages", notices, images), schema)
     request = ChatRequest(
         messages=messages,
         train_messages=None if trained == messages else trained,
+        images=images,
         continues=bool(body.continue_final_message),
         tools=tools,
         tool_choice=tool_choice,
@@ -177,7 +180,7 @@ def _template_options(body: Body) -> Json:
     return options
 
 
-def _messages(given: list[_Message], param: str, notices: Notices) -> list[Message]:
+def _messages(given: list[_Message], param: str, notices: Notices, images: dict[str, bytes]) -> list[Message]:
     messages = []
     call_id = ""  # the older form has no ids: a result answers the last call
     for index, message in enumerate(given):
@@ -186,17 +189,25 @@ def _messages(given: list[_Message], param: str, notices: Notices) -> list[Messa
             message.tool_calls = [*(message.tool_calls or ()), _ToolCall(id=call_id, function=message.function_call)]
         if message.role == "function":
             message.role, message.tool_call_id = "tool", call_id
-        messages.append(_message(message, f"{param}.{index}"))
+        if isinstance(message.content, list) and any(map(_asks_for_detail, message.content)):
+            notices |= not_applied("detail", "images.processor sets the resolution of images")
+        messages.append(_message(message, f"{param}.{index}", images))
     return without_bookkeeping(messages, notices)
 
 
-def _message(message: _Message, param: str) -> Message:
+def _asks_for_detail(part: Json) -> bool:
+    return isinstance(image := part.get("image_url"), dict) and image.get("detail") not in (None, "auto")
+
+
+def _message(message: _Message, param: str, images: dict[str, bytes]) -> Message:
     message.refuse_others(param, *_ECHOED)
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{param}.tool_calls", "only the assistant calls tools")
     content = message.content or ""
     if isinstance(content, list):
-        content = "\n".join(part_text(part, param) for part in content)
+        content = join_parts(
+            [part_text(part, param, images if message.role in ("user", "tool") else None) for part in content]
+        )
     if message.refusal:
         content = f"{content}\n{message.refusal}" if content else message.refusal
     role = "system" if message.role == "developer" else message.role

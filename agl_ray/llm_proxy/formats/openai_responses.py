@@ -215,8 +215,9 @@ def _content(given: Any, param: str) -> Any:
                 parts.append({"type": "text", "text": text})
             case {"type": "input_file", "file_data": str(data), **others}:
                 parts.append({"type": "file", "file": {"file_data": data, "filename": others.get("filename")}})
-            case {"type": "input_image", "image_url": str(url)}:
-                parts.append({"type": "image_url", "image_url": {"url": url}})
+            case {"type": "input_image", "image_url": str(url), **others}:
+                detail = {"detail": others["detail"]} if others.get("detail") else {}
+                parts.append({"type": "image_url", "image_url": {"url": url, **detail}})
             case _:
                 raise invalid(param, "its content must be text, or a list of text, image and inline file parts")
     return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts

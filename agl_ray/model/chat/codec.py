@@ -19,7 +19,9 @@ import numpy as np
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from agl_ray.model.chat.grammar import Grammars
+from agl_ray.model.chat.images import NO_IMAGES, PromptImages, expanded, with_image_ids
 from agl_ray.model.chat.template import BREAK, ChatTemplate, unescaped
+from agl_ray.model.images import ImageProcessor
 from agl_ray.types import InputError
 from agl_ray.types.calls import Ids, Message, Reply, Transcript
 
@@ -41,10 +43,12 @@ class Prompt:
 class ChatCodec:
     """Converts between one model's messages, text and token ids."""
 
-    def __init__(self, folder: Path, max_context: int | None = None) -> None:
+    def __init__(
+        self, folder: Path, max_context: int | None = None, image_options: Mapping[str, Any] | None = None
+    ) -> None:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+            whole_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise InputError(f"model.name: transformers cannot read the model in {folder}: {error}") from None
         if not self._tokenizer.chat_template:
@@ -52,8 +56,12 @@ class ChatCodec:
                 f"model.name: the model in {folder} has no chat template. "
                 "Use its instruct version, or put a chat_template.jinja in the folder."
             )
+        config, self.images = whole_config.get_text_config(), ImageProcessor.of(folder, whole_config, image_options)
+        image_tokens = []
+        if self.images:
+            image_tokens = [self.images.family.token, *self._tokenizer.convert_ids_to_tokens(self.images.unsampled_ids)]
         try:
-            self.template = ChatTemplate(self._tokenizer)
+            self.template = ChatTemplate(self._tokenizer, list(filter(None, image_tokens)))
         except ValueError as error:
             raise InputError(f"model.name: {error} Fix the template in {folder}.") from None
         ends = list(self.template.traits.end_tokens)
@@ -70,6 +78,8 @@ class ChatCodec:
         tokenizer = copy.copy(self._tokenizer)
         tokenizer.chat_template = self.template.source
         tokenizer.save_pretrained(folder)
+        if self.images:
+            self.images.save(folder)
         # Each is spelt out, since transformers would otherwise keep only the 50 likeliest tokens.
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         GenerationConfig(
@@ -79,6 +89,7 @@ class ChatCodec:
             bos_token_id=tokenizer.bos_token_id,
             eos_token_id=list(self.stop_ids),
             pad_token_id=tokenizer.pad_token_id,
+            suppress_tokens=self.images.unsampled_ids if self.images else None,
             **sampling,
         ).save_pretrained(folder)
         if not temperature:  # vLLM does not read `do_sample`, and transformers refuses to write this
@@ -90,8 +101,12 @@ class ChatCodec:
         adds_one = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
         return self._tokenizer.bos_token + text.removeprefix(self._tokenizer.bos_token) if adds_one else text
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str, images: PromptImages = NO_IMAGES) -> Ids:
         """Tokenises text that may be escaped. No start token is added, since the template writes its own."""
+        if images:
+            assert self.images
+            ids = self.encode(expanded(text, images, self.template.image_frame))
+            return with_image_ids(ids, text, images, self.images.placeholder_id)
         first, *others = text.split(BREAK)
         ids = self._tokenizer.encode(first, add_special_tokens=False, verbose=False)
         if others:  # after a token, since SentencePiece would put a space at the start of a text
@@ -118,7 +133,8 @@ class ChatCodec:
         return ids if self.decode_after(before, ids.tolist()) == unescaped(text) else self.encode(BREAK + text)
 
     def decode(self, ids: Sequence[int] | Ids) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        tokens = [self.images.placeholder_id if each < 0 else each for each in ids] if self.images else list(ids)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def decode_after(self, before: Ids, ids: Sequence[int] | Ids) -> str:
         """The text that `ids` add to `before`. Decoded alone, SentencePiece would drop a leading space."""
@@ -140,10 +156,10 @@ class ChatCodec:
                 found = call
         return found
 
-    def extend(self, ids: Ids, tail: str) -> Ids | None:
+    def extend(self, ids: Ids, tail: str, images: PromptImages = NO_IMAGES) -> Ids | None:
         """`ids` followed by the tokens of `tail`, or None if the tokenizer would change the text at the join."""
-        tail_ids = self.encode(tail)
-        plain = unescaped(tail)
+        tail_ids = self.encode(tail, images)
+        plain = unescaped(expanded(tail, images, self.template.image_frame) if images else tail)
         exact = self.decode_after(ids, tail_ids) in (plain, unicodedata.normalize("NFC", plain))
         return np.concatenate([ids, tail_ids]) if exact else None
 

@@ -2,7 +2,9 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,23 +13,40 @@ import numpy as np
 from agl_ray.config.tasks import is_conversation
 from agl_ray.model.chat.codec import ChatCodec, Prompt
 from agl_ray.model.chat.fitting import one_call_each, text_before_calls
+from agl_ray.model.chat.images import NO_IMAGES, PromptImage, PromptImages, check_sizes, read_image
 from agl_ray.model.chat.markup import Markup
 from agl_ray.model.chat.targets import write_target
 from agl_ray.model.chat.template import ChatTemplate, unescaped
+from agl_ray.model.images import FAMILY_NAMES
 from agl_ray.types.calls import Call, CallRecord, FinishReason, Message, Reply, Tool
+from agl_ray.types.images import DATA_URL, bytes_of, digest_of, join_parts, mark_of
 
+MarkImage = Callable[[int, dict[str, Any]], str]  # from the number of a message, and a part of it
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def as_calls(codec: ChatCodec, task: Any) -> list[CallRecord]:
+def images_of(codec: ChatCodec, task: Any) -> dict[str, PromptImage]:
+    """The images of a conversation, by digest and still without ids. Raises ValueError like `as_calls`."""
+    files = _read_messages(task)[1]
+    if not files:
+        return {}
+    if codec.images is None:
+        raise ValueError(f"it has an image, and the model reads only text. Train one of {FAMILY_NAMES}")
+    try:
+        check_sizes(list(files.values()))
+        return {digest: read_image(codec.images, data) for digest, data in files.items()}
+    except ValueError as error:
+        raise ValueError(f"an image cannot be used: {error}") from None
+
+
+def as_calls(codec: ChatCodec, task: Any, images: PromptImages = NO_IMAGES) -> list[CallRecord]:
     """One call for each reply to train on. Raises ValueError, saying why, for a task that cannot be trained on."""
-    if not is_conversation(task):
-        raise ValueError('it must be {"messages": [...]}, and end with a message of the assistant')
+    messages, files = _read_messages(task)
+    assert files.keys() == images.keys(), "they come from `images_of`"
     template, tools = codec.template, _read_tools(task.get("tools"))
     options = _decoded(task.get("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise ValueError("its chat_template_kwargs must be an object")
-    messages = [_read_message(number, message) for number, message in enumerate(task["messages"], 1)]
     messages = _as_replies([_with_thought_apart(template, message) for message in messages], template)
     weights = [message.pop("weight", 1) for message in messages]
     are_cut = [message.pop("finish_reason", None) == "length" for message in messages]
@@ -35,8 +54,8 @@ def as_calls(codec: ChatCodec, task: Any) -> list[CallRecord]:
     for place, message in enumerate(messages):
         if message["role"] != "assistant" or place == 0 or not weights[place]:
             continue
-        target = write_target(template, messages[:place], message, tools, options)
-        prompt = Prompt(unescaped(target.prompt), codec.encode(target.prompt), messages[:place])
+        target = write_target(template, messages[:place], message, tools, options, images)
+        prompt = Prompt(unescaped(target.prompt), codec.encode(target.prompt, images), messages[:place])
         reply = target.reply + (target.end or codec.end_token)
         if is_cut := are_cut[place] and not message.get("tool_calls"):
             reply = _up_to_the_cut(template.markup, target.reply, message)
@@ -49,8 +68,9 @@ def as_calls(codec: ChatCodec, task: Any) -> list[CallRecord]:
         text = codec.decode_after(prompt.ids, (ids if is_cut else ids[:-1]).tolist())
         parsed = None if message == {"role": "assistant", "content": text} else message
         number = len(records) + 1
+        record = CallRecord(number, call, prompt.messages, text, transcript, False, now, now, reply=parsed, tools=tools)
         records.append(
-            CallRecord(number, call, prompt.messages, text, transcript, False, now, now, reply=parsed, tools=tools)
+            replace(record, placeholder_id=codec.images.placeholder_id) if images and codec.images else record
         )
     if not records:
         raise ValueError("it has no reply to train on: each has weight 0, or no message before it")
@@ -90,7 +110,36 @@ def _with_thought_apart(template: ChatTemplate, message: Message) -> Message:
     return message | {"content": answer.lstrip("\n")} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
-def _read_message(number: int, given: Any) -> Message:
+def _read_messages(task: Any) -> tuple[list[Message], dict[str, bytes]]:
+    """The messages, and the files of the images that they mark."""
+    if not is_conversation(task):
+        raise ValueError('it must be {"messages": [...]}, and end with a message of the assistant')
+    files: dict[str, bytes] = {}
+    # A data set may keep the images in a column of their own, and leave the parts empty.
+    column = task.get("images") or task.get("image") or []
+    unused, are_used = list(column) if isinstance(column, list) else [column], False
+
+    def mark(number: int, part: dict[str, Any]) -> str:
+        nonlocal are_used
+        url = part.get("image_url") or part.get("image") or part.get("url")
+        if url is None and unused:
+            url, are_used = unused.pop(0), True
+        try:
+            data = bytes_of(str(url.get("url") if isinstance(url, dict) else url))
+        except ValueError:
+            raise ValueError(
+                f"message {number} has an image that is no data URL, nor one of the task's `images`"
+            ) from None
+        files[digest_of(data)] = data
+        return mark_of(digest_of(data))
+
+    messages = [_read_message(number, message, mark) for number, message in enumerate(task["messages"], 1)]
+    if unused and (are_used or DATA_URL.match(str(unused[0]))):
+        raise ValueError(f'{len(unused)} of its images are in no message. Put a part {{"type": "image"}} for each')
+    return messages, files
+
+
+def _read_message(number: int, given: Any, mark: MarkImage) -> Message:
     """A message in the proxy's form. A table gives each message every key, so a null counts as absent."""
     if not isinstance(given, dict) or given.get("role") not in _ROLES:
         raise ValueError(f"message {number} must have a role of {', '.join(_ROLES)}")
@@ -109,18 +158,23 @@ def _read_message(number: int, given: Any) -> Message:
         message["tool_calls"] = [_read_call(number, place, call) for place, call in enumerate(calls)]
         if message.get("weight", 1) and not all(map(_has_valid_arguments, message["tool_calls"])):
             raise ValueError(f'message {number} has arguments that are not a JSON object. Give it "weight": 0')
-    message["content"] = _read_text(number, given.get("content", "" if calls or reasoning else None))
+    content = given.get("content", "" if calls or reasoning else None)
+    message["content"] = _read_text(number, content, mark if given["role"] in ("user", "tool") else None)
     return message
 
 
-def _read_text(number: int, content: Any) -> str:
+def _read_text(number: int, content: Any, mark: MarkImage | None = None) -> str:
+    def read(part: Any) -> str:
+        match part:
+            case {"type": "image" | "image_url"} if mark:
+                return mark(number, part)
+            case {"text": str(text)}:
+                return text
+        raise ValueError(f"message {number} must have text as its content. Only a user's or a tool's may have images")
+
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(
-        isinstance(each, dict) and isinstance(each.get("text"), str) for each in content
-    ):
-        return "\n".join(part["text"] for part in content)  # as the endpoint joins them
-    raise ValueError(f"message {number} must have text as its content")
+    return join_parts(list(map(read, content if isinstance(content, list) else [None])))
 
 
 def _read_call(number: int, place: int, call: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agl_ray.model.chat.fitting import fit_messages
+from agl_ray.model.chat.images import NO_IMAGES, PromptImages
 from agl_ray.model.chat.probes import HELLO
 from agl_ray.model.chat.template import ChatTemplate
 from agl_ray.types.calls import Message, Tool
@@ -20,7 +21,12 @@ class Target:
 
 
 def write_target(
-    template: ChatTemplate, history: Sequence[Message], message: Message, tools: Sequence[Tool], options: dict[str, Any]
+    template: ChatTemplate,
+    history: Sequence[Message],
+    message: Message,
+    tools: Sequence[Tool],
+    options: dict[str, Any],
+    images: PromptImages = NO_IMAGES,
 ) -> Target:
     """What the template writes after its generation prompt, with any part of the message that it omits put back."""
     traits, reasoning = template.traits, message.get("reasoning_content", "")
@@ -48,7 +54,7 @@ def write_target(
         reply = reply[:place]
     if template.escaped(message["content"]).strip() not in reply:
         raise ValueError("the chat template drops part of a reply's content. Remove the reasoning tags from it")
-    return Target(prompt, reply, end)
+    return Target(template.render_fitted(fitted, tools, options, images=images) if images else prompt, reply, end)
 
 
 def _can_think_by_default(template: ChatTemplate, options: dict[str, Any]) -> bool:

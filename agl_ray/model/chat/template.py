@@ -3,15 +3,18 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from agl_ray.model.chat.fitting import fit_messages, fit_tools, for_template
 from agl_ray.model.chat.grammar import Marker, json_rule, text_until
+from agl_ray.model.chat.images import IMAGE_PART, NO_IMAGES, PromptImages, as_template_parts
 from agl_ray.model.chat.markup import THINK
 from agl_ray.model.chat.probes import HELLO, apply_template, probe_template
 from agl_ray.model.chat.replies import ParsedReply, ReplyParser
 from agl_ray.types.calls import Message, Tool
+from agl_ray.types.images import mark_of
 
 BREAK = "\ud800"  # half of a surrogate pair, which no valid text has
 _GAP = r"/\n{1,2}/?"
@@ -20,24 +23,41 @@ _GAP = r"/\n{1,2}/?"
 class ChatTemplate:
     """A model's chat template, with its tool parser. Rendering raises ValueError for messages that it refuses."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, image_tokens: Sequence[str] = ()) -> None:
+        """`image_tokens` are the one that the template writes for an image, and then any others of images."""
+        self._tokenizer, self._image_tokens = tokenizer, image_tokens
         self._source = str(tokenizer.chat_template)
         self.traits = probe_template(tokenizer)
         self.markup, self.thinks = self.traits.markup, bool(self.traits.markup.thought_start)
         self.knows_tools = self.traits.preamble is None
         # The template that we render, which an export must ship too.
         self.source = self.traits.preamble or tokenizer.chat_template
-        self.escaped = Escaper(self._control_tokens()).escaped
+        self.escaped = Escaper(self._control_tokens() | set(image_tokens)).escaped
 
     def takes(self, option: str) -> bool:
         return option in self._source or (option == "enable_thinking" and self.traits.thinking_switch is not None)
 
+    @cached_property
+    def image_frame(self) -> tuple[str, str]:
+        """What the template writes before and after an image's token. Raises ValueError if it writes none."""
+        parts = [{"type": "text", "text": "probe-before"}, IMAGE_PART, {"type": "text", "text": "probe-after"}]
+        text = apply_template(self._tokenizer, [{"role": "user", "content": parts}], chat_template=self.traits.preamble)
+        before, token, after = (
+            text.partition("probe-before")[2].partition("probe-after")[0].partition(self._image_tokens[0])
+        )
+        if not token:
+            raise ValueError("The model's chat template has no place for an image.")
+        return before, after
+
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        options: Mapping[str, Any] | None = None,
+        images: PromptImages = NO_IMAGES,
     ) -> str:
-        """The prompt's text, escaped for `ChatCodec.encode`."""
-        return self.render_fitted(fit_messages(messages, self.traits), tools, options)
+        """The prompt's text, escaped for `ChatCodec.encode`. Each image is still a mark in it."""
+        return self.render_fitted(fit_messages(messages, self.traits), tools, options, images=images)
 
     def render_fitted(
         self,
@@ -45,6 +65,7 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        images: PromptImages = NO_IMAGES,
     ) -> str:
         """Renders messages whose roles are in an order that the template takes."""
         options = self.escaped(dict(options or {}))
@@ -55,7 +76,13 @@ class ChatTemplate:
         options["tools"] = self.escaped(fit_tools(tools, self.traits)) or None
         if self.traits.preamble:
             options["chat_template"] = self.traits.preamble
-        return apply_template(self._tokenizer, messages, add_generation_prompt, **options)
+        # Our lines that describe tools take only text. Elsewhere the template gets parts, as it does in transformers.
+        if images and not (self.traits.preamble and (tools or any(each["role"] == "tool" for each in messages))):
+            messages = [as_template_parts(each, images) if each["role"] == "user" else each for each in messages]
+        text = apply_template(self._tokenizer, messages, add_generation_prompt, **options)
+        for mark in map(mark_of, images):
+            text = text.replace(self._image_tokens[0].join(self.image_frame) + mark, mark)
+        return text
 
     def begun_reply(self, prompt: str, message: Message) -> str:
         """The escaped text that follows `prompt`, for a reply that the client has begun with `message`."""

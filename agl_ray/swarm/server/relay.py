@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from agl_ray.llm_proxy.chat import ChatError
-from agl_ray.llm_proxy.routes import MAX_BODY_BYTES, RETRY_HEADER, error_response
+from agl_ray.llm_proxy.routes import MAX_BODY_BYTES_WITH_IMAGES, RETRY_HEADER, error_response
 from agl_ray.swarm.server.scheduler import RunScheduler
 from agl_ray.training.sources.swarm import ServedRun
 from agl_ray.types.training import OpenEpisode
@@ -57,7 +57,7 @@ class Relay:
             raise Refusal(401, _BAD_KEY)
         if not set(request.scope["path"].split("/")).isdisjoint({".", ".."}):  # they would name another attempt
             raise Refusal(404, "There is no such route.")
-        body = await read_body(request, MAX_BODY_BYTES)
+        body = await read_body(request, MAX_BODY_BYTES_WITH_IMAGES)
         work = asyncio.create_task(self._forward(run, episode, request, body, send))
         hung_up = asyncio.create_task(wait_for_disconnect(request))
         try:

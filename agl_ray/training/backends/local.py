@@ -93,6 +93,7 @@ class LocalBackend:
         from agl_ray.model.loading import pick_device
 
         config.sampler.check_engine()
+        spec.check_images()
         settings = spec.engine_settings(config.sampler.engine_on(gpus=pick_device().type == "cuda"), shares_gpu=False)
         replica = start_replica(settings)
         for engine in replica.engines:

@@ -82,6 +82,9 @@ class Learner:
         self._networks = [network for network in networks if network]
         self._tree, notices = choose_attention([each.module for each in self._networks], config.learner, self._device)
         self.notices = [*kernel_notices(self._device), *notices, *(self.actor.lora.notices if self.actor.lora else ())]
+        for network in self._networks if not config.images.train_tower else ():
+            if network.module.images and self.policy.images:  # they all have the starting model's tower
+                network.module.images.frozen_features = self.policy.images.frozen_features
         self._teacher, self._teacher_takes_trees = self.policy, self._tree
         if "teacher" in objective.roles(config):  # it may be of another architecture
             self._networks.append(Network(config, "teacher"))
@@ -99,7 +102,8 @@ class Learner:
         batches, metrics = self.prepare(trajectories, updates)
         metrics["train/lr"] = learning_rate(self._config.train, self.version + 1)
         self.actor.set_learning_rate(metrics["train/lr"])
-        return metrics | combine_metrics([self._update(batch) for batch in batches]) | self._meter.metrics()
+        metrics |= combine_metrics([self._update(batch) for batch in batches])
+        return metrics | self._meter.metrics() | self._forget_images(trajectories)
 
     def prepare(
         self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]
@@ -197,6 +201,16 @@ class Learner:
     def onload(self) -> None:
         for network in self._networks:
             network.move(self._device)
+
+    def _forget_images(self, trajectories: Mapping[str, Trajectory]) -> Metrics:
+        """Frees the step's features, and counts its images."""
+        if not (distinct := {image_id for each in trajectories.values() for image_id in each.images}):
+            return {}
+        encoded = torch.zeros((), dtype=torch.long)
+        for images in filter(None, (network.module.images for network in self._networks)):
+            encoded += images.forget()
+        dist.all_reduce(encoded)
+        return {"images/distinct": len(distinct), "images/encoded": int(encoded)}
 
     @property
     def _warming_up(self) -> bool:

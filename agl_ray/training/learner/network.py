@@ -18,6 +18,7 @@ from agl_ray.model.cpu.library import has_kernels
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import pick_device, pick_dtype
 from agl_ray.model.storage import Bucket, Spans, StoredModel
+from agl_ray.model.vision import Vision, tower_parameters
 from agl_ray.training.learner.checkpoint import Saved, Snapshot, model_snapshot, nested, state_snapshot
 from agl_ray.training.learner.lone_rank import WholeWeights
 from agl_ray.training.learner.lora import Lora
@@ -40,10 +41,12 @@ def folder_of(config: Config, role: Role, weights: bool = True) -> Path:
     return model_folder(config.model.name, weights=weights)
 
 
-def empty_policy(model: torch.nn.Module, role: Role) -> Policy:
-    """Wraps a model that has no weights yet, and freezes what text never reaches or the role does not train."""
-    policy = Policy(model).requires_grad_(False)
+def empty_policy(model: torch.nn.Module, role: Role, config: Config, folder: Path) -> Policy:
+    """Wraps a model that has no weights yet, and freezes what prompts never reach or the role does not train."""
+    policy = Policy(model, Vision.of(folder, config.images.processor)).requires_grad_(False)
     if role not in FROZEN_ROLES:
+        for parameter in tower_parameters(model) if config.images.train_tower else ():
+            parameter.requires_grad_(True)
         policy.model.get_decoder().requires_grad_(True)
         policy.model.get_output_embeddings().requires_grad_(role == "policy")
         policy.model.get_input_embeddings().requires_grad_(True)  # which may be the same weight
@@ -61,7 +64,7 @@ class Network:
         self._stored = self._source = StoredModel(base)
         if saved and not is_adapted:
             self._source = StoredModel(base, saved.model_files())
-        self.module = empty_policy(self._stored.empty_model(), role)
+        self.module = empty_policy(self._stored.empty_model(), role, config, base)
         self.module.offloads_activations = config.learner.offload_activations
         self._read_buffers()
         self.lora = Lora(self.module.model, config.model, config.run.seed, saved) if is_adapted else None

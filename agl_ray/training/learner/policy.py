@@ -7,17 +7,21 @@ from contextlib import nullcontext
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from agl_ray.model.attention import OWN_ATTENTION, attention_in_use, own_attention
+from agl_ray.model.attention import OWN_ATTENTION, attention_in_use, own_attention, set_text_attention
+from agl_ray.model.vision import Vision
+from agl_ray.training.learner.pack_images import PackImages
 from agl_ray.training.learner.sequence_parallel import SequenceGroup
 from agl_ray.training.learner.token_scores import TokenScores
-from agl_ray.training.learner.tree_attention import FlexTreeAttention, TreeAttention, dense_masks
-from agl_ray.training.rl.packs import Pack, pad_tree
+from agl_ray.training.learner.tree_attention import FlexTreeAttention, Tree, TreeAttention, dense_masks
+from agl_ray.training.rl.packs import Indices, Pack, pad_tree
+from agl_ray.types import InputError
 
 LOGITS_PER_CHUNK = 2**26
 FLEX_ATTENTION = "flex_attention"
@@ -35,10 +39,10 @@ class Scores(NamedTuple):
 class Policy(nn.Module):
     """Wraps a model as the root FSDP module. The head runs inside `forward`, while a tied embedding is gathered."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, vision: Vision | None = None) -> None:
         super().__init__()
         self.model = model.eval()  # no dropout: the learner must reproduce the sampler
-        self.config = model.config.get_text_config()
+        self.config, self.images = model.config.get_text_config(), PackImages(model, vision) if vision else None
         times, over = (getattr(self.config, key, None) or 1 for key in ("logit_scale", "logits_scaling"))
         self._scale, self._cap = times / over, getattr(self.config, "final_logit_softcapping", None)
         self.alters_logits = self._scale != 1 or bool(self._cap)
@@ -58,7 +62,7 @@ class Policy(nn.Module):
     def use_attention(self, name: str) -> None:
         """Ours and FlexAttention take only trees."""
         self.attention = name
-        self.model.set_attn_implementation(name if self.has_dense_masks else OWN_ATTENTION)
+        set_text_attention(self.model, name if self.has_dense_masks else OWN_ATTENTION)
 
     def _run_block(
         self, index: int, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any
@@ -81,7 +85,7 @@ class Policy(nn.Module):
         )
         if stock_head:
             logits = self.model(input_ids=torch.from_numpy(pack.tokens).to(device), use_cache=False).logits
-            logits = logits.flatten(0, 1)[sources]
+            logits = self._without_placeholders(logits.flatten(0, 1)[sources])
             logprobs, entropies = TokenScores.apply(logits, ids[:, None], temperatures[:, None], masks)
             return Scores(logprobs, entropies, logits.new_empty(0))
         hidden = self._hidden_states(pack)
@@ -115,7 +119,10 @@ class Policy(nn.Module):
             logits = logits.float() * self._scale
         if self._cap:
             logits = (logits.float() / self._cap).tanh() * self._cap
-        return logits
+        return self._without_placeholders(logits)
+
+    def _without_placeholders(self, logits: Tensor) -> Tensor:
+        return self.images.vision.forbid_placeholders(logits) if self.images else logits
 
     def _score(self, hidden: Tensor, ids: Tensor, temperatures: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
         return TokenScores.apply(self.logits(hidden), ids[:, None], temperatures[:, None], masks)
@@ -123,30 +130,50 @@ class Policy(nn.Module):
     def _hidden_states(self, pack: Pack) -> Tensor:
         """The last layer's output for each of this rank's nodes: [nodes, width of the model]."""
         embedding, group = self.model.get_input_embeddings().weight, self.sequence_group
+        own_part = group.own_part if group else lambda whole: whole
         inputs: dict[str, Any] = {}
         if pack.subtree_end is not None:
             pack = pad_tree(pack, math.lcm(self._size_step(len(pack.subtree_end)), group.size if group else 1))
-            subtree_end, depths = (torch.tensor(a, device=embedding.device) for a in (pack.subtree_end, pack.positions))
-            inputs = self._attention_inputs(subtree_end, depths[0], embedding.dtype)
-            inputs["position_ids"] = group.own_part(depths) if group else depths
-        tokens = torch.from_numpy(pack.tokens).to(embedding.device)
-        inputs["input_ids"] = group.own_part(tokens) if group else tokens
+            assert pack.subtree_end is not None
+            tree = self._tree(pack.tokens[0], pack.subtree_end, pack.positions[0])
+            inputs = self._attention_inputs(tree, embedding.dtype) | {"position_ids": own_part(tree.depths[None])}
+        elif self.images and self.images.vision.lookahead(pack.tokens.ravel()) is not None:
+            inputs["attention_mask"] = self._masks_of_rows(pack, embedding.dtype)
+        if self.images:
+            inputs |= self.images.decoder_inputs(pack, own_part)
+            return self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        if pack.tokens.min() < 0:
+            raise InputError(f"A prompt has an image, and {type(self.model).__name__} reads only text.")
+        inputs["input_ids"] = own_part(torch.from_numpy(pack.tokens).to(embedding.device))
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+
+    def _tree(self, tokens: Indices, subtree_end: Indices, depths: Indices) -> Tree:
+        lookahead = self.images.vision.lookahead(tokens) if self.images else None
+        arrays = subtree_end, depths, np.arange(len(tokens)) + (0 if lookahead is None else lookahead)
+        return Tree(*(torch.tensor(each, device=self.model.get_input_embeddings().weight.device) for each in arrays))
+
+    def _masks_of_rows(self, pack: Pack, dtype: torch.dtype) -> Any:
+        """For flat rows in which an image's tokens see each other. A row is a tree without forks."""
+        ends = np.full_like(pack.positions[0], pack.tokens.shape[1])
+        rows = [dense_masks(self.config, self._tree(row, ends, pack.positions[0]), dtype) for row in pack.tokens]
+        if isinstance(rows[0], dict):
+            return {kind: torch.cat([masks[kind] for masks in rows]) for kind in rows[0]}
+        return torch.cat(rows)
 
     def _size_step(self, size: int) -> int:
         """FlexAttention may be compiled for each size that it meets, so it gets few. That wastes at most a quarter."""
         return max(_FLEX_BLOCK, 1 << max(size.bit_length() - 3, 0)) if self.attention == FLEX_ATTENTION else 1
 
-    def _attention_inputs(self, subtree_end: Tensor, depths: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    def _attention_inputs(self, tree: Tree, dtype: torch.dtype) -> dict[str, Any]:
         if self.has_dense_masks:
-            return {"attention_mask": dense_masks(self.config, subtree_end, depths, dtype)}
+            return {"attention_mask": dense_masks(self.config, tree, dtype)}
         kernel: Callable[..., Tensor]
         if self.attention == FLEX_ATTENTION:
-            kernel = FlexTreeAttention(self.config, subtree_end, depths)
+            kernel = FlexTreeAttention(self.config, tree)
         elif self.sequence_group:
-            kernel = functools.partial(_own_kernel, TreeAttention(self.config, subtree_end, depths))
+            kernel = functools.partial(_own_kernel, TreeAttention(self.config, tree))
         else:
-            return {"agl_attend": TreeAttention(self.config, subtree_end, depths)}
+            return {"agl_attend": TreeAttention(self.config, tree)}
         return {"agl_kernel": functools.partial(self.sequence_group.attend, kernel) if self.sequence_group else kernel}
 
 

@@ -24,8 +24,8 @@ class SequenceGroup:
         self._group, _ = dist.new_subgroups(size)
 
     def own_part(self, row: Tensor) -> Tensor:
-        """Of a tensor [1, tokens]."""
-        return row.chunk(self.size, 1)[self.index]
+        """Of a tensor [..., tokens]."""
+        return row.chunk(self.size, -1)[self.index]
 
     def attend(
         self, kernel: Callable[..., Tensor], module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any

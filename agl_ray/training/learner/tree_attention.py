@@ -23,11 +23,19 @@ BLOCK_NODES = 128  # without the kernel
 MOST_COMPILATIONS = 128
 
 
-def dense_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.dtype) -> Any:
+class Tree(NamedTuple):
+    """For each node of a pack, in depth-first order."""
+
+    subtree_end: Tensor
+    depths: Tensor
+    newest_seen: Tensor  # the node itself, or the last of its image in a model whose image tokens see each other
+
+
+def dense_masks(config: Any, tree: Tree, dtype: torch.dtype) -> Any:
     """The `attention_mask` for a transformers model: one mask, or a dict of them if its layers differ."""
-    nodes, masks = torch.arange(len(subtree_end), device=subtree_end.device), {}
+    nodes, masks = torch.arange(len(tree.depths), device=tree.depths.device), {}
     for kind, window in attention_windows(config).items():
-        visible = _visibility(subtree_end, depths, window)(None, None, nodes[:, None], nodes[None, :])
+        visible = _visibility(tree, window)(None, None, nodes[:, None], nodes[None, :])
         masks[kind] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
     return masks if len(masks) > 1 else masks.popitem()[1]
 
@@ -35,11 +43,11 @@ def dense_masks(config: Any, subtree_end: Tensor, depths: Tensor, dtype: torch.d
 class FlexTreeAttention:
     """One pack's `agl_kernel`. It raises if FlexAttention cannot be compiled again."""
 
-    def __init__(self, config: Any, subtree_end: Tensor, depths: Tensor) -> None:
-        create, size = _compiled_block_mask() if subtree_end.is_cuda else create_block_mask, len(subtree_end)
+    def __init__(self, config: Any, tree: Tree) -> None:
+        create, size = _compiled_block_mask() if tree.depths.is_cuda else create_block_mask, len(tree.depths)
         with _always_compiled():
             masks = {
-                kind: create(_visibility(subtree_end, depths, window), None, None, size, size, device=depths.device)
+                kind: create(_visibility(tree, window), None, None, size, size, device=tree.depths.device)
                 for kind, window in attention_windows(config).items()
             }
         self._masks = [masks[kind] for kind in layer_kinds(config)]
@@ -60,12 +68,13 @@ def _compiled_block_mask() -> Callable[..., Any]:
     return torch.compile(create_block_mask)
 
 
-def _visibility(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
+def _visibility(tree: Tree, window: int | None) -> Callable[..., Tensor]:
+    subtree_end, depths, newest_seen = tree
     # A window counts steps up the tree, not slots in the row. As a tensor, each window needs no compilation of its own.
     oldest = depths - window if window else torch.full_like(depths, -1)
 
     def sees(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < subtree_end[key]) & (depths[key] > oldest[query])
+        return (key <= newest_seen[query]) & (query < subtree_end[key]) & (depths[key] > oldest[query])
 
     return sees
 
@@ -79,25 +88,25 @@ class _Block(NamedTuple):
 class TreeAttention:
     """One pack's `agl_attend`. It works a block of nodes at a time, and reads only the keys that the block sees."""
 
-    def __init__(self, config: Any, subtree_end: Tensor, depths: Tensor) -> None:
-        plan = _with_kernel if has_kernels(depths.device) else _with_torch
-        plans = {kind: plan(subtree_end, depths, window) for kind, window in attention_windows(config).items()}
+    def __init__(self, config: Any, tree: Tree) -> None:
+        plan = _with_kernel if has_kernels(tree.depths.device) else _with_torch
+        plans = {kind: plan(tree, window) for kind, window in attention_windows(config).items()}
         self._plans = [plans[kind] for kind in layer_kinds(config)]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._plans[layer](query, key, value)
 
 
-def _with_kernel(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
-    blocks = _keys_of_blocks(subtree_end, depths, window, BLOCK_TOKENS)
+def _with_kernel(tree: Tree, window: int | None) -> Callable[..., Tensor]:
+    blocks = _keys_of_blocks(tree, window, BLOCK_TOKENS)
     return BlockAttention(
         Block(np.arange(nodes.start, nodes.stop), keys.numpy(), visible.numpy()) for nodes, keys, visible in blocks
     )
 
 
-def _with_torch(subtree_end: Tensor, depths: Tensor, window: int | None) -> Callable[..., Tensor]:
+def _with_torch(tree: Tree, window: int | None) -> Callable[..., Tensor]:
     blocks = []
-    for nodes, keys, visible in _keys_of_blocks(subtree_end, depths, window, BLOCK_NODES):
+    for nodes, keys, visible in _keys_of_blocks(tree, window, BLOCK_NODES):
         seen_by_all = int(visible.all(0)[:-1].cumprod(0).sum())  # these leading keys need no mask
         hidden = ~visible[:, None, seen_by_all:]
         blocks.append(
@@ -106,14 +115,12 @@ def _with_torch(subtree_end: Tensor, depths: Tensor, window: int | None) -> Call
     return lambda query, key, value: _Attention.apply(query.contiguous(), key, value, blocks)
 
 
-def _keys_of_blocks(
-    subtree_end: Tensor, depths: Tensor, window: int | None, size: int
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _keys_of_blocks(tree: Tree, window: int | None, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each run of `size` nodes, the keys that any of them sees, and which of them sees which."""
-    sees, every = _visibility(subtree_end, depths, window), torch.arange(len(depths), device=depths.device)
+    sees, every = _visibility(tree, window), torch.arange(len(tree.depths), device=tree.depths.device)
     for first in range(0, len(every), size):
         nodes = every[first : first + size, None]
-        keys = (subtree_end[: first + len(nodes)] > first).nonzero()[:, 0]
+        keys = (tree.subtree_end[: int(tree.newest_seen[nodes[-1]]) + 1] > first).nonzero()[:, 0]
         visible = sees(None, None, nodes, keys)
         if window:
             wanted = visible.any(0)

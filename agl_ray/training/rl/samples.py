@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agl_ray.types.calls import Call, Ids, shared_length
+from agl_ray.types.images import ImagesById
 from agl_ray.types.training import Credit, Trajectory
 
 Floats = NDArray[np.float32]
@@ -34,6 +35,7 @@ class Sample:
     old_values: float | Floats = 0.0
     returns: float | Floats = 0.0
     prefix: Prefix | None = None  # what comes before `call.prompt_ids`
+    images: ImagesById = field(default_factory=dict)  # those of its rollout
 
     @property
     def prompt_length(self) -> int:
@@ -65,7 +67,7 @@ def samples_of(trajectories: Mapping[str, Trajectory], credits: Mapping[str, Cre
         for place, (call, advantage) in enumerate(zip(trajectory.calls, each, strict=True)):
             earlier, length = trajectory.prefixes.get(place, (0, 0))
             prefix = Prefix(own[earlier].call, own[earlier].prefix, length) if length else None
-            own.append(Sample(name, call, advantage, credit.weight, prefix=prefix))
+            own.append(Sample(name, call, advantage, credit.weight, prefix=prefix, images=trajectory.images))
         samples += own
     return samples
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from agl_ray.training.rl.packs import holds_whole_reply, merge_turns
 from agl_ray.training.rl.samples import Floats, Sample
+from agl_ray.types import InputError
 from agl_ray.types.calls import Ids
 from agl_ray.types.training import Metrics, Trajectory
 
@@ -22,11 +23,13 @@ def with_hint(trajectory: Trajectory, hint: Sequence[int]) -> Trajectory:
         for place, call in enumerate(trajectory.calls)
     ]
     prefixes = {place: (earlier, length + len(hint)) for place, (earlier, length) in trajectory.prefixes.items()}
-    return Trajectory(trajectory.rollout_id, calls, prefixes)
+    return replace(trajectory, calls=calls, prefixes=prefixes)
 
 
 def score_rows(samples: Sequence[Sample], score: Callable[[Ids], Floats]) -> list[Floats]:
     """Each sample's logprobs from a teacher that takes plain sequences. The turns of a conversation go as one."""
+    if any(sample.images for sample in samples):
+        raise InputError("teacher.api_base: a server cannot be sent token ids with images. Name a local teacher.")
     rows = merge_turns(samples, holds_whole_reply)
     found: dict[int, Floats] = {}
     sequences = (np.r_[samples[row[-1]].inputs(), samples[row[-1]].call.output_ids[-1]] for row in rows)

@@ -25,6 +25,7 @@ class EngineSettings:
     lora_rank: int = 0  # above 0, new weights are an adapter
     adapters: int = 1  # how many versions of it may be in use at once
     engine_args: Mapping[str, Any] = field(default_factory=dict)  # vLLM's own
+    image_options: Mapping[str, Any] = field(default_factory=dict)  # of the model's image processor
 
 
 class Engine(Protocol):

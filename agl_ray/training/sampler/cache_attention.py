@@ -1,7 +1,7 @@
 """Attention over the torch engine's KV cache, for one pass: with our CPU kernel, or else with batched products.
 
 The tokens of a pass are those of each sequence from its start on, one sequence after another. A layer's cache is
-[slot, key or value, head, dim].
+[slot, key or value, head, dim]. A pass's `lookahead` says how many of the tokens after it each token sees, if any does.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from agl_ray.model.cpu.attention import BLOCK_TOKENS, Block, CacheAttention
 from agl_ray.types.calls import shared_length
 
 Slots = NDArray[np.int64]
+Lookahead = NDArray[np.integer] | None
 _PREFILL_BLOCK = 128
 _GROUP_COST = 1000  # a group's calls into torch take about as long as reading this many slots
 
@@ -24,20 +25,24 @@ _GROUP_COST = 1000  # a group's calls into torch take about as long as reading t
 class KernelAttention:
     """Reads keys and values where they lie, and a long shared prefix only once."""
 
-    def __init__(self, sequences: Sequence[Slots], starts: Sequence[int], windows: set[int | None]) -> None:
-        self._by_window = {window: _plan_for_kernel(sequences, starts, window) for window in windows}
+    def __init__(
+        self, sequences: Sequence[Slots], starts: Sequence[int], windows: set[int | None], lookahead: Lookahead = None
+    ) -> None:
+        self._by_window = {window: _plan_for_kernel(sequences, starts, window, lookahead) for window in windows}
 
     def __call__(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
         return self._by_window[window](query, cache)
 
 
-def _plan_for_kernel(sequences: Sequence[Slots], starts: Sequence[int], window: int | None) -> CacheAttention:
+def _plan_for_kernel(
+    sequences: Sequence[Slots], starts: Sequence[int], window: int | None, lookahead: Lookahead
+) -> CacheAttention:
     blocks, own_keys, decoding, at = list[Block](), list[Block](), [], 0
     for slots, start in zip(sequences, starts, strict=True):
         if len(slots) - start == 1 and not window:
             decoding.append((at, slots))
         else:
-            blocks += _causal_blocks(at, slots, start, window or len(slots))
+            blocks += _causal_blocks(at, slots, start, window or len(slots), lookahead)
         at += len(slots) - start
     for places, members, shared in _sharing_runs(decoding):
         rests = [_open_block([place], slots[shared:]) for place, slots in zip(places, members, strict=True)]
@@ -50,13 +55,14 @@ def _plan_for_kernel(sequences: Sequence[Slots], starts: Sequence[int], window: 
     return CacheAttention(blocks, own_keys)
 
 
-def _causal_blocks(at: int, slots: Slots, start: int, window: int) -> Iterator[Block]:
+def _causal_blocks(at: int, slots: Slots, start: int, window: int, lookahead: Lookahead) -> Iterator[Block]:
     """For a sequence's tokens from `start` on, the first of which is at `at` in the pass."""
     for first in range(start, len(slots), BLOCK_TOKENS):
-        end, oldest = min(first + BLOCK_TOKENS, len(slots)), max(0, first + 1 - window)
-        positions = np.arange(first, end)
-        distance = positions[:, None] - np.arange(oldest, end)
-        yield Block(positions - start + at, slots[oldest:end], (distance >= 0) & (distance < window))
+        positions = np.arange(first, min(first + BLOCK_TOKENS, len(slots)))
+        places = positions - start + at
+        newest = positions if lookahead is None else positions + lookahead[places]
+        keys = np.arange(max(0, first + 1 - window), newest[-1] + 1)
+        yield Block(places, slots[keys], (keys <= newest[:, None]) & (positions[:, None] - keys < window))
 
 
 def _open_block(places: Sequence[int], slots: Slots) -> Block:
@@ -67,8 +73,17 @@ def _open_block(places: Sequence[int], slots: Slots) -> Block:
 class GroupedAttention:
     """Gathers keys and values for groups of queries, and a shared prefix only once."""
 
-    def __init__(self, sequences: Sequence[Slots], starts: Sequence[int], positions: Tensor, kv: Tensor) -> None:
-        self._readers = [_Reader(group, positions, kv) for group in plan_attention_groups(sequences, starts)]
+    def __init__(
+        self,
+        sequences: Sequence[Slots],
+        starts: Sequence[int],
+        positions: Tensor,
+        kv: Tensor,
+        lookahead: Lookahead = None,
+    ) -> None:
+        newest = positions if lookahead is None else positions + torch.from_numpy(lookahead).to(positions)
+        groups = plan_attention_groups(sequences, starts, lookahead)
+        self._readers = [_Reader(group, positions, newest, kv) for group in groups]
 
     def __call__(self, query: Tensor, cache: Tensor, window: int | None) -> Tensor:
         output = cache.new_empty(query.shape)
@@ -89,10 +104,10 @@ class AttentionGroup:
 class _Reader:
     """Computes one attention group's output from the cache. It keeps the indices and masks that all layers share."""
 
-    def __init__(self, group: AttentionGroup, positions: Tensor, kv: Tensor) -> None:
+    def __init__(self, group: AttentionGroup, positions: Tensor, newest: Tensor, kv: Tensor) -> None:
         heads, device = kv.shape[3], kv.device
         places = torch.from_numpy(group.tokens).to(device)
-        self.tokens, self._positions = places.flatten(), positions[places]
+        self.tokens, self._positions, self._newest = places.flatten(), positions[places], newest[places]
         self._shared_length = len(group.shared)
         # The rows to gather from a layer's cache, in the order [key or value, head, slot].
         offsets = torch.arange(2 * heads, device=device)[:, None]
@@ -113,8 +128,9 @@ class _Reader:
             scores = torch.cat([torch.bmm(query.view(heads, -1, dim), shared_keys.float().mT), scores], -1)
         if window not in self._masks:
             first = 0 if window else int(self._positions.min())  # every query sees the keys before it
-            distance = self._positions.view(-1, 1, 1) - torch.arange(first, scores.shape[-1], device=query.device)
-            hidden = (distance < 0) | (distance >= (window or scores.shape[-1]))
+            seen = torch.arange(first, scores.shape[-1], device=query.device)
+            is_too_old = self._positions.view(-1, 1, 1) - seen >= (window or scores.shape[-1])
+            hidden = (seen > self._newest.view(-1, 1, 1)) | is_too_old
             self._masks[window] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
         mask = self._masks[window]
         scores.view(heads, rows * queries, group, -1)[..., -mask.shape[-1] :].add_(mask)
@@ -125,7 +141,9 @@ class _Reader:
         return output.view_as(query)
 
 
-def plan_attention_groups(sequences: Sequence[Slots], starts: Sequence[int]) -> list[AttentionGroup]:
+def plan_attention_groups(
+    sequences: Sequence[Slots], starts: Sequence[int], lookahead: Lookahead = None
+) -> list[AttentionGroup]:
     groups, decoding, at = [], [], 0
     for slots, start in zip(sequences, starts, strict=True):
         if len(slots) - start == 1:
@@ -133,7 +151,9 @@ def plan_attention_groups(sequences: Sequence[Slots], starts: Sequence[int]) -> 
         else:
             for first in range(start, len(slots), _PREFILL_BLOCK):
                 end = min(first + _PREFILL_BLOCK, len(slots))
-                groups.append(AttentionGroup(np.arange(first, end)[None] + at - start, slots[:0], slots[None, :end]))
+                tokens = np.arange(first, end) + at - start
+                seen = end if lookahead is None else end + lookahead[tokens[-1]]
+                groups.append(AttentionGroup(tokens[None], slots[:0], slots[None, :seen]))
         at += len(slots) - start
     for places, members, shared in _sharing_runs(decoding):
         columns = np.arange(shared, max(map(len, members)))

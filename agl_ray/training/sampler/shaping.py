@@ -11,8 +11,8 @@ def penalise(logits: Tensor, shaping: Shaping, ids: Ids, prompt_length: int) -> 
     if shaping.logit_bias:
         logits[list(shaping.logit_bias)] += logits.new_tensor(list(shaping.logit_bias.values()))
     tokens = torch.tensor(ids, dtype=torch.long, device=logits.device)
-    seen, factor = logits[tokens], shaping.repetition_penalty
-    logits[tokens] = torch.where(seen > 0, seen / factor, seen * factor)
+    of_text, factor = tokens[tokens >= 0], shaping.repetition_penalty
+    logits[of_text] = torch.where(logits[of_text] > 0, logits[of_text] / factor, logits[of_text] * factor)
     sampled, counts = tokens[prompt_length:].unique(return_counts=True)
     logits[sampled] -= shaping.frequency_penalty * counts + shaping.presence_penalty
 

@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agl_ray.model.attention import OWN_ATTENTION, attention_windows, layer_kinds
+from agl_ray.model.attention import OWN_ATTENTION, attention_windows, layer_kinds, set_text_attention
 from agl_ray.model.cpu.library import has_kernels
+from agl_ray.model.vision import Vision
 from agl_ray.training.sampler.cache_attention import GroupedAttention, KernelAttention, Slots
 from agl_ray.training.sampler.decoding import Request
+from agl_ray.training.sampler.seeing import BatchImages
 from agl_ray.types.calls import Ids, shared_length
 
 _PREFILL_TOKENS = 1024  # in one pass; the request that crosses the limit still gets in whole
@@ -87,14 +89,14 @@ class PrefixCache:
 class SharedBatch:
     """Decodes all its requests in one pass, over one KV cache."""
 
-    def __init__(self, model: Any, memory_bytes: int) -> None:
+    def __init__(self, model: Any, memory_bytes: int, vision: Vision | None = None) -> None:
         """Raises NotImplementedError for a model whose attention this does not reproduce."""
         config = model.config.get_text_config()
         windows = attention_windows(config)
-        model.set_attn_implementation(OWN_ATTENTION)
+        set_text_attention(model, OWN_ATTENTION)
         self.requests: list[Request] = []
         self.computed_tokens = 0
-        self._model = model
+        self._model, self._images = model, BatchImages(model, vision) if vision else None
         self._windows = [windows[kind] for kind in layer_kinds(config)]
         self._cache: PrefixCache
         self._slots: dict[Request, Slots] = {}
@@ -112,9 +114,12 @@ class SharedBatch:
             return False
         if request.max_length > self._cache.size and not self.requests:
             self._allocate(request.max_length)
+        if self._images:
+            self._images.prepare(request)
         running = [Cached(each.ids, slots) for each, slots in self._slots.items()]
         # The last token is always computed, since its logits are needed.
         if not (claimed := self._cache.claim(request.ids[:-1], request.max_length, running)):
+            self._release(request)
             return False
         self._slots[request], self._unfilled[request] = claimed
         self.requests.append(request)
@@ -127,29 +132,36 @@ class SharedBatch:
         tokens = [request.ids[start:] for request, start in zip(self.requests, starts, strict=True)]
         new = [(np.arange(start, len(slots)), slots[start:]) for slots, start in zip(sequences, starts, strict=True)]
         positions, written = (self._tensor(np.concatenate(each)) for each in zip(*new, strict=True))
+        row, last = np.concatenate(tokens), self._tensor(np.cumsum(list(map(len, tokens))) - 1)
+        lookahead = self._images.lookahead(row) if self._images else None
         attention = (
-            KernelAttention(sequences, starts, set(self._windows))
+            KernelAttention(sequences, starts, set(self._windows), lookahead)
             if has_kernels(self._kv.device)
-            else GroupedAttention(sequences, starts, positions, self._kv)
+            else GroupedAttention(sequences, starts, positions, self._kv, lookahead)
         )
+        attend = functools.partial(self._attend, written, attention)
         self.computed_tokens += len(positions)
-        return self._model(
-            input_ids=self._tensor(np.concatenate(tokens))[None],
-            position_ids=positions[None],
-            logits_to_keep=self._tensor(np.cumsum(list(map(len, tokens))) - 1),
-            use_cache=False,
-            agl_attend=functools.partial(self._attend, written, attention),
-        ).logits[0]
+        if self._images:
+            return self._images.logits(self.requests, starts, last, attend)
+        inputs = {"input_ids": self._tensor(row)[None], "position_ids": positions[None]}
+        return self._model(**inputs, logits_to_keep=last, use_cache=False, agl_attend=attend).logits[0]
 
     def remove(self, request: Request) -> None:
         """Ends a request, and leaves its tokens cached. Call it only after `forward`."""
         self.requests.remove(request)
+        self._release(request)
         self._cache.finish(Cached(request.ids[:-1], self._slots.pop(request)))  # the newest token has no KV yet
 
     def clear(self) -> None:
         """Forgets every request and token. It allocates nothing on the device."""
+        for request in self.requests:
+            self._release(request)
         self.requests, self.computed_tokens, self._slots, self._unfilled = [], 0, {}, {}
         self._cache = PrefixCache(self._cache.size)
+
+    def _release(self, request: Request) -> None:
+        if self._images:
+            self._images.release(request)
 
     def _attend(
         self, written: Tensor, attention: Callable[..., Tensor], layer: int, query: Tensor, key: Tensor, value: Tensor

@@ -18,6 +18,7 @@ from agl_ray.model.cpu.layers import fuse_layers
 from agl_ray.model.cpu.library import has_kernels, kernel_notices
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
+from agl_ray.model.vision import Vision
 from agl_ray.training.sampler.base import EngineSettings
 from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
 from agl_ray.training.sampler.shared_batch import SharedBatch
@@ -54,9 +55,12 @@ class TorchEngine:
         self._can_share_pass = True
         self.batch: Batch | None = None
         self._grammars = Grammars(model_folder(settings.model))
+        self._vision = Vision.of(model_folder(settings.model), settings.image_options)
         self._thread.submit(self._start, str(model_folder(settings.model))).result()
 
     async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
+        if sampling.images and not (self._vision and self._can_share_pass):
+            raise NotImplementedError("the torch engine cannot show images to this model")
         matcher = await asyncio.to_thread(self._grammars.matcher, sampling.grammar) if sampling.grammar else None
         request = Request(prompt, sampling, matcher)
         self._futures[request] = future = asyncio.get_running_loop().create_future()
@@ -122,7 +126,8 @@ class TorchEngine:
             ended |= self._admit(batch)
             if running := list(batch.requests):
                 began, before = time.perf_counter(), batch.computed_tokens
-                tokens, logprobs, tops = sample(batch.forward(), running)
+                logits = self._vision.forbid_placeholders(batch.forward()) if self._vision else batch.forward()
+                tokens, logprobs, tops = sample(logits, running)
                 spent, decoding = time.perf_counter() - began, len(running) / (batch.computed_tokens - before)
                 self.seconds.update({"decode": spent * decoding, "prefill": spent * (1 - decoding)})
                 replies = map(Request.append, running, tokens, logprobs, tops, repeat(self._version))
@@ -136,13 +141,13 @@ class TorchEngine:
         return ended
 
     def _admit(self, batch: Batch) -> dict[Request, Exception]:
-        """Admits as many waiting requests as there is room for. Returns those whose memory could not be allocated."""
+        """Admits as many waiting requests as there is room for. Returns those whose memory or images failed."""
         refused: dict[Request, Exception] = {}
         while self._waiting:
             try:
                 if not batch.admit(self._waiting[0]):
                     break
-            except RuntimeError as error:
+            except (RuntimeError, ValueError, LookupError) as error:
                 refused[self._waiting[0]] = error
             self._waiting.popleft()
         return refused
@@ -157,7 +162,7 @@ class TorchEngine:
             self._fuse()
             self._speed_up()
             with torch.inference_mode():
-                batch = SharedBatch(self._model, _CHECK_BYTES)
+                batch = SharedBatch(self._model, _CHECK_BYTES, self._vision)
                 for prompt in prompts:
                     batch.admit(Request(prompt, Sampling(1, 1.0, 0, ())))
                 gap = (batch.forward().float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
@@ -221,5 +226,6 @@ class TorchEngine:
             return SeparateBatch(self._model)
         memory = device_memory(self._device)
         if self._device.type == "cpu":
-            return SharedBatch(self._model, int(memory * _CPU_MEMORY_SHARE))
-        return SharedBatch(self._model, int(memory * self._settings.gpu_memory) - self._model.get_memory_footprint())
+            return SharedBatch(self._model, int(memory * _CPU_MEMORY_SHARE), self._vision)
+        room = int(memory * self._settings.gpu_memory) - self._model.get_memory_footprint()
+        return SharedBatch(self._model, room, self._vision)

@@ -1,5 +1,6 @@
 """The engine that runs vLLM."""
 
+import asyncio
 import itertools
 import math
 import os
@@ -19,6 +20,7 @@ from agl_ray.model.attention import ignores_window
 from agl_ray.model.files import model_folder
 from agl_ray.model.loading import meta_model, pick_device, pick_dtype, read_config
 from agl_ray.training.sampler.base import VLLM_LORA_RANKS, EngineSettings
+from agl_ray.training.sampler.vllm_images import VllmImages
 from agl_ray.types.calls import Channel, Ids, OnTokens, Reply, Sampling, Shaping, TopLogprobs
 
 _ADAPTERS_ON_GPU = 3  # the replies of any further one wait their turn
@@ -72,6 +74,7 @@ class VllmEngine:
         self._version, self._adapter = 0, None
         self._adapter_numbers = itertools.count(1)
         self._has_adapters = settings.lora_rank > 0
+        self._images = VllmImages.of(model_folder(settings.model), settings.image_options)
         if self._on_cpu and settings.tensor_parallel > 1:  # or it wants a NUMA node for each worker
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         arguments = AsyncEngineArgs(**engine_arguments(settings, device))
@@ -81,6 +84,9 @@ class VllmEngine:
     async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+        shaping = _shaping_arguments(sampling.shaping) if sampling.shaping else {}
+        if self._images:
+            shaping["logit_bias"] = (shaping.get("logit_bias") or {}) | self._images.logit_bias
         parameters = SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -91,14 +97,19 @@ class VllmEngine:
             detokenize=False,
             structured_outputs=StructuredOutputsParams(grammar=sampling.grammar) if sampling.grammar else None,
             output_kind=RequestOutputKind.DELTA,  # so that each run of tokens gets the version of its own weights
-            **(_shaping_arguments(sampling.shaping) if sampling.shaping else {}),
+            **shaping,
         )
         tokens = {"prompt_token_ids": prompt.tolist()}
+        if sampling.images:
+            assert self._images
+            tokens = await asyncio.to_thread(self._images.vllm_prompt, prompt, sampling.images)
         stream = self._llm.generate(tokens, parameters, uuid4().hex, lora_request=self._adapter)
-        runs, first_version = [], self._version
+        runs, first_version = list[Reply](), self._version
         async with aclosing(stream):  # closing it aborts the request, should `on_tokens` raise
             async for result in stream:
                 (output,) = result.outputs
+                if self._images and sampling.images and not runs:
+                    self._images.check_expansion(prompt, result.prompt_token_ids)
                 if output.finish_reason not in (None, "stop", "length"):
                     raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}.")
                 if output.token_ids:
@@ -182,7 +193,8 @@ def engine_arguments(settings: EngineSettings, device: torch.device) -> dict[str
         tunable |= {"max_loras": min(settings.adapters, _ADAPTERS_ON_GPU), "max_cpu_loras": 1 + settings.adapters}
     if ignores_window(AutoConfig.from_pretrained(folder)):  # vLLM would apply it
         tunable |= {"hf_overrides": {"sliding_window": None}}
-    fixed = {
+    fixed: dict[str, Any] = {"mm_processor_kwargs": dict(settings.image_options)} if settings.image_options else {}
+    fixed |= {
         "model": str(folder),
         "dtype": str(pick_dtype(settings.precision, device)).removeprefix("torch."),
         "max_model_len": settings.max_context,

@@ -56,7 +56,7 @@ class Models:
     @staticmethod
     def _policy(folder: Path, config: Config, role: Role) -> Policy:
         folder = folder_of(config, role, weights=False) if role == "teacher" else folder
-        policy, settings = empty_policy(meta_model(read_config(folder)), role), config.model
+        policy, settings = empty_policy(meta_model(read_config(folder)), role, config, folder), config.model
         if settings.lora_rank and role not in FROZEN_ROLES:
             described = adapters.adapter_settings(policy.model, settings.name, settings.lora_rank, settings.lora_alpha)
             with torch.device("meta"):

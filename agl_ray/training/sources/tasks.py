@@ -151,9 +151,13 @@ async def take_finished_groups(
 async def add_demonstrations(
     store: LightningStore, run_id: str, step: int, conversations: Sequence[DrawnTask], codec: "ChatCodec"
 ) -> list[Group]:
-    from agl_ray.model.chat.conversations import as_calls
+    from agl_ray.model.chat.conversations import as_calls, images_of
 
-    given = [(each.task, as_calls(codec, each.task)) for each in conversations]
+    given = []
+    for each in conversations:
+        shown = images_of(codec, each.task).items()
+        images = {digest: image._replace(id=await store.add_image(image.url)) for digest, image in shown}
+        given.append((each.task, as_calls(codec, each.task, images)))
     await store.add_given_batch(run_id, step, given, [each.source for each in conversations])
     return [replace(group, is_demonstration=True) for group in await store.get_groups(run_id, step, "train")]
 
@@ -164,12 +168,12 @@ def check_demonstrations(conversations: Dataset[Any], codec: "ChatCodec") -> Non
 
 
 def _check_conversations(key: str, conversations: Dataset[Any], codec: "ChatCodec") -> None:
-    from agl_ray.model.chat.conversations import as_calls
+    from agl_ray.model.chat.conversations import as_calls, images_of
 
     for index in range(len(conversations)):
         conversation = conversations[index]
         try:
-            as_calls(codec, conversation)
+            as_calls(codec, conversation, images_of(codec, conversation))
             if "rollout_id" in conversation and conversation.get("mode") in ("val", "test"):
                 raise ValueError("it is from a validation, which must stay unseen. Export the chats again")
         except ValueError as error:

@@ -49,6 +49,8 @@ class TinkerEngine:
     async def generate(self, prompt: Ids, sampling: Sampling, on_tokens: OnTokens | None = None) -> Reply:
         import tinker
 
+        if sampling.images:
+            raise NotImplementedError("agl-ray sends no images to a Tinker service")
         if sampling.grammar:
             raise NotImplementedError("a Tinker service cannot force a tool call or a JSON schema")
         parameters = tinker.SamplingParams(

@@ -1,0 +1,80 @@
+"""How an image is known: as a data URL, by a mark in the text of a message, and by its id among tokens.
+
+The store gives each image a negative id. In a prompt, that id stands in place of each of its placeholder tokens.
+So whatever compares ids, as a prefix tree or a cache does, also tells images apart.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+ImagesById = Mapping[int, str]  # data URLs
+DATA_URL = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,([A-Za-z0-9+/]{16,}={0,2})")
+MARK = re.compile(r"\[image ([0-9a-f]{32})\]")
+
+
+def data_url(data: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def media_type_of(pillows_name: str | None) -> str:
+    return "image/jpeg" if pillows_name == "MPO" else f"image/{str(pillows_name).lower()}"  # a camera's kind of JPEG
+
+
+def bytes_of(url: str) -> bytes:
+    """Raises ValueError unless it is a data URL in base64."""
+    head, _, encoded = url.partition(",")
+    if not (head.startswith("data:") and head.endswith(";base64")):
+        raise ValueError("it is no data URL in base64")
+    return base64.b64decode(encoded)
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def mark_of(digest: str) -> str:
+    return f"[image {digest}]"
+
+
+def with_marks(text: str) -> str:
+    """The text with a mark in place of each data URL, for people to read."""
+
+    def mark(url: re.Match[str]) -> str:
+        with suppress(ValueError):
+            return mark_of(digest_of(bytes_of(url[0])))
+        return url[0]
+
+    return DATA_URL.sub(mark, text)
+
+
+def join_parts(parts: list[str]) -> str:
+    """Two texts get a line break between them. An image's mark gets none, as in the models' own templates."""
+    text = parts[0] if parts else ""
+    for before, part in pairwise(parts):
+        text += part if MARK.fullmatch(before) or MARK.fullmatch(part) else f"\n{part}"
+    return text
+
+
+def split_at_marks(text: str, digests: Mapping[str, Any]) -> list[tuple[str, str | None]]:
+    """Each text, with the digest of the image that follows it. The mark of any other image is only text."""
+    pieces: list[tuple[str, str | None]] = []
+    start = 0
+    for mark in (each for each in MARK.finditer(text) if each[1] in digests):
+        pieces.append((text[start : mark.start()], mark[1]))
+        start = mark.end()
+    return [*pieces, (text[start:], None)]
+
+
+def with_image_parts(message: dict[str, Any], urls: Mapping[str, str]) -> dict[str, Any]:
+    """A stored message as a client would send it. `urls` has the data URL of each digest."""
+    pieces = split_at_marks(message["content"], urls)
+    parts: list[dict[str, Any]] = []
+    for text, digest in pieces:
+        parts += [{"type": "text", "text": text}] if text else []
+        parts += [{"type": "image_url", "image_url": {"url": urls[digest]}}] if digest else []
+    return message | {"content": parts} if pieces[1:] else message
