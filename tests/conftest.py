@@ -95,3 +95,11 @@ def exported(tmp_path):
     from tests.support.fitting import exporter
 
     return exporter(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a tiny random model that takes images, by family."""
+    from tests.support.seeing import write_seeing_model
+
+    return functools.cache(lambda family="idefics3": write_seeing_model(tmp_path_factory.mktemp(family), family))

@@ -396,8 +396,8 @@ class TrainConfig(Section):
     """A step's rollouts are split into this many optimiser updates."""
     epochs: Annotated[int, Field(ge=1, le=1000)] = 1
     """How many times a step goes through its mini-batches."""
-    lr: NonNegative = 1.0e-6
-    """AdamW's learning rate, at the peak of its schedule."""
+    lr: NonNegative | None = None
+    """AdamW's learning rate, at the peak of its schedule. By default it follows from the model's size and LoRA."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """The learning rate rises in equal parts, and reaches `train.lr` in this step."""
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"

@@ -23,12 +23,13 @@ class Family:
     pixel_keys: tuple[str, ...]  # the arguments of its `get_image_features`
     has_grid_positions: bool = False  # a placeholder's position has a row and a column
     sees_whole_image: bool = False  # a placeholder also sees those after it
+    tile_option: str | None = None  # of its processor. The tower gives a fixed count of features for that size
 
 
 FAMILIES = {
-    "idefics3": Family("<image>", ("pixel_values", "pixel_attention_mask")),
+    "idefics3": Family("<image>", ("pixel_values", "pixel_attention_mask"), tile_option="max_image_size"),
     "qwen3_vl": Family("<|image_pad|>", ("pixel_values", "image_grid_thw"), has_grid_positions=True),
-    "gemma3": Family("<start_of_image>", ("pixel_values",), sees_whole_image=True),
+    "gemma3": Family("<start_of_image>", ("pixel_values",), sees_whole_image=True, tile_option="size"),
 }
 FAMILY_NAMES = "SmolVLM and Idefics3, Qwen3-VL, and Gemma 3"
 
@@ -73,6 +74,8 @@ def decode_image(data: bytes) -> Any:
         if image.format != "MPO" and getattr(image, "is_animated", False):
             raise ValueError("it is animated. Send one frame")
         image = ImageOps.exif_transpose(image)
+        if image.mode == "I;16":  # Pillow would clip it to 8 bits, and so make nearly all of it white
+            image = image.point(lambda grey: grey / 257)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -107,6 +110,8 @@ class ImageProcessor:
         known = sorted(self._images.to_dict().keys() & self._option_names)
         if unknown := self._options.keys() - self._option_names:
             raise ValueError(f"this model's processor has no {min(unknown)!r}. It has {', '.join(known)}")
+        if self.family.tile_option in self._options:
+            raise ValueError(f"{self.family.tile_option} is fixed by this model's vision tower. Leave it out")
         self.expansion(64, 64)
 
     def save(self, folder: Path) -> None:

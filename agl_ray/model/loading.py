@@ -15,6 +15,8 @@ from agl_ray.types import InputError
 NO_HUB_KERNELS = {"use_kernels": False}  # or transformers may fetch code from the hub, and run it
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
+ORDINARY_ID = 300  # for self-checks. Lower ids are often control tokens, on which bf16's rounding has wild effects
+
 
 def pick_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

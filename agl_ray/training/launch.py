@@ -29,6 +29,7 @@ from agl_ray.training.algorithm import TrainingAlgorithm, check_user_functions
 from agl_ray.training.backend import Backend
 from agl_ray.training.backends.local import LocalBackend
 from agl_ray.training.context import RunContext, batch_progress, queue_arguments
+from agl_ray.training.default_rate import with_learning_rate
 from agl_ray.training.loop import train
 from agl_ray.training.sources.swarm import SwarmSource
 from agl_ray.training.sources.tasks import DemonstrationSource, TaskSource, check_demonstrations
@@ -53,6 +54,7 @@ def launch(algorithm: TrainingAlgorithm, spec: RunSpec, controls: RunControls | 
         _check_ports(spec)
         console.activity("reading the model")
         _check_models(algorithm, spec)
+        spec = with_learning_rate(spec, run)
         backend = (spec.backend or ray_backend)(spec, run)
 
         project = Project.of(spec.config, spec.worker.agent if spec.worker else None, spec.tasks, spec.val_tasks)

@@ -16,7 +16,8 @@ def bare_config(folder, settings):
     """The real defaults, without pydantic."""
     lines = _LISTED_DEFAULTS.read_text().splitlines()
     listed = (line.removeprefix("config ").split(" = ") for line in lines if line.startswith("config "))
-    values = {key: _value(text) for key, text in listed} | {"model.name": str(folder), "model.precision": "fp32"}
+    values = {key: _value(text) for key, text in listed}
+    values |= {"model.name": str(folder), "model.precision": "fp32", "train.lr": 1e-6}
     assert settings.keys() <= values.keys()
     sections = defaultdict(SimpleNamespace)
     for key, value in (values | settings).items():

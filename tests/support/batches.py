@@ -12,7 +12,7 @@ from tests.support.models import VOCABULARY, plain_distributions, plain_logprobs
 def learner_config(folder, *overrides):
     from tests.support.configs import load_config  # the rest of this file needs no pydantic
 
-    return load_config({"model": {"name": str(folder), "precision": "fp32"}}, overrides)
+    return load_config({"model": {"name": str(folder), "precision": "fp32"}, "train": {"lr": 1e-6}}, overrides)
 
 
 def step(learner, trajectories, credits):

@@ -46,12 +46,12 @@ class Episode:
 
 
 @asynccontextmanager
-async def start_episode(store, folder, generate=None, timeout=None, roles=None, **settings):
+async def start_episode(store, folder, generate=None, timeout=None, roles=None, image_hosts=(), **settings):
     config = SamplerConfig(**{"max_tokens": 10} | settings)
     codec = ChatCodec(folder, config.max_context)
     recorder = Recorder(store, "run", codec, generate or generate_with(local_replica(folder)), config, "tiny", roles)
     await store.open_batch("run", 1, "train", ["task"], 1, RolloutConfig(timeout_seconds=timeout), 0)
-    async with serving(proxy_app(Endpoint(recorder), config.max_calls)) as url:
+    async with serving(proxy_app(Endpoint(recorder, image_hosts=image_hosts), config.max_calls)) as url:
         episode = Episode(store, await store.dequeue_rollout(), url)
         async with episode.client, episode.anthropic:
             yield episode

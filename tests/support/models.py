@@ -77,7 +77,7 @@ def write_tiny_model(folder, kind="llama", seed=0):
     auto_class = AutoModelForImageTextToText if kind in _WITH_VISION else AutoModelForCausalLM
     auto_class.from_config(config).save_pretrained(folder)
     _as_published(folder, kind)
-    _tokenizer().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -101,7 +101,7 @@ def tensors_in(folder):
 def write_shaped_model(folder, template):
     """The templates are those that TRL ships. As in the real models, Qwen's tags are tokens of their own."""
     text = (Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{template}.jinja").read_text()
-    tokenizer = _tokenizer()
+    tokenizer = tiny_tokenizer()
     tokenizer.chat_template = text.replace("<|eot_id|>", "<|im_end|>")  # its end token, which is this model's
     if template.startswith("qwen"):
         tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
@@ -115,7 +115,7 @@ def write_shaped_model(folder, template):
     return folder
 
 
-def _tokenizer():
+def tiny_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

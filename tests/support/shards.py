@@ -11,6 +11,7 @@ from agl_ray.training.learner.sharding import Rank
 from tests.support.batches import backward, gradient_of, learner_config, mixed_batch, step
 from tests.support.configs import learner_of
 from tests.support.rank import CRITICS, ppo_gradient
+from tests.support.seeing import SeeingBatch
 
 LOADED = ("shared_expert", "many_experts", "sinks", "hybrid_with_vision", "vision", "capped")
 SPLIT = {
@@ -19,6 +20,11 @@ SPLIT = {
     "experts": ("many_experts", ["learner.offload_optimizer=true", "learner.offload_activations=true"]),
     "gspo": ("llama", ["algorithm.variant=gspo", "algorithm.kl_coef=0.1", "learner.pack_tokens=40"]),
     "lora": ("llama", ["model.lora_rank=4"]),
+}
+SEEING = {
+    "frozen tower": ("gemma3", ["learner.sequence_parallel=2"]),
+    "split tower": ("qwen3_vl", ["learner.sequence_parallel=2", "images.train_tower=true"]),
+    "ranks with unequal images": ("idefics3", ["learner.pack_tokens=1", "images.train_tower=true"]),
 }
 
 
@@ -51,6 +57,10 @@ def main(folder, rank):
     for kind, overrides in CRITICS.items():
         learner = start("llama", "learner.sequence_parallel=2", *overrides)
         results[f"critic {kind}"] = ppo_gradient(learner, *mixed_batch(folder / "llama"))
+
+    for name, (family, overrides) in SEEING.items():
+        backward(learner := start(family, *overrides), *SeeingBatch(folder / family))
+        results[name] = gradient_of(learner)
 
     learner = start(
         "shared_expert", "train.lr=1e-3", checkpoint=folder / "of one", open_file=counting(read := Counter())

@@ -12,7 +12,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from agl_ray.types.calls import Tool
-from tests.support.models import _tokenizer
+from tests.support.models import tiny_tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # A `_training` file is TRL's own edit of the template beside it, which no model is published with.
@@ -40,7 +40,7 @@ _SCHEMA = {
 TOOLS = [Tool("run-job", "Runs a job.", _SCHEMA), Tool("wait", "Waits a while.", {"type": "object", "properties": {}})]
 _WORDS = ["Köln", "日本", "🙂", "a<b", "x > y", '"quoted"', "it's", "{x: 1}", "a,b", "back\\slash", "two\nlines", "7"]
 _DELIMITERS = ["</tool_call>", "</parameter>", "</arg_value>", "</function>", "<tool_call>", "```", "}", "]"]
-_base_tokenizer = functools.cache(_tokenizer)
+_base_tokenizer = functools.cache(tiny_tokenizer)
 
 
 def write_template_model(folder, name):

@@ -9,8 +9,13 @@ from transformers import get_scheduler
 
 from agl_ray.config.schema import TrainConfig
 from agl_ray.config.sources import Mix, TaskSet
+from agl_ray.runs.folder import RunFolder
+from agl_ray.training.default_rate import default_rate, with_learning_rate
 from agl_ray.training.rl.schedule import learning_rate
 from agl_ray.training.sources.order import refill_tasks, tasks_of_step
+from agl_ray.training.spec import RunSpec
+from tests.support import agents
+from tests.support.configs import load_config
 
 sources = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 5)), min_size=1, max_size=4)
 
@@ -62,3 +67,18 @@ def test_a_schedule_is_that_of_transformers_without_its_step_at_0(kind, warmup):
 def test_a_decay_falls_towards_its_floor():
     train = TrainConfig(steps=4, lr=1.0, lr_schedule="linear", min_lr_ratio=0.2)
     assert [learning_rate(train, step) for step in range(1, 5)] == pytest.approx([1, 0.8, 0.6, 0.4])
+
+
+def test_the_default_rates_are_those_in_the_docs():
+    widths = 64, 576, 960, 1024, 2048, 4096, 8192
+    assert [default_rate(width, False) for width in widths] == [1e-4, 5e-5, 2e-5, 2e-5, 4e-6, 1e-6, 1e-6]
+    assert [default_rate(width, True) for width in widths] == [1e-3, 5e-4, 2e-4, 2e-4, 4e-5, 1e-5, 1e-5]
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_without_a_rate_a_new_run_takes_the_models_and_a_resumed_one_its_own(fit, tmp_path):
+    await fit(agents.letters, "train.lr=1e-6")
+    spec = RunSpec(load_config({"model": {"name": str(fit.model)}}))
+    rates = [with_learning_rate(spec, RunFolder(tmp_path / name)).config.train.lr for name in ("new", "run")]
+    assert rates == [1e-4, 1e-6]

@@ -11,7 +11,8 @@ from agl_ray.types.calls import Channel
 from tests.support.batches import backward, gradient_of, mixed_batch, plain_gradient, relative_error, step
 from tests.support.models import plain_model, tensors_in, write_tiny_model
 from tests.support.rank import CRITICS, ppo_gradient, run_ranks
-from tests.support.shards import LOADED, SPLIT
+from tests.support.seeing import SeeingBatch, write_seeing_model
+from tests.support.shards import LOADED, SEEING, SPLIT
 from tests.unit.test_learner import EXACT, start
 
 
@@ -20,6 +21,8 @@ def ran(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for kind in {*LOADED, *(kind for kind, _ in SPLIT.values())}:
         write_tiny_model(folder / kind, kind)
+    for family, _ in SEEING.values():
+        write_seeing_model(folder / family, family)
     alone = start(folder / "shared_expert", "train.lr=1e-3")
     step(alone, *mixed_batch(folder / "shared_expert"))
     alone.save(folder / "of one")
@@ -49,6 +52,9 @@ def test_the_ranks_give_what_one_rank_gives(ran):
     for kind, overrides in CRITICS.items():
         expected = ppo_gradient(start(folder / "llama", *overrides), *mixed_batch(folder / "llama"))
         assert relative_error(results[f"critic {kind}"], expected) < EXACT, kind
+    for name, (family, _) in SEEING.items():
+        plain = SeeingBatch(folder / family).plain_gradient()
+        assert relative_error(results[name], {key: plain[key] for key in results[name]}) < EXACT, name
     assert results["bf16"]["train/updated"] == 1 and results["bf16"]["policy/logprob_gap"] < 0.1
 
     model = folder / "shared_expert"

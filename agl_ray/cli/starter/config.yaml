@@ -10,7 +10,7 @@ algorithm:
 train:
   steps: 8
   batch_size: 16  # tasks in a step
-  lr: 1.0e-4  # for a small model and few steps; a large model wants about 1.0e-6
+  lr: 1.0e-4  # for a small model and few steps; leave it out for a rate that suits the model's size
   val_every: 4
   save_every: 4
 sampler:

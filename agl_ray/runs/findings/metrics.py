@@ -20,7 +20,7 @@ def nonfinite_gradients(evidence: Evidence) -> Finding | None:
         return None
     return Finding(
         f"The gradient was not finite in step {', '.join(map(str, steps))}, so the update was skipped.",
-        f"Lower train.lr (now {evidence.config.train.lr:g}), and check any algorithm.loss of your own.",
+        f"Lower train.lr (now {evidence.config.train.lr}), and check any algorithm.loss of your own.",
     )
 
 
@@ -45,7 +45,7 @@ def vanishing_updates(evidence: Evidence) -> Finding | None:
     return Finding(
         f"An update changes only {statistics.fmean(shares):.1%} of the weights, and the reward has not risen. The "
         "other changes are too small even for fp32.",
-        f"Raise train.lr (now {evidence.config.train.lr:g}).",
+        f"Raise train.lr (now {evidence.config.train.lr}).",
     )
 
 
@@ -61,7 +61,7 @@ def entropy_collapse(evidence: Evidence) -> Finding | None:
     return Finding(
         f"The entropy is {now:.3f} nats a token, from a peak of {peak:.3f}, so the model hardly tries anything new.",
         f"Raise sampler.temperature (now {config.sampler.temperature:g}) or algorithm.entropy_coef "
-        f"(now {config.algorithm.entropy_coef:g}), or start again with a lower train.lr (now {config.train.lr:g}).",
+        f"(now {config.algorithm.entropy_coef:g}), or start again with a lower train.lr (now {config.train.lr}).",
     )
 
 
@@ -80,7 +80,7 @@ def falling_reward(evidence: Evidence) -> Finding | None:
         return None
     return Finding(
         f"The training reward has fallen from {high:.3f} at step {steps[peak]['step']} to {now:.3f}.",
-        f"Start again with a lower train.lr (now {evidence.config.train.lr:g}), or with an algorithm.kl_coef.",
+        f"Start again with a lower train.lr (now {evidence.config.train.lr}), or with an algorithm.kl_coef.",
     )
 
 
@@ -93,7 +93,7 @@ def flat_reward(evidence: Evidence) -> Finding | None:
     return Finding(
         f"In {len(rewards)} steps the training reward has gone from {first:.3f} to {last:.3f}, which is no rise "
         "beyond chance.",
-        f"Check that better replies earn more. Then raise train.lr (now {train.lr:g}) or train.batch_size "
+        f"Check that better replies earn more. Then raise train.lr (now {train.lr}) or train.batch_size "
         f"(now {train.batch_size}).",
     )
 

@@ -27,6 +27,7 @@ from agl_ray.training.learner.rounding import add_dither, add_remainder, own_sha
 from agl_ray.training.learner.sharding import ShardedWeights, gathered
 from agl_ray.training.rl.objective import Role
 from agl_ray.training.rl.packs import Pack
+from agl_ray.training.rl.schedule import learning_rate
 
 if TYPE_CHECKING:  # the learner runs without pydantic
     from agl_ray.config import Config
@@ -78,9 +79,8 @@ class Network:
             self._weights.follow_masters()
         self.optimizer = None
         if is_trained:
-            self.optimizer = Optimizer(
-                self.trained(), config.critic.lr if role == "critic" else config.train.lr, config
-            )
+            rate = config.critic.lr if role == "critic" else learning_rate(config.train, step=1)
+            self.optimizer = Optimizer(self.trained(), rate, config)
             if saved:
                 saved.load_state(self.optimizer.state(), "optimizer")
 

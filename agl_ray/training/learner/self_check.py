@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from agl_ray.model.attention import OWN_ATTENTION, attention_windows, supports_flex_attention
+from agl_ray.model.loading import ORDINARY_ID
 from agl_ray.training.learner.policy import FLEX_ATTENTION, Policy
 from agl_ray.training.learner.sequence_parallel import sequence_group
 from agl_ray.training.rl.packs import flat_pack, tree_pack
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from agl_ray.config.schema import LearnerConfig
 
 _WINDOW = 4  # a real window is thousands of tokens long, so the check narrows it to a third of its own calls
-_ORDINARY_ID = 300  # lower ones are often control tokens, on which bf16's rounding has wild effects
 
 
 @torch.no_grad()
@@ -56,7 +56,7 @@ def choose_attention(policies: Sequence[Policy], config: LearnerConfig, device: 
 
 def _samples(policy: Policy) -> list[Sample]:
     """Two replies to one prompt, in tree order. They end alike, so a model that sees the first would copy from it."""
-    ids = np.arange(13, dtype=np.int32) + min(_ORDINARY_ID, policy.config.vocab_size - 13)
+    ids = np.arange(13, dtype=np.int32) + min(ORDINARY_ID, policy.config.vocab_size - 13)
     replies = (np.concatenate([ids[[first]], ids[6:]]) for first in (4, 5))
     return [Sample("", Call(ids[:4], reply, np.zeros(8, np.float32), 1.0, 0, "stop"), 0, 0) for reply in replies]
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # the learner runs without pydantic
 
 def learning_rate(train: TrainConfig, step: int) -> float:
     """Steps count from 1. A rate of 0 would waste a batch, so a decay ends one step after the last."""
+    assert train.lr is not None, "a launch sets it"
     peak = max(train.warmup_steps, 1)
     if step <= peak:
         return train.lr * step / peak

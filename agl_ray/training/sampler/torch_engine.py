@@ -17,7 +17,7 @@ from agl_ray.model.chat.grammar import Grammars
 from agl_ray.model.cpu.layers import fuse_layers
 from agl_ray.model.cpu.library import has_kernels, kernel_notices
 from agl_ray.model.files import model_folder
-from agl_ray.model.loading import device_memory, load_model, pick_device, pick_dtype
+from agl_ray.model.loading import ORDINARY_ID, device_memory, load_model, pick_device, pick_dtype
 from agl_ray.model.vision import Vision
 from agl_ray.training.sampler.base import EngineSettings
 from agl_ray.training.sampler.decoding import Request, SeparateBatch, sample
@@ -155,7 +155,8 @@ class TorchEngine:
     def _start(self, folder: str) -> None:
         """Loads the model, and checks on a small case that shared decoding gives what the model itself gives."""
         self._model = load_model(folder, self._dtype).to(self._device)
-        prompts = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8, 9], [5, 6, 7, 3, 4])]
+        first_id = min(ORDINARY_ID, self._model.config.get_text_config().vocab_size - 10)
+        prompts = [first_id + np.array(ids, np.int32) for ids in ([5, 6, 7, 8, 9], [5, 6, 7, 3, 4])]
         try:
             with torch.inference_mode():
                 expected = self._model(torch.tensor(np.stack(prompts), device=self._device).long()).logits[:, -1]
@@ -165,7 +166,8 @@ class TorchEngine:
                 batch = SharedBatch(self._model, _CHECK_BYTES, self._vision)
                 for prompt in prompts:
                     batch.admit(Request(prompt, Sampling(1, 1.0, 0, ())))
-                gap = (batch.forward().float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
+                ours, stock = (logits.float().log_softmax(-1) for logits in (batch.forward(), expected))
+                gap = ((ours - stock).abs() * stock.exp()).sum(-1).mean()  # bf16 throws unlikely tokens far off
             if not gap < (1e-3 if self._dtype == torch.float32 else 0.25):
                 raise NotImplementedError(f"its logprobs move by {gap:.2g} when requests share a pass")
         except torch.OutOfMemoryError:
