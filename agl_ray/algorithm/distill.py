@@ -135,7 +135,13 @@ def _check_local(name: str, policy: str) -> int | None:
 
     folders = model_folder(name, weights=False, key="teacher.name"), model_folder(policy, weights=False)
     refuse_quantised(name, "teacher.name")
-    theirs, ours = (AutoTokenizer.from_pretrained(each, trust_remote_code=False).get_vocab() for each in folders)
+    try:
+        theirs, ours = (AutoTokenizer.from_pretrained(each, trust_remote_code=False).get_vocab() for each in folders)
+    except (OSError, ValueError):
+        raise InputError(
+            f"teacher.name: {name} has no tokenizer that transformers can read, so its vocabulary cannot be checked. "
+            "Copy the tokenizer's files there."
+        ) from None
     teacher, student = (AutoConfig.from_pretrained(each, trust_remote_code=False).get_text_config() for each in folders)
     if not ours.items() <= theirs.items() or teacher.vocab_size < student.vocab_size:
         raise InputError(

@@ -16,7 +16,7 @@ from agl_ray.model.chat.images import read_image
 from agl_ray.types.calls import Call
 from agl_ray.types.images import bytes_of, data_url, digest_of, mark_of
 from agl_ray.types.training import Credit, Trajectory
-from tests.support.models import END, VOCABULARY, tiny_tokenizer
+from tests.support.models import CHATML, END, VOCABULARY, tiny_tokenizer
 
 FAMILIES = ("idefics3", "qwen3_vl", "gemma3")
 _TEXT = {
@@ -36,6 +36,7 @@ _TEXT = {
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "initializer_range": 0.15}
 _SIGLIP = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 _TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+_FRAMED = "<|vision_start|><|image_pad|><|vision_end|>"
 # Its tokens, of which the first is the placeholder, and the token that ends a turn in its template.
 _TOKENS = {
     "idefics3": (["<image>", "<fake_token_around_image>", "<global-img>", *_TILES], "<end_of_utterance>"),
@@ -81,8 +82,17 @@ def _architecture(family):
     }
 
 
-def write_seeing_model(folder, family, seed=0):
-    """With the family's real chat template, as TRL ships it."""
+def _template(family, has_real_template):
+    """The real ones are those that TRL ships, and vLLM's environment lacks it."""
+    if has_real_template:
+        return (Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{family}.jinja").read_text()
+    image = {"idefics3": "<image>", "gemma3": "<start_of_image>"}.get(family, _FRAMED)
+    parts = "{% for part in message.content %}{{ part.text if part.type == 'text' else '" + image + "' }}{% endfor %}"
+    content = "{% if message.content is string %}{{ message.content }}{% else %}" + parts + "{% endif %}"
+    return CHATML.replace("{{ message.content }}", content)
+
+
+def write_seeing_model(folder, family, seed=0, has_real_template=True):
     torch.manual_seed(seed)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **_architecture(family)))
     for name, parameter in model.named_parameters():
@@ -90,14 +100,13 @@ def write_seeing_model(folder, family, seed=0):
             torch.nn.init.normal_(parameter, std=0.3)
     model.save_pretrained(folder)
     tokens, end = _TOKENS[family]
-    template = (Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{family}.jinja").read_text()
     (base := tiny_tokenizer()).add_tokens(tokens, special_tokens=True)
     named = dict(zip(("image_token", "boi_token", "eoi_token"), tokens, strict=False)) if family == "gemma3" else {}
     PreTrainedTokenizerFast(
         tokenizer_object=base.backend_tokenizer,
         eos_token="<|im_end|>",
         bos_token="<|im_start|>" if family == "gemma3" else None,
-        chat_template=template.replace(end, "<|im_end|>"),
+        chat_template=_template(family, has_real_template).replace(end, "<|im_end|>"),
         **named,
     ).save_pretrained(folder)
     for name, settings in zip(("preprocessor_config.json", "processor_config.json"), _PROCESSORS[family], strict=True):

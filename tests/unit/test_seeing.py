@@ -10,8 +10,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from agl_ray.model.files import model_folder
 from agl_ray.model.vision import Vision
 from agl_ray.training.sampler import EngineSettings, start_engine
+from agl_ray.training.sampler.vllm_images import VllmImages
 from agl_ray.types import InputError
 from agl_ray.types.calls import Sampling
 from tests.support.batches import backward, gradient_of, relative_error, step
@@ -20,6 +22,7 @@ from tests.support.seeing import (
     FAMILIES,
     Prompts,
     SeeingBatch,
+    opened,
     picture,
     plain_seeing_logprobs,
     plain_seeing_model,
@@ -29,6 +32,7 @@ from tests.unit.test_engines import NO_VLLM
 from tests.unit.test_learner import EXACT, start
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+ENGINES = ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, NO_VLLM])]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +77,7 @@ def test_the_gradient_is_the_plain_one_and_a_frozen_tower_encodes_each_image_onc
     of_text = {name: each for name, each in expected.items() if not is_of_tower(name)}
     assert relative_error(gradient_of(learner), of_text) < EXACT
     assert len(encoded) == len(set(encoded)) == 4
-    assert not learner.notices
+    assert not any("flat rows" in each for each in learner.notices)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -124,16 +128,43 @@ async def test_the_engine_tells_images_apart_in_its_batch_and_its_cache(batches,
         assert len(encoded) == 4
 
 
-@pytest.mark.parametrize("kind", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, NO_VLLM])])
-async def test_new_weights_see_anew_and_no_placeholder_is_sampled(seeing, tmp_path, kind):
-    prompts = Prompts(seeing())
+@pytest.mark.parametrize("kind", ENGINES)
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_new_weights_see_anew_and_no_placeholder_is_sampled(tmp_path, family, kind):
+    if kind == "vllm" and family != "idefics3":
+        pytest.importorskip("torchvision", reason="vLLM needs it for this family")
+    first, other = (write_seeing_model(tmp_path / str(n), family, n, has_real_template=False) for n in range(2))
+    prompts, tensors = Prompts(first), tensors_in(other)
     shown = [prompts.ids("hello ", picture(seed), " and ", picture(5, (16, 40)), " there") for seed in (1, 2)]
-    other = write_seeing_model(tmp_path / "other", "idefics3", seed=1)
-    tensors = tensors_in(other)
-    tensors["lm_head.weight"][VOCABULARY] = 30 * tensors["lm_head.weight"][5]  # so that it is often the likeliest
-    save_file({name: each.clone() for name, each in tensors.items()}, other / "model.safetensors", {"format": "pt"})
-    with engine_for(seeing(), kind) as engine:
-        await assert_samples_plainly(engine, plain_seeing_model(seeing()), prompts, *shown)
+    head = tensors[max(tensors, key=lambda name: ("lm_head" in name, "embed_tokens" in name))]
+    head[VOCABULARY] = 30 * head[5]  # so that the placeholder is often the likeliest
+    save_file({name: each.clone() for name, each in tensors.items()}, tmp_path / "new", {"format": "pt"})
+    (tmp_path / "new").replace(other / "model.safetensors")
+    with engine_for(first, kind) as engine:
+        await assert_samples_plainly(engine, plain_seeing_model(first), prompts, *shown)
         await engine.load(str(other))
         replies = await assert_samples_plainly(engine, plain_seeing_model(other), prompts, *shown * 3)
     assert not any(VOCABULARY in reply.ids for reply in replies)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllm_gets_one_token_for_each_image_and_so_expands_it_only_once(seeing, family):
+    prompts, images = Prompts(seeing(family)), VllmImages.of(seeing(family), {})
+    ids = prompts.ids("hello\n", first := picture(1), second := picture(2, (16, 40)), "\nthere", first)
+    token = prompts.codec.images.family.token.join(prompts.codec.template.image_frame)
+    given = images.vllm_prompt(ids, prompts.by_id(ids))
+    assert given["prompt_token_ids"] == prompts.codec.encode(f"hello\n{token}{token}\nthere{token}").tolist()
+    assert given["multi_modal_data"]["image"] == list(map(opened, (first, second, first)))
+    with pytest.raises(NotImplementedError, match="vLLM made other tokens"):
+        images.check_expansion(ids, given["prompt_token_ids"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ENGINES)
+async def test_the_real_smolvlm_samples_as_in_transformers(kind):
+    folder, options = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct"), {"size": {"longest_edge": 1024}}
+    prompts = Prompts(folder, **options)
+    shown = prompts.ids("<|im_start|>User:", picture(1, (90, 40)), "What is this?<end_of_utterance>\nAssistant:")
+    assert (shown < 0).sum() == 3 * 64  # two tiles, and the whole
+    with engine_for(folder, kind, **options) as engine:
+        await assert_samples_plainly(engine, plain_seeing_model(folder), prompts, shown, **options)

@@ -27,22 +27,17 @@ class VllmImages:
 
     def vllm_prompt(self, prompt: Ids, urls: ImagesById) -> dict[str, Any]:
         decoded = {image_id: decode_image(bytes_of(url)) for image_id, url in urls.items()}
-        ids, images, rest = list[int](), [], prompt
-        while len(places := np.flatnonzero(rest < 0)):
-            images.append(decoded[int(rest[places[0]])])
+        ids, images, rest = list[int](), [], prompt.tolist()
+        while (place := next((place for place, token in enumerate(rest) if token < 0), None)) is not None:
+            images.append(decoded[rest[place]])
             text = self._processor.expansion(*images[-1].size).text
             core = self._encode(text.strip())
-            start = places[0] - core.index(self._processor.placeholder_id)
-            ids += rest[:start].tolist()
-            rest = rest[start + len(core) :]
-            # Gemma's expansion has line breaks at its ends, which share a token with those beside them.
-            if leading := text.removesuffix(text.lstrip()):
-                ids[-1:] = self._encode(self._tokenizer.decode(ids[-1:]).removesuffix(leading))
-            if trailing := text.removeprefix(text.rstrip()):
-                first = self._encode(self._tokenizer.decode(rest[:1].tolist()).removeprefix(trailing))
-                rest = np.concatenate([np.array(first, np.int32), rest[1:]])
+            start = place - core.index(self._processor.placeholder_id)
+            # Gemma's expansion has line breaks at its ends, which may share a token with those beside them.
+            ids = self._without_end(ids + rest[:start], text.removesuffix(text.lstrip()))
             ids += self._encode(self._processor.family.token)
-        return {"prompt_token_ids": ids + rest.tolist(), "multi_modal_data": {"image": images}}
+            rest = self._without_start(rest[start + len(core) :], text.removeprefix(text.rstrip()))
+        return {"prompt_token_ids": ids + rest, "multi_modal_data": {"image": images}}
 
     def check_expansion(self, prompt: Ids, expanded: list[int]) -> None:
         """The learner trains on `prompt`, so vLLM must have sampled after exactly that."""
@@ -51,6 +46,18 @@ class VllmImages:
                 f"vLLM made other tokens of these images ({len(expanded)}, and not {len(prompt)}), "
                 "so set sampler.engine=torch"
             )
+
+    def _without_end(self, ids: list[int], end: str) -> list[int]:
+        removed = ""
+        while ids and len(removed) < len(end):
+            ids, removed = ids[:-1], self._tokenizer.decode(ids[-1:]) + removed
+        return ids + self._encode(removed.removesuffix(end))
+
+    def _without_start(self, ids: list[int], start: str) -> list[int]:
+        removed = ""
+        while ids and len(removed) < len(start):
+            ids, removed = ids[1:], removed + self._tokenizer.decode(ids[:1])
+        return self._encode(removed.removeprefix(start)) + ids
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

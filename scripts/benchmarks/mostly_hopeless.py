@@ -1,0 +1,19 @@
+"""An agent for the curriculum's benchmark. Three of four training tasks are far too hard, and none in validation."""
+
+from agl_ray.config.sources import FIRST_HELD_OUT_SEED
+from agl_ray.contrib import ReasoningGymAgent
+
+PROMPT = {"system_prompt": "Reply with the answer alone."}
+
+
+class MostlyHopeless(ReasoningGymAgent):
+    def __init__(self):
+        super().__init__({"name": "gcd", "options": {"max_value": 40}} | PROMPT)
+        self.hopeless = ReasoningGymAgent({"name": "products", "options": {"min_digits": 4}} | PROMPT)
+
+    async def rollout_async(self, task, resources, rollout):
+        is_hopeless = task["seed"] % 4 and task["seed"] < FIRST_HELD_OUT_SEED
+        return await (self.hopeless if is_hopeless else super()).rollout_async(task, resources, rollout)
+
+
+agent = MostlyHopeless()
