@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from agl_ray.config.load import bad_value
 from agl_ray.config.secrets import key_in
 from agl_ray.config.sources import check_sources
 from agl_ray.model.files import model_folder, refuse_quantised
+from agl_ray.model.images import ImageProcessor
 from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.rl.objective import Teacher
 from agl_ray.training.rl.updates import Update
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from agl_ray.model.chat import ChatCodec
 
 _HINT = "Here is an example of a good answer to the request that follows:\n\n{}"
+_SCREEN_SIZE = 1920, 1080
 _PROBE = "Vocabularies differ: 12345 naïve def f(x): return [x]"
 _NEED_REWARDS = (
     "algorithm.refill_rounds", "algorithm.group_reward", "algorithm.token_penalty", "algorithm.turn_penalty",
@@ -95,6 +98,7 @@ class Distill(GRPO):
             limit = endpoint.longest_prompt()
         else:
             limit = _check_local(settings.name or spec.config.model.name, spec.config.model.name)
+            _check_images(settings.name, spec)
         if limit and (room := limit - max(hint_lengths)) < spec.codec.max_context:
             beside = f", and the longest demonstration takes {max(hint_lengths)}" if field else ""
             raise InputError(
@@ -149,3 +153,18 @@ def _check_local(name: str, policy: str) -> int | None:
             "Choose a teacher of the same family."
         )
     return getattr(teacher, "max_position_embeddings", None)
+
+
+def _check_images(teacher: str | None, spec: RunSpec) -> None:
+    """The teacher is given the policy's placeholders, so it must make as many features of an image."""
+    from transformers import AutoConfig
+
+    if not (teacher and spec.codec.images and find_spec("PIL")):  # without Pillow, a run has no images
+        return
+    folder = model_folder(teacher, weights=False, key="teacher.name")
+    theirs = ImageProcessor.of(folder, AutoConfig.from_pretrained(folder), spec.config.images.processor)
+    if theirs and theirs.expansion(*_SCREEN_SIZE) != spec.codec.images.expansion(*_SCREEN_SIZE):
+        raise InputError(
+            f"teacher.name: {teacher} makes other tokens of an image than the policy. "
+            "Choose a teacher with the same image processor."
+        )

@@ -189,7 +189,8 @@ class ArrowTasks:
 
 def with_images_as_urls(tasks: Any) -> Any:
     """For a data set of `datasets` that a program passes. Its own rows hold Pillow's images, which are no JSON."""
-    return ArrowTasks(tasks) if hasattr(tasks, "with_format") and columns_with_images(tasks) else tasks
+    is_untransformed = hasattr(tasks, "with_format") and getattr(tasks, "format", {}).get("type") != "custom"
+    return ArrowTasks(tasks) if is_untransformed and columns_with_images(tasks) else tasks
 
 
 def _as_json(value: Any) -> Any:
@@ -199,6 +200,8 @@ def _as_json(value: Any) -> Any:
         return None if math.isnan(value) else value  # a data frame's empty cell
     if isinstance(value, list):
         return [item if type(item) is str else _as_json(item) for item in value]
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes):
+        return as_data_url(value["bytes"])  # an image, in a file that does not name its columns' types
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, datetime.date | datetime.time):

@@ -65,7 +65,8 @@ class VerifiersAgent(LitAgent[Any]):
         if not (rewards := answer["rewards"]):
             raise RewardError("The environment gave no reward. Give its task a @vf.reward, or a judge.")
         total = sum(score * weight for score, weight in rewards.values())
-        emit_reward({name: score for name, (score, _) in rewards.items()} | {_TOTAL: total}, primary_key=_TOTAL)
+        parts = {f"own_{name}" if name == _TOTAL else name: score for name, (score, _) in rewards.items()}
+        emit_reward(parts | {_TOTAL: total}, primary_key=_TOTAL)
 
 
 def _place_of(task: Any, size: int) -> int:

@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 Json = dict[str, Any]
 _VERSION = "0.4."  # the functions below replace parts that are not public
-_PRIME_DOMAINS = ("pinference.ai", "primeintellect.ai")
+_INFERENCE_DOMAIN, _SANDBOX_DOMAIN = "pinference.ai", "primeintellect.ai"
 
 
 class Episodes:
@@ -104,7 +104,8 @@ def _role_of_policy(config: Any) -> str:
 def _is_primes(host: str, written: Json) -> bool:
     """Whether that is a host of verifiers' makers which the user has not asked for."""
     text = json.dumps(written)
-    return host.endswith(_PRIME_DOMAINS) and host not in text and '"type": "prime"' not in text
+    serves_named_runtime = host.endswith(_SANDBOX_DOMAIN) and '"type": "prime"' in text
+    return host.endswith((_SANDBOX_DOMAIN, _INFERENCE_DOMAIN)) and host not in text and not serves_named_runtime
 
 
 def _refuse_default_judges(config: Any, written: Json) -> None:

@@ -68,9 +68,9 @@ class Endpoint:
         image_hosts: Collection[str] = (),
     ) -> None:
         self._policy, self._hosted, self.extra_routes = policy, hosted, extra_routes or {}
-        takes_images = bool(policy and policy.codec.images)
-        self._image_hosts = image_hosts if takes_images else ()
-        self.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
+        self._takes_images = bool(policy and policy.codec.images)
+        self._image_hosts = image_hosts if self._takes_images else ()
+        self.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if self._takes_images else MAX_BODY_BYTES
 
     async def chat_completions(self, body: Json, caller: Caller) -> Json:
         if self._hosted and self._is_hosted(body):
@@ -102,9 +102,9 @@ class Endpoint:
                 raise openai_responses.unknown_response_error() from None
             if instructed:  # instructions are not inherited
                 history = history[1:]
-            if digests := [digest for message in history for digest in MARK.findall(message["content"])]:
-                urls = await store.get_images(digests)
-                history = [with_image_parts(message, urls) for message in history]
+            for place, message in enumerate(history if self._takes_images else ()):
+                if message["role"] in ("user", "tool") and (digests := MARK.findall(message["content"])):
+                    history[place] = with_image_parts(message, await store.get_images(digests))
         chat = await caller.compute(openai_responses.to_chat, body, caller.notices, history)
         completion = await self.chat_completions(chat, replace(caller, is_large=caller.is_large or bool(history)))
         return openai_responses.from_chat(body, completion)

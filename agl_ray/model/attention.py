@@ -43,7 +43,7 @@ def attention_in_use(config: Any) -> str:
 
 def set_text_attention(model: Any, name: str) -> None:
     """A vision tower keeps its own."""
-    model.set_attn_implementation({"text_config": name} if hasattr(model.config, "vision_config") else name)
+    model.set_attn_implementation({"text_config": name} if "text_config" in model.config.sub_configs else name)
 
 
 def supports_flex_attention(model: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -79,7 +80,7 @@ def decode_image(data: bytes) -> Any:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
-    except (OSError, SyntaxError, EOFError) as error:  # Pillow raises the second for a broken PNG
+    except (OSError, SyntaxError, EOFError, struct.error) as error:  # Pillow has one for each kind of damage
         raise ValueError(f"it is damaged ({error})") from None
 
 

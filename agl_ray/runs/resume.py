@@ -124,24 +124,28 @@ def nothing_to_do(run: RunFolder, config: Config, fresh: History) -> str | None:
     return "\n".join(lines)
 
 
+def take_up_checkpoints(run: RunFolder, config: Config) -> list[str]:
+    """Those that are kept outside the folder, which must be claimed. Returns what the user should be told."""
+    notes = use_checkpoint_dir(run, config.run.checkpoint_dir)
+    run.checkpoints.set_damaged_aside()
+    return notes + (RemoteCheckpoints(config.run.checkpoint_url, run).restore() if config.run.checkpoint_url else [])
+
+
 @contextmanager
 def open_run(run: RunFolder, config: Config, fresh: History) -> Iterator[list[str]]:
     """Locks the folder, and keeps its summary correct however the run ends. Yields what the user should be told."""
     with run.claim():
         if not config.store.url:
             run.check_store()
-        notes = use_checkpoint_dir(run, config.run.checkpoint_dir)
-        run.checkpoints.set_damaged_aside()
-        remote = RemoteCheckpoints(config.run.checkpoint_url, run) if config.run.checkpoint_url else None
-        notes += remote.restore() if remote else []
+        notes = take_up_checkpoints(run, config)
         with _reporting_full_disk(run), run.open_store(config.store.url) as store:
             resume = plan_resume(run, config, fresh, run_coroutine(_stored_steps(run, store)))
             run.restore_steps(run_coroutine(_apply(resume, run, config, store)))
             run.write_history(resume.history)
             run.write_config(config)
         run.prune(config.train.keep_checkpoints)  # a kill may have come before that, or before the upload
-        if remote:
-            remote.upload(config.train.keep_checkpoints)
+        if config.run.checkpoint_url:
+            RemoteCheckpoints(config.run.checkpoint_url, run).upload(config.train.keep_checkpoints)
         run.write_summary("running")
         try:
             with _reporting_full_disk(run):

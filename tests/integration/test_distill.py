@@ -129,6 +129,9 @@ def test_another_vocabulary_is_refused_at_the_start(tiny, teacher, tmp_path):
     file.write_text(json.dumps(tokenizer))
     with pytest.raises(agl.InputError, match=r"teacher.name: .*other has another vocabulary"):
         check(tiny(), f"teacher.name={file.parent}")
+    file.unlink()
+    with pytest.raises(agl.InputError, match=r"teacher.name: .*other has no tokenizer"):
+        check(tiny(), f"teacher.name={file.parent}")
 
 
 @pytest.mark.parametrize(

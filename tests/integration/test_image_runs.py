@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -112,6 +113,24 @@ def test_the_images_of_a_tables_rows_become_data_urls(tmp_path):
         task = json.loads(json.dumps(tasks[0]))
         assert task["text"] == "hello" and task["raw"] == LATER
         assert {opened(url).tobytes() for url in (task["one"], *task["many"])} == {opened(LATER).tobytes()}
+    assert with_images_as_urls(dataset.with_transform(lambda rows: {"width": [rows["one"][0].width]}))[0] == {
+        "width": 40
+    }
+
+
+def test_a_table_that_does_not_name_its_images_type_gives_data_urls_too(tmp_path):
+    import pandas
+
+    pandas.DataFrame([{"images": [{"bytes": bytes_of(LATER), "path": "a.png"}]}]).to_parquet(tmp_path / "tasks.parquet")
+    assert load_data("data.train", str(tmp_path / "tasks.parquet"))[0] == {"images": [LATER]}
+
+
+def test_a_teacher_sees_the_images_and_one_with_another_processor_is_refused(train, seeing, tmp_path):
+    settings = "algorithm.name=distill", f"teacher.name={shutil.copytree(seeing(), tmp_path / 'teacher')}"
+    assert abs(train(*settings)[-1]["teacher/kl"]) < 1e-4
+    (file := tmp_path / "teacher/preprocessor_config.json").write_text(file.read_text().replace("32", "16"))
+    with pytest.raises(InputError, match="makes other tokens of an image"):
+        train(*settings, name="other")
 
 
 def test_sft_trains_on_exported_chats_and_on_a_column_of_images(train, exported, seeing, tmp_path):

@@ -78,7 +78,9 @@ def test_the_default_rates_are_those_in_the_docs():
 @pytest.mark.slow
 @pytest.mark.anyio
 async def test_without_a_rate_a_new_run_takes_the_models_and_a_resumed_one_its_own(fit, tmp_path):
-    await fit(agents.letters, "train.lr=1e-6")
-    spec = RunSpec(load_config({"model": {"name": str(fit.model)}}))
-    rates = [with_learning_rate(spec, RunFolder(tmp_path / name)).config.train.lr for name in ("new", "run")]
-    assert rates == [1e-4, 1e-6]
+    def rate(name, *settings):
+        spec = RunSpec(load_config({"model": {"name": str(fit.model)}}, settings))
+        return with_learning_rate(spec, RunFolder(tmp_path / name)).config.train.lr
+
+    await fit(agents.letters, "train.lr=1e-6", remote := f"run.checkpoint_url=file://{tmp_path}/remote")
+    assert [rate("new"), rate("run"), rate("on another machine", remote)] == [1e-4, 1e-6, 1e-6]

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from agl_ray.model.files import model_folder
 from agl_ray.model.vision import Vision
+from agl_ray.training.learner import pack_images
 from agl_ray.training.sampler import EngineSettings, start_engine
 from agl_ray.training.sampler.vllm_images import VllmImages
 from agl_ray.types import InputError
@@ -101,6 +102,25 @@ def test_a_step_counts_its_images_and_the_reference_shares_their_features(batche
         metrics = step(learner, *batch)
         assert metrics["images/distinct"] == metrics["images/encoded"] == 4
     assert metrics["tokens/computed"] < 0.7 * metrics["tokens/flat"]
+
+
+def test_features_past_the_learners_limit_are_encoded_again(batches, encoded, monkeypatch):
+    monkeypatch.setattr(pack_images, "_FEATURE_BYTES", 1)
+    batch, expected = batches("idefics3")
+    backward(learner := start(batch.folder, "learner.pack_tokens=1"), *batch)
+    assert len(encoded) > 4 and len(learner.policy.images.frozen_features) == 1
+    found = gradient_of(learner)
+    assert relative_error(found, {name: expected[name] for name in found}) < EXACT
+
+
+async def test_a_request_without_its_images_file_fails_alone(batches):
+    batch, _ = batches("idefics3")
+    prompt = batch.trajectories["three turns"].calls[0].prompt_ids
+    with engine_for(batch.folder) as engine:
+        with pytest.raises(KeyError):
+            await engine.generate(prompt, Sampling(4, 1.0, 0, ()))
+        assert not engine.batch._cache._users.any()
+        await assert_samples_plainly(engine, plain_seeing_model(batch.folder), batch.prompts, prompt)
 
 
 def test_the_learner_never_trains_on_placeholders_without_their_pixels(batches, tiny):

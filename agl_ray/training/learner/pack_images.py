@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from agl_ray.model.vision import Features, Vision, tower_parameters
 from agl_ray.training.rl.packs import Pack
 
+_FEATURE_BYTES = 2**32  # kept for a step. Packs come in tree order, so one that is dropped is seldom needed again
+
 
 class PackImages:
     """Gives a model's text decoder the features of a pack's images. A frozen tower encodes each once in a step."""
@@ -51,6 +53,8 @@ class PackImages:
             self._encoded += 1
             with torch.no_grad():
                 features = self.vision.encode(self._model, url)
+            while sum(each.values.nbytes for each in self.frozen_features.values()) > _FEATURE_BYTES:
+                del self.frozen_features[next(iter(self.frozen_features))]
             self.frozen_features[image_id] = features._replace(values=features.values.cpu())
         return self.frozen_features[image_id]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from agl_ray.model.vision import Features, Row, Vision
 from agl_ray.training.sampler.decoding import Request
 
-_IDLE_FEATURE_BYTES = 2**28  # of images that no running request has. A later turn will probably bring them again
+_IDLE_FEATURE_BYTES = 2**31  # of images that no running request has. A later turn will probably bring them again
 
 
 class BatchImages:

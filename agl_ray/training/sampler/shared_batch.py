@@ -114,13 +114,16 @@ class SharedBatch:
             return False
         if request.max_length > self._cache.size and not self.requests:
             self._allocate(request.max_length)
-        if self._images:
-            self._images.prepare(request)
         running = [Cached(each.ids, slots) for each, slots in self._slots.items()]
         # The last token is always computed, since its logits are needed.
         if not (claimed := self._cache.claim(request.ids[:-1], request.max_length, running)):
-            self._release(request)
             return False
+        try:
+            if self._images:
+                self._images.prepare(request)
+        except Exception:
+            self._cache.finish(Cached(request.ids[:0], claimed[0]))  # which gives the slots back
+            raise
         self._slots[request], self._unfilled[request] = claimed
         self.requests.append(request)
         return True

@@ -147,6 +147,8 @@ class TinkerLearner:
 
     def step(self, trajectories: Mapping[str, Trajectory], credits: Mapping[str, Credit]) -> Metrics:
         """One optimiser step. With nothing to learn from, nothing is sent and `train/updated` is 0."""
+        if any(trajectory.images for trajectory in trajectories.values()):
+            raise InputError("A prompt has an image, and agl-ray sends none to a Tinker service. Use a local learner.")
         every = samples_of(trajectories, credits)
         samples = [sample for sample in every if sample.advantage or self._reference]
         rows = [_Row([samples[place] for place in row]) for row in merge_turns(samples, holds_whole_reply)]
