@@ -163,7 +163,7 @@ async def _write_parquet(pages: AsyncIterator[Page], file: Path) -> str:
         **dict.fromkeys(("step", "attempts"), pa.int64()),
         "reward": pa.float64(),
         "calls": pa.list_(pa.struct(call)),
-        "images": pa.map_(pa.string(), pa.string()),
+        "images": pa.list_(pa.struct({"digest": pa.string(), "url": pa.string()})),
     }
     count = 0
     with pyarrow.parquet.ParquetWriter(file, schema := pa.schema(rollout)) as writer:

@@ -9,7 +9,7 @@ import httpx
 
 from agl_ray.llm_proxy.chat import ChatError
 from agl_ray.llm_proxy.formats.fields import Json
-from agl_ray.model.chat.images import MAX_IMAGES, PromptImage, check_sizes, read_image
+from agl_ray.model.chat.images import MAX_IMAGES, PromptImage, read_images
 from agl_ray.model.images import FAMILY_NAMES, MAX_IMAGE_BYTES, ImageProcessor
 from agl_ray.types.images import data_url
 
@@ -31,14 +31,13 @@ class ImageIntake:
         if not files:
             return {}
         if (processor := self._processor) is None:
-            reason = f"the model reads only text. Leave the image out, or train one of {FAMILY_NAMES}."
+            reason = f"the model reads only text. Leave the image out, or train {FAMILY_NAMES}."
             raise ChatError(400, "unsupported_content", f"messages: {reason}", "messages")
         images = {digest: self._known[digest] for digest in files if digest in self._known}
         try:
-            await asyncio.to_thread(check_sizes, list(files.values()))
-            new = {each: await asyncio.to_thread(read_image, processor, files[each]) for each in files.keys() - images}
+            new = await asyncio.to_thread(read_images, processor, files, images.keys())
         except ValueError as error:
-            raise ChatError(400, "invalid_image", f"messages: an image cannot be used: {error}.", "messages") from None
+            raise ChatError(400, "invalid_image", f"messages: {error}.", "messages") from None
         if not keep:
             return images | new
         images |= {digest: image._replace(id=await self._id_of(image.url)) for digest, image in new.items()}

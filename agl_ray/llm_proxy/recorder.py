@@ -227,6 +227,8 @@ class Recorder:
             f"This model's maximum context length is {self.codec.max_context} tokens. "
             f"The messages take {tokens}, which leaves no room for a reply. Shorten them."
         )
+        if self.codec.images:
+            message += " If they have images, images.processor can make those take fewer tokens."
         return ChatError(400, "context_length_exceeded", message, "messages")
 
     def _temperature(self, choice: _Choice) -> float:

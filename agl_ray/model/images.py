@@ -32,7 +32,7 @@ FAMILIES = {
     "qwen3_vl": Family("<|image_pad|>", ("pixel_values", "image_grid_thw"), has_grid_positions=True),
     "gemma3": Family("<start_of_image>", ("pixel_values",), sees_whole_image=True, tile_option="size"),
 }
-FAMILY_NAMES = "SmolVLM and Idefics3, Qwen3-VL, and Gemma 3"
+FAMILY_NAMES = "SmolVLM, Idefics3, Qwen3-VL or Gemma 3"
 
 
 class Expansion(NamedTuple):
@@ -60,7 +60,7 @@ def open_image(data: bytes) -> Any:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError):
-        raise ValueError("it is no PNG, JPEG, WebP or GIF file. Convert it to one") from None
+        raise ValueError("it is not a PNG, JPEG, WebP or GIF file. Send one of those") from None
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise too_large
     return image

@@ -16,12 +16,12 @@ _SETTINGS = (
     "algorithm.name", "algorithm.variant", "algorithm.group_size", "algorithm.kl_coef", "train.batch_size", "train.lr",
     "train.lr_schedule", "train.warmup_steps", "train.val_samples", "model.lora_rank",
     "sampler.max_tokens", "sampler.temperature", "sampler.val_temperature", "rollout.failure_reward",
-    "run.seed",
+    "images.processor", "run.seed",
 )  # fmt: skip
 
 
 def model_card(
-    run: RunFolder, every_step: Sequence[Metrics], last: int, is_adapter: bool, serving: Sequence[str]
+    run: RunFolder, every_step: Sequence[Metrics], last: int, is_adapter: bool, serving: Sequence[str], sees: bool
 ) -> str:
     """`serving` has the lines of the section on how to serve it."""
     history, steps = run.read_history(), [step for step in every_step if step["step"] <= last]
@@ -32,7 +32,7 @@ def model_card(
     header = {
         **({} if base.is_absolute() or (is_adapter and base != start) else {"base_model": name}),
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
         "tags": ["agl-ray", settings["algorithm.name"]],
     }
     rollouts = sum(

@@ -120,7 +120,7 @@ def as_summary(view: RolloutView) -> Json:
 def as_export_line(view: RolloutView, images: Mapping[str, str]) -> Json:
     """A line of `agl export --rollouts`. `images` has the data URL of each of the view's."""
     calls = [_exported_call(record, turn) for record, turn in view.calls_with_turns()]
-    return as_summary(view) | {"calls": calls} | ({"images": dict(images)} if images else {})
+    return as_summary(view) | {"calls": calls, "images": [{"digest": key, "url": url} for key, url in images.items()]}
 
 
 def as_chats(view: RolloutView, images: Mapping[str, str]) -> list[Json]:
@@ -215,7 +215,8 @@ def _exported_call(record: CallRecord, turn: Turn | None) -> Json:
         "reward": turn.reward if turn else None,
         "reward_parts": turn.parts if turn else {},
         "train_prompt_ids": None if record.train_prompt_ids is None else record.as_tokens(record.train_prompt_ids),
-    } | ({"images": images} if (images := _images_of(record)) else {})
+        "images": _images_of(record),
+    }
 
 
 def _images_of(record: CallRecord) -> list[str]:

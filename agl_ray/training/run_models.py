@@ -77,7 +77,7 @@ def write_model(run: RunFolder, step: int, folder: Path, kind: str = "model", co
         codec = ChatCodec(described, config.sampler.max_context, config.images.processor)
         codec.save(folder, *validation_settings(run, step))
     serving = serving_section(codec, precision_of(run) == "fp32", config.model.lora_rank if kind == "adapter" else 0)
-    card = model_card(run, run.logged_steps(), step, kind == "adapter", serving)
+    card = model_card(run, run.logged_steps(), step, kind == "adapter", serving, sees=bool(codec.images))
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -70,7 +70,7 @@ class RunSpec:
         if not (given := list(settings.model_dump(exclude_defaults=True))):
             return
         if self.codec.images is None:
-            raise InputError(f"images.{given[0]}: {model.name} takes no images. Those of {FAMILY_NAMES} do.")
+            raise InputError(f"images.{given[0]}: {model.name} takes no images. Train {FAMILY_NAMES}.")
         if settings.train_tower and model.lora_rank:
             raise InputError("images.train_tower: LoRA trains only adapters of the text model. Leave one of them out.")
         try:

@@ -26,11 +26,16 @@ def media_type_of(pillows_name: str | None) -> str:
 
 
 def bytes_of(url: str) -> bytes:
-    """Raises ValueError unless it is a data URL in base64."""
+    """Raises ValueError, saying why, unless it is a data URL in base64."""
     head, _, encoded = url.partition(",")
     if not (head.startswith("data:") and head.endswith(";base64")):
-        raise ValueError("it is no data URL in base64")
-    return base64.b64decode(encoded)
+        raise ValueError("it does not begin with data:image/png;base64, or the like. No file is read, so send its data")
+    if encoded.startswith("data:"):
+        raise ValueError("it has its prefix twice. Anthropic's `data` takes only what follows the comma")
+    try:
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        raise ValueError("its data is not valid base64. In Python, write base64.b64encode(data).decode()") from None
 
 
 def digest_of(data: bytes) -> str:

@@ -47,6 +47,8 @@ def encode_task(task: Any) -> str:
     try:
         text = json.dumps(task, allow_nan=False)
     except (TypeError, ValueError) as error:
+        if "of type bytes" in str(error):
+            raise ValueError("it holds bytes that are not JSON, nor a table's image that can be read") from None
         raise ValueError(f"it is not JSON ({error}); use strings, finite numbers, lists and dicts") from None
     if len(text) > MAX_TASK_BYTES:
         raise ValueError(f"it is larger than {MAX_TASK_BYTES >> 20} MiB; pass a path and let the agent read the file")

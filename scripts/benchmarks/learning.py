@@ -77,7 +77,7 @@ def curriculum() -> Table:
     source = {"seeds": 200, "agent": "../scripts/benchmarks/mostly_hopeless.py:agent"}
     task = Run("configs/puzzles.yaml", (f"data.train={json.dumps({'puzzles': source})}",))
     return table(
-        {"mostly hopeless": task.but("train.steps=32", "train.val_every=4")},
+        {"mostly hopeless": task.but("train.steps=24", "train.val_every=4", "train.lr=5e-5")},
         {"usual order": [], "curriculum": ["train.curriculum=true"]},
     )
 

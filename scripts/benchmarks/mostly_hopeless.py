@@ -8,7 +8,7 @@ PROMPT = {"system_prompt": "Reply with the answer alone."}
 
 class MostlyHopeless(ReasoningGymAgent):
     def __init__(self):
-        super().__init__({"name": "gcd", "options": {"max_value": 40}} | PROMPT)
+        super().__init__({"name": "word_sorting", "options": {"min_words": 2, "max_words": 2}} | PROMPT)
         self.hopeless = ReasoningGymAgent({"name": "products", "options": {"min_digits": 4}} | PROMPT)
 
     async def rollout_async(self, task, resources, rollout):

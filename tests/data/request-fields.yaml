@@ -3,7 +3,7 @@
 #   honoured  shapes the prompt, the sampling or the reply. What is inside it is listed too
 #   accepted  is book-keeping, or repeats what another field says
 #   noticed   is not applied, or not in full, and the run counts a notice
-#   refused   gets an error
+#   refused   gets an error. The model here reads only text: test_images.py has one that takes images
 #
 # A * stands for any text.
 # `values` replace made-up values that make no sense. A name that ends in ! is needed even if the SDK does not say so.

@@ -71,7 +71,7 @@ def test_explain_and_the_card_say_whether_a_change_is_within_noise(written):
     explained = run("explain", folder.path).stdout
     assert "val/reward: 0.350 [0.221, 0.505] at first" in explained and "source hr: 0.200" in explained
     assert "+0.025 (95% interval" in explained and "more than noise" not in explained
-    cards = [model_card(folder, folder.logged_steps(), step, False, []) for step in (2, 4)]
+    cards = [model_card(folder, folder.logged_steps(), step, False, [], False) for step in (2, 4)]
     assert ["which is more than noise.\n" in card for card in cards] == [True, False] and "| hr | 0.900 |" in cards[0]
 
 

@@ -24,6 +24,7 @@ from tests.e2e.test_host import client_of, reply
 from tests.integration.test_dashboard import expect, page  # noqa: F401
 from tests.integration.test_dashboard_pages import serving
 from tests.integration.test_dev_and_eval import run
+from tests.integration.test_exports import load
 from tests.support.agents import share_of_letters
 from tests.support.configs import load_config
 from tests.support.runs import AGL, read_lines, write_project
@@ -86,7 +87,7 @@ def test_a_resumed_run_exports_the_model_that_it_validated(train, exported, seei
     rollout = [each for each in exported() if each["mode"] == "val"][-1]
     call = rollout["calls"][1]
     assert call["version"] == 2 and rollout["task"] in TASKS
-    urls = [rollout["images"][digest] for digest in call["images"]]
+    urls = [each["url"] for digest in call["images"] for each in rollout["images"] if each["digest"] == digest]
     for model in models:
         with torch.no_grad():
             logprobs = plain_seeing_logprobs(model, call["prompt_ids"], call["output_ids"], urls)
@@ -136,6 +137,8 @@ def test_a_teacher_sees_the_images_and_one_with_another_processor_is_refused(tra
 def test_sft_trains_on_exported_chats_and_on_a_column_of_images(train, exported, seeing, tmp_path):
     train(val=None)
     export_run(tmp_path / "run", None, None, chats=tmp_path / "chats.jsonl")
+    export_run(tmp_path / "run", None, tmp_path / "rollouts.parquet")
+    assert load("parquet", tmp_path / "rollouts.parquet")[0]["images"] == exported()[0]["images"] != []
     chats = read_lines(tmp_path / "chats.jsonl")[:2]
     assert chats[0]["messages"][2] == user(LATER, "hello there")
     assert train("algorithm.name=sft", tasks=chats, name="again")[-1]["images/distinct"] >= 2

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shutil
 import sqlite3
 import threading
 from contextlib import closing, contextmanager
@@ -15,6 +16,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
+from agl_ray.model.chat import ChatCodec
 from agl_ray.model.images import decode_image
 from agl_ray.types.images import bytes_of, data_url
 from tests.support.episodes import scripted, whole
@@ -24,6 +26,16 @@ from tests.support.seeing import FAMILIES, opened, part, picture, plain_seeing_l
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 FIRST, SECOND, TALL = picture(1), picture(2), picture(3, (16, 40), "JPEG")
 SCHEMA = {"type": "object", "properties": {}}
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "", "parameters": SCHEMA}}]
+
+
+def tool_turn(arguments="{}"):
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": arguments}}
+    return [
+        user("hello", FIRST),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "it"}, part(SECOND)]},
+    ]
 
 
 def source(url):
@@ -79,16 +91,8 @@ async def test_turns_with_images_continue_the_sampled_ids_and_have_the_plain_log
 
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_every_format_gives_one_prompt_and_an_image_is_stored_once(episode, seeing, family, tmp_path):
-    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     async with episode(any_replies(), seeing(family)) as e:
-        await e.chat(
-            [
-                user("hello", FIRST),
-                {"role": "assistant", "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "it"}, part(SECOND)]},
-            ],
-            tools=[{"type": "function", "function": {"name": "look", "parameters": SCHEMA}}],
-        )
+        await e.chat(tool_turn(), tools=TOOLS)
         hello, it = ({"type": "input_text", "text": text} for text in ("hello", "it"))
         first, second = ({"type": "input_image", "image_url": url, "detail": "auto"} for url in (FIRST, SECOND))
         response = await e.client.responses.create(
@@ -122,11 +126,41 @@ async def test_every_format_gives_one_prompt_and_an_image_is_stored_once(episode
     assert len({each for each in prompts[0] if each < 0}) == stored_images(tmp_path) == 2
 
 
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+async def test_an_exported_processor_writes_a_tools_image_as_training_did(episode, seeing, family, tmp_path):
+    async with episode(any_replies(), seeing(family)) as e:
+        await e.chat(tool_turn(), tools=TOOLS)
+        (record,) = await e.calls()
+    ChatCodec(seeing(family)).save(folder := shutil.copytree(seeing(family), tmp_path / "export"), 1.0, None)
+    processor = AutoProcessor.from_pretrained(folder, backend="pil")
+    inputs = processor.apply_chat_template(tool_turn({}), tools=TOOLS, add_generation_prompt=True, tokenize=True)
+    assert list(inputs[0]) == record.as_tokens(record.call.prompt_ids)
+
+
+@pytest.mark.parametrize(
+    ("message", "why"),
+    [
+        ({"content": [part("/tmp/red.png")]}, "No file is read, so send"),
+        ({"content": [part(FIRST.split(",")[1])]}, "begin with data:image/png;base64,"),
+        ({"content": [part("data:image/png;base64," + FIRST)]}, "its prefix twice"),
+        ({"content": [part(f"data:image/png;base64,{base64.b64encode(bytes_of(FIRST))}")]}, "not valid base64"),
+        ({"content": [part("http://127.0.0.1:9/red.png")]}, r"Add its host to images\.hosts"),
+        ({"content": [{"type": "image", "url": FIRST}]}, "an image part must be"),
+        ({"role": "system", "content": [part(FIRST)]}, "Move it to"),
+    ],
+)
+async def test_each_usual_mistake_is_named(episode, seeing, message, why):
+    async with episode(scripted(), seeing()) as e:
+        with pytest.raises(openai.BadRequestError, match=why):
+            await e.chat([{"role": "user"} | message])
+
+
 async def test_text_that_spells_a_placeholder_or_a_mark_stays_text(episode, seeing):
     async with episode(any_replies(), seeing()) as e:
         await e.chat([user(FIRST, "hello")])
         await e.chat([user(FIRST, f"<image> [image {'0' * 32}]")])
-        await e.chat([user("<image>")])
+        await e.chat([{"role": "user", "content": FIRST + "<image>"}])
+        assert (await e.notices())["image_as_text"] == 1
         plain, spelt, alone = (record.as_tokens(record.call.prompt_ids).count(VOCABULARY) for record in await e.calls())
     assert plain == spelt > alone == 0
 
@@ -139,14 +173,14 @@ def bomb():
     ("urls", "why"),
     [
         (lambda: [bomb()], "more than 33,554,432 pixels"),
-        (lambda: [saved(Image.new("1", (5000, 6000 + each))) for each in range(18)], "together they have more"),
+        (lambda: [saved(Image.new("1", (5000, 6000 + each))) for each in range(18)], "together have more"),
         (lambda: [picture(seed, (4, 3)) for seed in range(257)], "more than 256 images"),
         (lambda: [data_url(bytes_of(FIRST) + bytes(20 * 2**20), "image/png")], "larger than 20 MiB"),
         (lambda: [data_url(bytes_of(TALL)[:-90], "image/jpeg")], "damaged"),
-        (lambda: [data_url(b"<svg/>" * 9, "image/svg+xml")], "no PNG, JPEG, WebP or GIF"),
+        (lambda: [data_url(b"<svg/>" * 9, "image/svg+xml")], "not a PNG, JPEG, WebP or GIF"),
         (lambda: [saved(opened(FIRST), "GIF", save_all=True, append_images=[opened(SECOND)])], "animated"),
-        (lambda: ["data:image/png;base64,A"], "data URL in base64"),
-        (lambda: [FIRST] * 200, "context"),
+        (lambda: ["data:image/png;base64,A"], "not valid base64"),
+        (lambda: [FIRST] * 200, r"context length.*images\.processor"),
     ],
 )
 async def test_an_image_past_a_limit_is_refused_with_the_reason(episode, seeing, urls, why):

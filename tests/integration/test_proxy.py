@@ -130,7 +130,7 @@ async def test_settings_that_would_bias_training_are_overridden_with_a_notice(ep
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "hi"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "No file"),
     ],
 )
 async def test_what_cannot_be_honoured_is_refused_by_name(episode, options, named):

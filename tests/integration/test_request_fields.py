@@ -198,7 +198,7 @@ async def test_a_text_document_is_read_alike_in_every_format(says, prompts):
             content = [{"type": "document", "title": "notes", "source": source}]
             await message(one, False, messages=[{"role": "user", "content": content}])
         pdf = {"type": "file", "file": {"file_data": "data:application/pdf;base64,SGk="}}
-        with pytest.raises(openai.BadRequestError, match="only text parts and inline text files"):
+        with pytest.raises(openai.BadRequestError, match="only text parts, images and inline text files"):
             await one.chat([{"role": "user", "content": [pdf]}])
         (prompt,) = set(await prompts(one))
     assert "<document>\n<title>notes</title>\nKöln\n</document>" in prompt

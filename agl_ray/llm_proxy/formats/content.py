@@ -18,11 +18,7 @@ def part_text(part: Json, param: str, images: dict[str, bytes] | None) -> str:
     """An image's file is added to `images`, by its digest. They are None for a message that cannot have one."""
     match part:
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)} if images is not None:
-            try:
-                data = bytes_of(url)
-            except ValueError:
-                reason = "an image must be a data URL in base64. Others are fetched only from the config's images.hosts"
-                raise invalid(f"{param}.content", reason) from None
+            data = _image_file(url, f"{param}.content")
             images[digest := digest_of(data)] = data
             return mark_of(digest)
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
@@ -34,9 +30,22 @@ def part_text(part: Json, param: str, images: dict[str, bytes] | None) -> str:
                 raise invalid(f"{param}.content", "a text file must be UTF-8, in base64") from None
             return document(text, title=others.get("filename"))
     kind = str(part.get("type")).removesuffix("_url")  # each format has its own name for an image
-    kinds = "text, inline text files, and images from a user or a tool"
-    reason = f"a message can hold only {kinds}, and this part is {kind!r:.40}. Leave it out."
+    reason = f"a message can hold only text parts, images and inline text files, and not {kind!r:.40}. Leave it out."
+    if kind == "image" and images is None:
+        reason = "this role's messages cannot hold an image. Move it to a user's message or a tool's result."
+    elif kind == "image":
+        reason = 'an image part must be {"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}.'
     raise ChatError(400, "unsupported_content", f"{param}.content: {reason}", param)
+
+
+def _image_file(url: str, param: str) -> bytes:
+    if url.startswith(("http://", "https://")):
+        reason = "an image's URL is not fetched. Add its host to images.hosts, with any port, or send a data URL"
+        raise invalid(param, reason)
+    try:
+        return bytes_of(url)
+    except ValueError as error:
+        raise invalid(param, f"an image cannot be used: {error}") from None
 
 
 def document(text: str, **labels: Any) -> str:

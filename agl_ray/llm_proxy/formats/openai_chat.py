@@ -191,6 +191,8 @@ def _messages(given: list[_Message], param: str, notices: Notices, images: dict[
             message.role, message.tool_call_id = "tool", call_id
         if isinstance(message.content, list) and any(map(_asks_for_detail, message.content)):
             notices |= not_applied("detail", "images.processor sets the resolution of images")
+        if isinstance(message.content, str) and message.content.startswith("data:image/"):
+            notices["image_as_text"] = "A message's text is a data URL. To show that image, send it as an image part."
         messages.append(_message(message, f"{param}.{index}", images))
     return without_bookkeeping(messages, notices)
 

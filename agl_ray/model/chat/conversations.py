@@ -13,7 +13,7 @@ import numpy as np
 from agl_ray.config.tasks import is_conversation
 from agl_ray.model.chat.codec import ChatCodec, Prompt
 from agl_ray.model.chat.fitting import one_call_each, text_before_calls
-from agl_ray.model.chat.images import NO_IMAGES, PromptImage, PromptImages, check_sizes, read_image
+from agl_ray.model.chat.images import NO_IMAGES, PromptImage, PromptImages, read_images
 from agl_ray.model.chat.markup import Markup
 from agl_ray.model.chat.targets import write_target
 from agl_ray.model.chat.template import ChatTemplate, unescaped
@@ -31,12 +31,8 @@ def images_of(codec: ChatCodec, task: Any) -> dict[str, PromptImage]:
     if not files:
         return {}
     if codec.images is None:
-        raise ValueError(f"it has an image, and the model reads only text. Train one of {FAMILY_NAMES}")
-    try:
-        check_sizes(list(files.values()))
-        return {digest: read_image(codec.images, data) for digest, data in files.items()}
-    except ValueError as error:
-        raise ValueError(f"an image cannot be used: {error}") from None
+        raise ValueError(f"it has an image, and the model reads only text. Train {FAMILY_NAMES}")
+    return read_images(codec.images, files)
 
 
 def as_calls(codec: ChatCodec, task: Any, images: PromptImages = NO_IMAGES) -> list[CallRecord]:
@@ -124,12 +120,12 @@ def _read_messages(task: Any) -> tuple[list[Message], dict[str, bytes]]:
         url = part.get("image_url") or part.get("image") or part.get("url")
         if url is None and unused:
             url, are_used = unused.pop(0), True
+        if url is None:
+            raise ValueError(f"message {number} has an image part with no URL, and the task's `images` has none left")
         try:
             data = bytes_of(str(url.get("url") if isinstance(url, dict) else url))
-        except ValueError:
-            raise ValueError(
-                f"message {number} has an image that is no data URL, nor one of the task's `images`"
-            ) from None
+        except ValueError as error:
+            raise ValueError(f"an image of message {number} cannot be used: {error}") from None
         files[digest_of(data)] = data
         return mark_of(digest_of(data))
 

@@ -1,7 +1,8 @@
 """The images of one prompt, and their way through a chat template to token ids."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +27,27 @@ PromptImages = Mapping[str, PromptImage]  # by digest
 NO_IMAGES: PromptImages = {}
 
 
-def check_sizes(files: list[bytes]) -> None:
-    """From their headers alone. Raises ValueError, saying why."""
+def read_images(
+    processor: ImageProcessor, files: Mapping[str, bytes], known: Collection[str] = ()
+) -> dict[str, PromptImage]:
+    """Those of a prompt's `files` that are not `known`, by digest. Raises ValueError, saying which and why."""
+
+    def read(number: int, step: Callable[[bytes], Any], data: bytes) -> Any:
+        try:
+            return step(data)
+        except ValueError as error:
+            raise ValueError(f"image {number} of {len(files)} cannot be used: {error}") from None
+
     if len(files) > MAX_IMAGES:
         raise ValueError(f"there are more than {MAX_IMAGES} images. Leave out the oldest")
-    if sum(image.width * image.height for image in map(open_image, files)) > MAX_PIXELS:
-        raise ValueError(f"together they have more than {MAX_PIXELS:,} pixels. Scale them down")
+    headers = (read(number, open_image, data) for number, data in enumerate(files.values(), 1))
+    if sum(each.width * each.height for each in headers) > MAX_PIXELS:
+        raise ValueError(f"the images together have more than {MAX_PIXELS:,} pixels. Scale them down")
+    return {
+        digest: read(number, partial(read_image, processor), data)
+        for number, (digest, data) in enumerate(files.items(), 1)
+        if digest not in known
+    }
 
 
 def read_image(processor: ImageProcessor, data: bytes) -> PromptImage:

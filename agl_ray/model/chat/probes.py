@@ -61,6 +61,7 @@ class Traits:
     takes_broken_arguments: bool
     shows_names: bool
     shows_whole_schemas: bool
+    image_text: str  # what it writes for an image, if anything
 
 
 def apply_template(
@@ -74,14 +75,14 @@ def apply_template(
         raise ValueError(f"The model's chat template refuses these messages: {error}.") from None
 
 
-def probe_template(tokenizer: Any) -> Traits:
+def probe_template(tokenizer: Any, image_token: str | None = None) -> Traits:
     """Raises ValueError for a template that cannot render one message of a user."""
     probe = _Probe(tokenizer)
     markup = probe.with_padding(markup_of(str(tokenizer.chat_template)))
     has_system_role = probe.keeps("system", "user")
     must_alternate = not probe.keeps("user", "user", "assistant", "assistant", "user")
     takes_any_system = probe.keeps("system", "system", "user", "assistant", "system", "user", "system")
-    own_style = probe.call_style()
+    own_style, image_text = probe.call_style(), probe.image_text(image_token) if image_token else ""
     describes_tools = _TOOL.description in probe.render(HELLO, tools=[_TOOL.as_openai()])
     if own_style and not describes_tools and not own_style.parser.example:
         own_style = None
@@ -92,6 +93,7 @@ def probe_template(tokenizer: Any) -> Traits:
             MUST_ALTERNATE=must_alternate,
             WRITES_CALLS=own_style is not None,
             EXAMPLE_CALL=style.parser.example,
+            IMAGE_TEXT=image_text,
         )
     turn_ends = probe.turn_ends(markup)
     turn_end = turn_ends[0] if turn_ends else None
@@ -122,6 +124,7 @@ def probe_template(tokenizer: Any) -> Traits:
         takes_broken_arguments="{probe cut" in probe.render(broken),
         shows_names="probe_name" in probe.render([HELLO[0] | {"name": "probe_name"}]),
         shows_whole_schemas=probe.shows_whole_schemas(),
+        image_text=image_text,
     )
 
 
@@ -152,6 +155,12 @@ class _Probe:
             return apply_template(self._tokenizer, messages, chat_template=self.preamble, **options)
         except ValueError:
             return ""
+
+    def image_text(self, token: str) -> str:
+        parts = [{"type": "text", "text": "probe-before"}, {"type": "image"}, {"type": "text", "text": "probe-after"}]
+        text = self._render_as_given([{"role": "user", "content": parts}])
+        between = text.partition("probe-before")[2].partition("probe-after")[0]
+        return between if token in between else ""
 
     def keeps(self, *roles: str) -> bool:
         """Whether messages of these roles are all in the prompt, in their order."""

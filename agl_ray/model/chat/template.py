@@ -3,13 +3,12 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from agl_ray.model.chat.fitting import fit_messages, fit_tools, for_template
 from agl_ray.model.chat.grammar import Marker, json_rule, text_until
-from agl_ray.model.chat.images import IMAGE_PART, NO_IMAGES, PromptImages, as_template_parts
+from agl_ray.model.chat.images import NO_IMAGES, PromptImages, as_template_parts
 from agl_ray.model.chat.markup import THINK
 from agl_ray.model.chat.probes import HELLO, apply_template, probe_template
 from agl_ray.model.chat.replies import ParsedReply, ReplyParser
@@ -27,7 +26,7 @@ class ChatTemplate:
         """`image_tokens` are the one that the template writes for an image, and then any others of images."""
         self._tokenizer, self._image_tokens = tokenizer, image_tokens
         self._source = str(tokenizer.chat_template)
-        self.traits = probe_template(tokenizer)
+        self.traits = probe_template(tokenizer, *image_tokens[:1])
         self.markup, self.thinks = self.traits.markup, bool(self.traits.markup.thought_start)
         self.knows_tools = self.traits.preamble is None
         # The template that we render, which an export must ship too.
@@ -37,14 +36,10 @@ class ChatTemplate:
     def takes(self, option: str) -> bool:
         return option in self._source or (option == "enable_thinking" and self.traits.thinking_switch is not None)
 
-    @cached_property
+    @property
     def image_frame(self) -> tuple[str, str]:
         """What the template writes before and after an image's token. Raises ValueError if it writes none."""
-        parts = [{"type": "text", "text": "probe-before"}, IMAGE_PART, {"type": "text", "text": "probe-after"}]
-        text = apply_template(self._tokenizer, [{"role": "user", "content": parts}], chat_template=self.traits.preamble)
-        before, token, after = (
-            text.partition("probe-before")[2].partition("probe-after")[0].partition(self._image_tokens[0])
-        )
+        before, token, after = self.traits.image_text.partition(self._image_tokens[0])
         if not token:
             raise ValueError("The model's chat template has no place for an image.")
         return before, after
@@ -76,7 +71,7 @@ class ChatTemplate:
         options["tools"] = self.escaped(fit_tools(tools, self.traits)) or None
         if self.traits.preamble:
             options["chat_template"] = self.traits.preamble
-        # Our lines that describe tools take only text. Elsewhere the template gets parts, as it does in transformers.
+        # Our lines that describe tools make text of parts. Elsewhere the template gets parts, as in transformers.
         if images and not (self.traits.preamble and (tools or any(each["role"] == "tool" for each in messages))):
             messages = [as_template_parts(each, images) if each["role"] == "user" else each for each in messages]
         text = apply_template(self._tokenizer, messages, add_generation_prompt, **options)

@@ -29,7 +29,8 @@ def serving_section(codec: ChatCodec, in_fp32: bool, lora_rank: int) -> list[str
         _TOOL_PARSERS.get(template.traits.calls.parser.name),
         _REASONING_PARSERS.get(template.markup.name),
     )
-    options = ["--host 127.0.0.1", f"--max-model-len {codec.max_context}", "--chat-template-content-format string"]
+    content = "openai" if codec.images else "string"  # as a string, an image would move to its message's start
+    options = ["--host 127.0.0.1", f"--max-model-len {codec.max_context}", f"--chat-template-content-format {content}"]
     options += ["--dtype float32"] if in_fp32 else []  # or vLLM would round the weights
     options += [f"--enable-auto-tool-choice --tool-call-parser {tools}"] if tools else []
     options += [f"--reasoning-parser {reasoning}"] if reasoning else []
