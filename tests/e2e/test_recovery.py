@@ -42,6 +42,16 @@ def test_killed_parts_come_back_and_the_run_finishes(tiny, tmp_path, roles, over
     assert counted == {f"restarts/{role}" for role in roles if role not in ("driver", "cluster")}
 
 
+@pytest.mark.full
+def test_a_run_with_images_and_a_trained_tower_survives_its_parts_too(seeing, tmp_path):
+    settings = ["agent=tests.support.agents:seeing_witness", "images.train_tower=true"]
+    with Ordeal(tmp_path, seeing(), 14, settings) as ordeal:
+        ordeal.wait(lambda: ordeal.steps() > 4)
+        for role in ("store", "proxy", "learner"):
+            assert ordeal.recover(ordeal.kill(role, random.Random(0))), "the run ended before the last kill"
+        ordeal.finish()
+
+
 SLOW_DISK = """
 import os, pathlib, time, torch.distributed.checkpoint as dcp
 from agl_ray.training.rl.objective import clipped_policy_loss

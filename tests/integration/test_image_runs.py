@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -15,7 +16,7 @@ from transformers import AutoProcessor
 
 import agl_ray as agl
 from agl_ray.cli.export import export_run
-from agl_ray.config.sources import load_data
+from agl_ray.config.sources import FIRST_HELD_OUT_SEED, load_data
 from agl_ray.config.tasks import with_images_as_urls
 from agl_ray.training.spec import RunSpec
 from agl_ray.types import InputError
@@ -27,8 +28,9 @@ from tests.integration.test_dev_and_eval import run
 from tests.integration.test_exports import load
 from tests.support.agents import share_of_letters
 from tests.support.configs import load_config
-from tests.support.runs import AGL, read_lines, write_project
+from tests.support.runs import AGL, ROOT, read_lines, write_project
 from tests.support.seeing import FAMILIES, opened, picture, plain_seeing_logprobs, plain_seeing_model, user
+from tests.support.upstream import upstream
 
 # ruff: noqa: F811 (the fixture)
 pytestmark = pytest.mark.slow
@@ -165,6 +167,25 @@ def test_sft_trains_on_exported_chats_and_on_a_column_of_images(train, exported,
 def test_settings_that_cannot_work_are_refused_at_the_start(seeing, settings, why):
     with pytest.raises(InputError, match=why):
         RunSpec(load_config({"model": {"name": str(seeing())}}, settings)).check_images()
+
+
+@pytest.mark.full
+def test_the_screen_recipe_pays_for_each_red_button_that_is_named(tmp_path):
+    from recipes.screen.screens import CENTRES, draw_screens
+
+    screens = {each.url: each.target for seed in range(40) for each in draw_screens(FIRST_HELD_OUT_SEED + seed, 3)}
+    for image in map(opened, screens):
+        assert sum(image.getpixel((x, y + 15)) == (255, 0, 0) for x, y in CENTRES) == 1
+
+    def score(agent):
+        with upstream(
+            reply=lambda body: f" {screens[body['messages'][-1]['content'][0]['image_url']['url']]}."
+        ) as seer:
+            hosted = "--hosted", "hosted_vllm/m", "--api-base", seer.url, "--out", tmp_path / agent
+            shown = run("eval", ROOT / "configs/screen.yaml", f"agent={ROOT}/recipes/screen/agent.py:{agent}", *hosted)
+        return float(re.search(r"Mean reward ([\d.]+)", shown.stdout)[1])
+
+    assert len(screens) == 120 and score("click") == 1 and score("click_on_shuffled") < 0.3
 
 
 def test_dev_prints_a_mark_for_each_image(seeing, tmp_path):

@@ -20,9 +20,10 @@ def _client():
     return OpenAI(api_key="dummy")
 
 
-def ask(llm, text):
+def ask(llm, text, image=None):
     client = _client().with_options(base_url=llm.endpoint)
-    reply = client.chat.completions.create(model=llm.model, messages=[{"role": "user", "content": str(text)}])
+    content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": text}] if image else str(text)
+    reply = client.chat.completions.create(model=llm.model, messages=[{"role": "user", "content": content}])
     return reply.choices[0].message.content
 
 
@@ -74,10 +75,21 @@ def waits_with_a_child(task, llm, rollout):
 
 @agl.rollout
 def witness(task, llm, rollout):
+    return _witness(task, llm, rollout, [None, None])
+
+
+@agl.rollout
+def seeing_witness(task, llm, rollout):
+    from recipes.screen.screens import draw_screens
+
+    return _witness(task, llm, rollout, [{"url": screen.url} for screen in draw_screens(task["number"], 2)])
+
+
+def _witness(task, llm, rollout, images):
     """Two turns. It notes each reply that it reads in the file `task["notes"]`, apart from anything of the run's."""
     replies = []
-    for turn in range(2):
-        replies.append(ask(llm, f"{task['number']} {turn}"))
+    for turn, image in enumerate(images):
+        replies.append(ask(llm, f"{task['number']} {turn}", image))
         with Path(task["notes"]).open("a") as file:
             file.write(json.dumps([rollout.rollout_id, rollout.attempt.attempt_id, replies[-1]]) + "\n")
         time.sleep(random.Random(f"{task['number']}/{turn}").random() ** 4)
