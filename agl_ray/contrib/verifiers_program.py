@@ -11,11 +11,10 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TextIO
-from unittest.mock import patch
 
 Json = dict[str, Any]
 _VERSION = "0.4."  # the functions below replace parts that are not public
@@ -142,17 +141,16 @@ def _without_remote_defaults(written: Json) -> Iterator[None]:
             raise RuntimeError("it needs uv, which verifiers would download. Install uv beside verifiers")
         return list(await stock_prepare(runtime, script, *arguments, **options))
 
-    with ExitStack() as stack:
-        chat_program = stack.enter_context(tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8"))
+    # These last as long as this process, which runs nothing else.
+    httpx.AsyncClient.send = send  # type: ignore[method-assign, assignment]
+    SubprocessRuntime.prepare_uv_script = prepare
+    with tempfile.NamedTemporaryFile("w", suffix=".py", encoding="utf-8") as chat_program:
         chat_program.write(CHAT_PROGRAM_SOURCE)
         chat_program.flush()
-        stack.enter_context(patch.object(httpx.AsyncClient, "send", send))
-        stack.enter_context(patch.object(SubprocessRuntime, "prepare_uv_script", prepare))
         yield
 
 
-@contextmanager
-def _with_clients_of(episodes: Episodes) -> Iterator[None]:
+def _use_clients_of(episodes: Episodes) -> None:
     """verifiers keeps a client for every URL that it has seen, and each rollout has a URL of its own."""
     from verifiers.v1.interception.server import InterceptionServer
 
@@ -161,8 +159,7 @@ def _with_clients_of(episodes: Episodes) -> Iterator[None]:
     def client_for(server: Any, config: Any) -> Any:
         return episodes.clients.get(config.base_url) or stock(server, config)
 
-    with patch.object(InterceptionServer, "_client", client_for):
-        yield
+    InterceptionServer._client = client_for
 
 
 async def _serve(episodes: Episodes, requests: TextIO, answers: TextIO) -> None:
@@ -200,7 +197,8 @@ def main() -> None:
     try:
         if not (found := version("verifiers")).startswith(_VERSION):
             raise ValueError(f"it needs verifiers {_VERSION}x, but {sys.executable} has {found}")
-        with _without_remote_defaults(settings["env"]), _with_clients_of(episodes := Episodes(settings)):
+        with _without_remote_defaults(settings["env"]):
+            _use_clients_of(episodes := Episodes(settings))
             asyncio.run(_serve(episodes, requests, answers))
     except Exception as error:
         with suppress(BrokenPipeError):

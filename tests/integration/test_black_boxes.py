@@ -14,8 +14,8 @@ from agl_ray.model.chat.tool_parsers import TOOL_PARSERS
 from agl_ray.training.learner.sharding import Rank
 from agl_ray.types.calls import Tool
 from agl_ray.types.training import Credit
-from tests.support.batches import backward
-from tests.support.configs import learner_of, load_config
+from tests.support.batches import backward, learner_config
+from tests.support.configs import learner_of
 from tests.support.episodes import HELLO, saying, whole
 from tests.support.models import END, plain_distributions, plain_logprobs, plain_model
 
@@ -170,7 +170,7 @@ async def test_a_tree_of_calls_trains_each_on_the_ids_that_it_was_sampled_from(e
     assert len(records) == 9
     assert records[-1].forked
 
-    learner = learner_of(load_config({"model": {"name": str(folder), "precision": "fp32"}}), Rank())
+    learner = learner_of(learner_config(folder), Rank())
     metrics = backward(learner, await store.get_trajectories(one.ids[:1]), {one.ids[0]: Credit(1.0, 1.0)})
     assert metrics["policy/logprob_gap"] < 1e-4
     assert metrics["tokens/computed"] < metrics["tokens/flat"]

@@ -175,7 +175,7 @@ def test_the_screen_recipe_pays_for_each_red_button_that_is_named(tmp_path):
 
     screens = {each.url: each.target for seed in range(40) for each in draw_screens(FIRST_HELD_OUT_SEED + seed, 3)}
     for image in map(opened, screens):
-        assert sum(image.getpixel((x, y + 15)) == (255, 0, 0) for x, y in CENTRES) == 1
+        assert sum((255, 0, 0) in {image.getpixel((x + right, y)) for right in range(38)} for x, y in CENTRES) == 1
 
     def score(agent):
         with upstream(
@@ -195,13 +195,14 @@ def test_dev_prints_a_mark_for_each_image(seeing, tmp_path):
 
 
 @pytest.mark.full
-def test_host_and_the_dashboard_show_what_training_saw(train, exported, tmp_path, page):
+def test_host_and_the_dashboard_show_what_training_saw(train, exported, tmp_path, request):
     train(ONE_TILE, "sampler.val_temperature=0", val=TASKS[:1])
     validated = [each for each in exported() if each["mode"] == "val"][-1]["calls"][0]
     with client_of([*AGL, "host", tmp_path / "run"], tmp_path / "log") as client:
         response = reply(client, [user(TASKS[0]["image"], "hello there")])
     assert response.choices[0].message.content == validated["text"]
     assert response.usage.prompt_tokens == len(validated["prompt_ids"])
+    page = request.getfixturevalue("page")  # only now, since it runs an event loop
     with serving(tmp_path / "run") as url:
         page.goto(f"{url}/#/rollouts?mode=val")
         page.locator("tbody a").first.click()

@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 
 from agl_ray.cli import app
 from agl_ray.config.load import search_folders
+from agl_ray.config.sources import load_data
 from agl_ray.config.tasks import check_tasks, load_tasks
 from agl_ray.litagent import LitAgent
-from agl_ray.litagent.configured import agent_of
+from agl_ray.litagent.configured import agent_of, with_agents_of_sources
 from agl_ray.litagent.source import resolve_agent
 from tests.support.configs import load_config
 from tests.support.runs import ROOT, write_project
@@ -29,10 +30,15 @@ def test_a_shipped_config_loads_from_any_folder(file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     config = load_config(file)
-    assert isinstance(resolve_agent(agent_of(config, search_folders(file))), LitAgent)
+    agent, folders = agent_of(config, search_folders(file)), search_folders(file)
     assert config.data.train != config.data.val
-    if not config.data.train.startswith(("openai/", "data/")):  # on the hub, or made by a recipe
+    if isinstance(config.data.train, dict):
+        data = {key: load_data(key, getattr(config.data, key[5:])) for key in ("data.train", "data.val")}
+        agent = with_agents_of_sources(agent, config, folders, data)
+        assert not {task["seed"] for task in data["data.train"]} & {task["seed"] for task in data["data.val"]}
+    elif not config.data.train.startswith(("openai/", "data/")):  # on the hub, or made by a recipe
         assert not set(map(str, read(config.data.train))) & set(map(str, read(config.data.val)))
+    assert isinstance(resolve_agent(agent), LitAgent)
 
 
 def test_the_kuberay_job_asks_for_the_gpus_that_its_command_needs():

@@ -129,9 +129,9 @@ HUGE = [{"role": "user", "content": "hello " * 700_000}]
 async def test_a_huge_request_is_refused_off_the_loop_and_mostly_unread(episode, monkeypatch, route, body):
     encode, read = ChatCodec.encode, []
 
-    def watched(codec, text):
+    def watched(codec, text, *images):
         read.append((len(text), threading.current_thread().name))
-        return encode(codec, text)
+        return encode(codec, text, *images)
 
     monkeypatch.setattr(ChatCodec, "encode", watched)
     async with episode() as running, httpx.AsyncClient(trust_env=False, timeout=60) as client:

@@ -19,7 +19,8 @@ EXPECTED = [(1, 0.25), (2, 0.5), (3, 1.0)]
 
 def launch(folder, name, *steps):
     config = load_config(
-        {"model": {"name": "m"}, "command": {"env": {"KEY": "secret"}}, "run": {"loggers": [name]}}, ["train.steps=3"]
+        {"model": {"name": "m"}, "command": {"env": {"KEY": "secret"}}, "run": {"loggers": [name]}},
+        ["train.steps=3", "train.lr=1e-6"],
     )
     run = RunFolder(folder)
     with run.claim(), loggers.logging_to_services(run, config, RunConsole(3)):

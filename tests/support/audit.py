@@ -51,8 +51,10 @@ def audit(run, tasks, accepted=frozenset(), notes=None):
     dropped = len({row[1] for row in rollouts if row[4]})
     assert dropped == sum(step.get("groups/stale", 0) for step in steps), "a drop was not counted"
     if notes:
+        calls = query(run, "SELECT rollout_id, attempt_id, text, reply FROM calls")
+        # `reply` is what the agent got, if that is not the very text.
         recorded = {
-            (*ids, json.loads(text)) for *ids, text in query(run, "SELECT rollout_id, attempt_id, text FROM calls")
+            (*ids, (json.loads(reply) or {"content": json.loads(text)})["content"]) for *ids, text, reply in calls
         }
         assert set(map(tuple, read_lines(notes))) <= recorded, "an agent read a reply that is not recorded"
     assert_weights_follow_from_the_history(run, config)

@@ -28,6 +28,7 @@ class _Ended(BaseException):
 def local_swarm(folder, model, *overrides, generate=None, port=0):
     """Yields the URL. The run is in `folder`, and starts with the first job or claim."""
     tiny = ["model.precision=fp32", "sampler.max_tokens=6", "train.batch_size=2", "algorithm.group_size=2"]
+    tiny.append("train.lr=1e-6")
     engine = RunScheduler(settings := Settings(None, [f"model.name={model}", f"run.dir={folder}", *tiny, *overrides]))
     leaving = threading.Event()
 

@@ -17,7 +17,7 @@ FLOOR = scores.Floor(0, is_known=True)
 
 async def write_validated_run(path, model, validations, *overrides):
     """`validations` gives for each step a list of (source, task, reward). A reward of None is a failure."""
-    run, config = RunFolder(path), load_config({"model": {"name": str(model)}}, overrides)
+    run, config = RunFolder(path), load_config({"model": {"name": str(model)}, "train": {"lr": 1e-6}}, overrides)
     with run.claim(), closing(SqliteLightningStore(run.store)) as store:
         run.write_config(config)
         run.write_history(History(Project(), settings_of(config.model_dump(mode="json")), AlgorithmTraits()))
