@@ -100,7 +100,7 @@ PARTS: dict[str, Callable[[], Table]] = {
     "distill-without-signal": lambda: distillation("needles", NO_SIGNAL, TEACHERS["distill-without-signal"]),
     "curriculum": curriculum,
     "rates": lambda: rates([1e-6, 5e-5, 2e-4]),
-    "rates-lora": lambda: rates([5e-4, 2e-3], "model.lora_rank=16"),
+    "rates-lora": lambda: rates([5e-4], "model.lora_rank=16"),
     "rates-360M": lambda: rates([2e-5], LARGER),
 }
 

@@ -128,6 +128,7 @@ def test_a_table_that_does_not_name_its_images_type_gives_data_urls_too(tmp_path
     assert load_data("data.train", str(tmp_path / "tasks.parquet"))[0] == {"images": [LATER]}
 
 
+@pytest.mark.full
 def test_a_teacher_sees_the_images_and_one_with_another_processor_is_refused(train, seeing, tmp_path):
     settings = "algorithm.name=distill", f"teacher.name={shutil.copytree(seeing(), tmp_path / 'teacher')}"
     assert abs(train(*settings)[-1]["teacher/kl"]) < 1e-4
@@ -136,6 +137,7 @@ def test_a_teacher_sees_the_images_and_one_with_another_processor_is_refused(tra
         train(*settings, name="other")
 
 
+@pytest.mark.full
 def test_sft_trains_on_exported_chats_and_on_a_column_of_images(train, exported, seeing, tmp_path):
     train(val=None)
     export_run(tmp_path / "run", None, None, chats=tmp_path / "chats.jsonl")
@@ -188,6 +190,7 @@ def test_the_screen_recipe_pays_for_each_red_button_that_is_named(tmp_path):
     assert len(screens) == 120 and score("click") == 1 and score("click_on_shuffled") < 0.3
 
 
+@pytest.mark.full
 def test_dev_prints_a_mark_for_each_image(seeing, tmp_path):
     config = write_project(tmp_path, seeing(), tasks=TASKS)
     shown = run("dev", config, f"agent={__name__}:looks", "-n", 1)
