@@ -40,10 +40,15 @@ def test_most_places_go_to_tasks_that_differ_and_the_others_are_still_retried():
 
 def test_a_task_that_is_solved_gives_its_place_to_one_that_has_come_within_reach():
     def rewards_of(task, step):
-        return [0, 1] if (task < 10 if step < 50 else task >= 30) else [float(task < 10)] * 2
+        return [0, 1] if (task < 30 if step < 150 else task >= 90) else [float(task < 30)] * 2
 
-    late = [each.task for batch in list(draws(list(range(40)), rewards_of, 300, 5))[200:] for each in batch]
-    assert sum(task >= 30 for task in late) > 0.85 * len(late)
+    late = [each.task for batch in list(draws(list(range(120)), rewards_of, 900, 5))[600:] for each in batch]
+    assert sum(task >= 90 for task in late) > 0.85 * len(late)
+
+
+def test_the_only_task_that_differs_is_not_drawn_in_every_step():
+    batches = list(draws(list(range(100)), lambda task, step: [0, int(task == 7)], 400, 5))[100:]
+    assert 0.25 < sum(each.task == 7 for batch in batches for each in batch) / len(batches) < 0.45
 
 
 def test_each_source_keeps_its_share_even_if_none_of_its_tasks_differ():
@@ -65,18 +70,19 @@ def test_it_knows_its_tasks_after_a_shuffle_and_draws_a_step_only_once(tmp_path)
     before = chosen(curriculum, tasks, 1)
     for task in tasks:
         learn(task, one_in_five_differs(task, 1))
-    assert chosen(curriculum, tasks, 1) == before != chosen(curriculum, tasks, 2)
+    assert chosen(curriculum, tasks, 1) == before
+    assert any(chosen(curriculum, tasks, step) != before for step in range(2, 9))
     (tmp_path / "curriculum.json").write_text(curriculum.dumps())
     resumed = Curriculum(sources_of(shuffled := tasks[::-1]), 0, tmp_path)
-    assert {task for step in range(3, 9) for task in chosen(resumed, shuffled, step)} - {1, 2, 3} == {0, 5}
+    assert {task for step in range(9, 30) for task in chosen(resumed, shuffled, step)} - {1, 2, 3} == {0, 5}
 
 
 turn = itertools.count()
 
 
-def differs_on_a_and_b(task, llm):
+def differs_on_a_to_d(task, llm):
     agents.ask(llm, task)
-    return next(turn) % 2 if task in "ab" else 0
+    return next(turn) % 2 if task in "abcd" else 0
 
 
 @pytest.mark.slow
@@ -86,10 +92,10 @@ async def test_a_run_that_was_stopped_or_lost_its_checkpoint_draws_the_same_task
             if forgets:
                 shutil.rmtree(tmp_path / name / "checkpoints", ignore_errors=True)
             settings = "train.curriculum=true", "train.batch_size=2", "algorithm.group_size=2", "rollout.concurrency=1"
-            steps = await fit(differs_on_a_and_b, *settings, f"train.steps={end}", tasks=list("abcdefgh"), name=name)
-        assert steps[-1]["curriculum/differing"] == 2 and sum(step["curriculum/replaced"] for step in steps) > 3
+            steps = await fit(differs_on_a_to_d, *settings, f"train.steps={end}", tasks=list("abcdefgh"), name=name)
+        assert steps[-1]["curriculum/differing"] == 4 and sum(step["curriculum/replaced"] for step in steps) > 3
         return sorted((each["step"], each["task"]) for each in exported(name))
 
-    whole = await tasks_by_step("whole", 8)
+    whole = await tasks_by_step("whole", 14)
     assert "chosen by the curriculum" in capsys.readouterr().out
-    assert await tasks_by_step("stopped", 4, 8) == await tasks_by_step("replayed", 4, 8, forgets=True) == whole
+    assert await tasks_by_step("stopped", 7, 14) == await tasks_by_step("replayed", 7, 14, forgets=True) == whole

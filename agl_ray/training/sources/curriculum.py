@@ -14,6 +14,7 @@ from agl_ray.types.training import Group, differ, scored
 FILE = "curriculum.json"  # in each checkpoint
 # The chance that a task keeps the place that the usual order gives it.
 _KEEPS_IF_NEW, _KEEPS_IF_SETTLED = 0.5, 0.1
+_MOST_OFTEN = 0.3  # the share of steps in which one task may be chosen. A model learns a few tasks by heart
 _SETTLED_AFTER = 2  # groups of equal rewards in a row, for a task whose rewards have differed
 
 
@@ -62,6 +63,9 @@ class Curriculum:
         lively = {name: self._lively(name) for name in self._sources}
         for each in usual:
             lively[each.source or ""].pop(each.index, None)
+        for tasks in lively.values():
+            for index in [index for index in tasks if chance.random() >= _MOST_OFTEN]:
+                del tasks[index]
         for each in usual:
             name = each.source or ""
             spreads, others = self._spreads[name].get(each.index), lively[name]
