@@ -82,7 +82,7 @@ def curriculum() -> Table:
     )
 
 
-# The 135M model never names the person, and the 360M one sometimes does.
+# The 135M model almost never names the person, and the 360M one sometimes does.
 NO_SIGNAL = puzzle("needle_haystack", min_num_statements=2, max_num_statements=2).but("sampler.max_tokens=6")
 TEACHERS = {
     "distill": TO_CHOOSE_ON["vault"].but("run.seed=100", "train.steps=10", is_teacher=True),
