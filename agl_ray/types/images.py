@@ -7,11 +7,12 @@ So whatever compares ids, as a prefix tree or a cache does, also tells images ap
 import base64
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+Json = dict[str, Any]
 ImagesById = Mapping[int, str]  # data URLs
 DATA_URL = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,([A-Za-z0-9+/]{16,}={0,2})")
 MARK = re.compile(r"\[image ([0-9a-f]{32})\]")
@@ -75,11 +76,16 @@ def split_at_marks(text: str, digests: Mapping[str, Any]) -> list[tuple[str, str
     return [*pieces, (text[start:], None)]
 
 
-def with_image_parts(message: dict[str, Any], urls: Mapping[str, str]) -> dict[str, Any]:
-    """A stored message as a client would send it. `urls` has the data URL of each digest."""
-    pieces = split_at_marks(message["content"], urls)
-    parts: list[dict[str, Any]] = []
+def with_parts(message: Json, digests: Mapping[str, Any], parts_of: Callable[[str], list[Json]]) -> Json:
+    """The message with a list of parts as its content, if it marks any of these images."""
+    pieces = split_at_marks(message["content"], digests)
+    parts: list[Json] = []
     for text, digest in pieces:
         parts += [{"type": "text", "text": text}] if text else []
-        parts += [{"type": "image_url", "image_url": {"url": urls[digest]}}] if digest else []
+        parts += parts_of(digest) if digest else []
     return message | {"content": parts} if pieces[1:] else message
+
+
+def with_image_parts(message: Json, urls: Mapping[str, str]) -> Json:
+    """A stored message as a client would send it. `urls` has the data URL of each digest."""
+    return with_parts(message, urls, lambda digest: [{"type": "image_url", "image_url": {"url": urls[digest]}}])

@@ -40,7 +40,7 @@ def part_text(part: Json, param: str, images: dict[str, bytes] | None) -> str:
 
 def _image_file(url: str, param: str) -> bytes:
     if url.startswith(("http://", "https://")):
-        reason = "an image's URL is not fetched. Add its host to images.hosts, with any port, or send a data URL"
+        reason = "an image's URL is not fetched. Add its host to images.hosts, with its port, or send a data URL"
         raise invalid(param, reason)
     try:
         return bytes_of(url)

@@ -8,11 +8,10 @@ import numpy as np
 
 from agl_ray.model.images import Expansion, ImageProcessor, decode_image, open_image
 from agl_ray.types.calls import Ids, Message
-from agl_ray.types.images import data_url, mark_of, media_type_of, split_at_marks
+from agl_ray.types.images import data_url, mark_of, media_type_of, split_at_marks, with_parts
 
 MAX_IMAGES = 256  # in one prompt
 MAX_PIXELS = 2**29  # of all of them
-IMAGE_PART = {"type": "image"}
 
 
 class PromptImage(NamedTuple):
@@ -59,11 +58,7 @@ def read_image(processor: ImageProcessor, data: bytes) -> PromptImage:
 
 def as_template_parts(message: Message, images: PromptImages) -> Message:
     """The message as a template expects one with images. Each mark stays, after its image, to say which that is."""
-    pieces, parts = split_at_marks(message["content"], images), []
-    for text, digest in pieces:
-        parts += [{"type": "text", "text": text}] if text else []
-        parts += [IMAGE_PART, {"type": "text", "text": mark_of(digest)}] if digest else []
-    return message | {"content": parts} if pieces[1:] else message
+    return with_parts(message, images, lambda digest: [{"type": "image"}, {"type": "text", "text": mark_of(digest)}])
 
 
 def placeholders_in(text: str, images: PromptImages) -> int:
