@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, strategies as st
 
 import agl_ray as agl
+from agl_ray.algorithm.empo2 import reward_novelty
 from agl_ray.algorithm.weight_training import load_algorithm
 from agl_ray.training.rl.advantages import gae, with_advantages
 from agl_ray.training.rl.objective import (
@@ -77,6 +78,23 @@ def test_an_intrinsic_reward_reaches_its_own_call_and_a_rollout_still_counts_onc
     spread = math.sqrt((4 / 9 + 4 / 9 + 1 / 9) / 3 + 1 / 9)
     assert advantages(group) == pytest.approx(np.array([2, 2, -1, -1]) / 3 / spread, rel=1e-5)
     assert advantages(group, "algorithm.intrinsic_coef=0") == pytest.approx(np.array([1, 1, 1, -1]) / 2**0.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["grpo", "gigpo"])
+def test_rollouts_with_the_same_intrinsic_rewards_have_nothing_to_compare(name):
+    group = [[("a", 0, -1), ("b", 1)]] * 3
+    assert not advantages(group, f"algorithm.name={name}").any()
+
+
+def test_empo2_rewards_only_the_novelty_that_another_rollout_of_the_group_missed():
+    def earned(*novelty):
+        outcomes = [episode(n, [("", 0)] * len(seen)) for n, seen in enumerate(novelty)]
+        group = reward_novelty(Group("g", outcomes), dict(zip(outcomes, novelty, strict=True)))
+        return [[turn.parts["intrinsic_reward"] for turn in each.turns] for each in group.outcomes]
+
+    assert earned([1, 0.5, 0.25], [1, 0.5, 0.25]) == [[0, 0, 0]] * 2
+    # The calls reach 0.5, 0.25 and their mean; 1, 0.25 and their mean; and 0.75 twice.
+    assert earned([1, 0.5, 0.25], [1, 1, 0.25], [1, 0.75]) == [[0, 0, 0], [0.5, 0, 0.25], [0.25, 0.5]]
 
 
 def test_gigpo_by_hand():

@@ -4,6 +4,8 @@ The agent's side is `emit_tips` and a request to the route `tips`. `contrib.EnvA
 """
 
 import functools
+import itertools
+import math
 import random
 import statistics
 from dataclasses import replace
@@ -61,8 +63,8 @@ class EMPO2(GRPO):
         }
         if without_tips == len(outcomes):
             step.console.warn_once("no_tips", _NO_TIPS)
-        rewarded = dict(zip(outcomes, map(_with_novelty, outcomes, novelty), strict=True))
-        return [replace(group, outcomes=[rewarded.get(each, each) for each in group.outcomes]) for group in groups]
+        by_outcome = dict(zip(outcomes, novelty, strict=True))
+        return [reward_novelty(group, by_outcome) for group in groups]
 
 
 def _start_memory(config: TipsConfig, saved: Path | None) -> Any:
@@ -78,11 +80,28 @@ def mode_of(step: int, seed: int, tips: TipsConfig) -> str:
     return "on-policy-with-tips" if draw < tips.off_policy + tips.on_policy else "on-policy"
 
 
-def _with_novelty(outcome: Outcome, novelty: list[float]) -> Outcome:
-    """A call earns the novelty of the state that it led to. The last gets the mean, so that ending is no loss."""
-    reached = [*novelty[1:], statistics.fmean(novelty[1:] or [0])]
+def reward_novelty(group: Group, novelty: dict[Outcome, list[float]]) -> Group:
+    """Rewards each call for what it reached beyond the least that the group reached with the call of that number.
+
+    Novelty that all rollouts get owes nothing to their actions. Divided by its small deviation, it would be loud noise.
+    """
+    reached = {each: _reached_by_calls(novelty[each]) for each in group.outcomes if each in novelty}
+    least = [min(of_call) for of_call in itertools.zip_longest(*reached.values(), fillvalue=math.inf)]
+    rewarded = {
+        outcome: _with_bonuses(outcome, [own - floor for own, floor in zip(earned, least, strict=False)])
+        for outcome, earned in reached.items()
+    }
+    return replace(group, outcomes=[rewarded.get(each, each) for each in group.outcomes])
+
+
+def _reached_by_calls(novelty: list[float]) -> list[float]:
+    """The novelty of the state that each call led to. The last gets the mean, so that ending is no loss."""
+    return [*novelty[1:], statistics.fmean(novelty[1:] or [0])]
+
+
+def _with_bonuses(outcome: Outcome, bonuses: list[float]) -> Outcome:
     turns = [
-        replace(turn, parts=turn.parts | {INTRINSIC: turn.parts.get(INTRINSIC, 0) + earned})
-        for turn, earned in zip(outcome.turns, reached, strict=True)
+        replace(turn, parts=turn.parts | {INTRINSIC: turn.parts.get(INTRINSIC, 0) + bonus})
+        for turn, bonus in zip(outcome.turns, bonuses, strict=True)
     ]
     return replace(outcome, turns=turns)

@@ -32,7 +32,8 @@ def group_advantages(
     A rollout counts once in both, however many scores it has. Exactly zero if there is nothing to compare.
     """
     count = len(rollouts)
-    if count < 2 or not differ([score for scores in rollouts for score in scores]):
+    are_alike = all(scores == rollouts[0] for scores in rollouts)  # although the calls of each may differ
+    if are_alike or not differ([score for scores in rollouts for score in scores]):
         return [[0.0] * len(scores) for scores in rollouts]
     means = list(map(statistics.mean, rollouts))
     mean = statistics.mean(means)
