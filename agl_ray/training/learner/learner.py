@@ -6,7 +6,7 @@ import gc
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -29,17 +29,19 @@ from agl_ray.training.learner.checkpoint import Saved, nested
 from agl_ray.training.learner.costs import costs_on_all_ranks
 from agl_ray.training.learner.meter import Meter, useful_flops
 from agl_ray.training.learner.network import Critic, Network
+from agl_ray.training.learner.packer import Packer
 from agl_ray.training.learner.self_check import choose_attention
 from agl_ray.training.learner.sharding import Rank, join_ranks
+from agl_ray.training.learner.teacher import teachers_logprobs
 from agl_ray.training.rl.advantages import with_advantages
 from agl_ray.training.rl.objective import Objective, Tokens, compute_loss
 from agl_ray.training.rl.packs import Pack
 from agl_ray.training.rl.planning import PackPlan
-from agl_ray.training.rl.samples import Floats, Sample, samples_of
+from agl_ray.training.rl.samples import Sample, samples_of
 from agl_ray.training.rl.schedule import learning_rate
-from agl_ray.training.rl.teaching import score_rows, taught, with_hint
+from agl_ray.training.rl.teaching import taught
 from agl_ray.training.rl.updates import Update, combine_metrics
-from agl_ray.types.calls import Channel, Ids
+from agl_ray.types.calls import Channel
 from agl_ray.types.training import Metrics, Trajectory
 
 if TYPE_CHECKING:  # the learner runs without pydantic
@@ -63,12 +65,8 @@ class Learner:
         """`oom_retries` is how often the run's learner has run out of memory. `open_file` reads the checkpoint."""
         self._config, self._objective, self._rank = config, objective, rank
         self._device, self._base = pick_device(), model_folder(config.model.name)
-        self._grammars = Grammars(self._base)
         self.version = 0  # tokens from older weights get importance weights, and do not count in the logprob gap
-        self.packs_done = 0
         self._writing: list[Future[None]] = []
-        # Ranks that split their packs work as one team. Without sequence parallelism, each rank is a team.
-        self._team, self._place_in_team = divmod(rank.index, config.learner.sequence_parallel)
         join_ranks(rank, self._device)
         saved = Saved(checkpoint, open_file) if checkpoint else None
         self.actor = Network(config, "policy", saved)
@@ -80,19 +78,36 @@ class Learner:
             self.critic = Critic(config, width, saved.within("critic") if saved else None)
         networks = self.actor, self._reference, self.critic.network if self.critic else None
         self._networks = [network for network in networks if network]
-        self._tree, notices = choose_attention([each.module for each in self._networks], config.learner, self._device)
+        takes_trees, notices = choose_attention([each.module for each in self._networks], config.learner, self._device)
         self.notices = [*kernel_notices(self._device), *notices, *(self.actor.lora.notices if self.actor.lora else ())]
         for network in self._networks if not config.images.train_tower else ():
             if network.module.images and self.policy.images:  # they all have the starting model's tower
                 network.module.images.frozen_features = self.policy.images.frozen_features
-        self._teacher, self._teacher_takes_trees = self.policy, self._tree
+        teacher, teacher_takes_trees = self.policy, takes_trees
         if "teacher" in objective.roles(config):  # it may be of another architecture
             self._networks.append(Network(config, "teacher"))
-            self._teacher = self._networks[-1].module
-            self._teacher_takes_trees, notices = choose_attention([self._teacher], config.learner, self._device)
+            teacher = self._networks[-1].module
+            teacher_takes_trees, notices = choose_attention([teacher], config.learner, self._device)
             self.notices += [f"For the teacher: {notice}" for notice in notices]
         self._costs = costs_on_all_ranks(config.learner, self._networks, self._device, oom_retries)
         self._meter = Meter(self._device, self.actor.dtype, rank.count)
+        team, place_in_team = divmod(rank.index, config.learner.sequence_parallel)
+        self._packer = Packer(
+            model=self.policy,
+            takes_trees=takes_trees,
+            costs=self._costs,
+            meter=self._meter,
+            grammars=Grammars(self._base),
+            sampled_vocab_size=self.policy.config.vocab_size,
+            device=self._device,
+            team=team,
+            leads_team=place_in_team == 0,
+        )
+        self._teachers_packer = replace(self._packer, model=teacher, takes_trees=teacher_takes_trees)
+
+    @property
+    def packs_done(self) -> int:
+        return self._packer.done + self._teachers_packer.done
 
     def learn(self, trajectories: Mapping[str, Trajectory], updates: Sequence[Update]) -> Metrics:
         """A step: one optimiser update for each of `updates`, all measured against the weights before the first."""
@@ -112,16 +127,15 @@ class Learner:
         algorithm, metrics = self._config.algorithm, Metrics()
         batches = {id(update): samples_of(trajectories, update) for update in updates}  # epochs repeat an update
         if self.critic and (every := [sample for batch in batches.values() for sample in batch]):
-            values, penalties = self._score_samples(every, self._values_and_penalties)
+            values, penalties = self._packer.score(every, self._values_and_penalties)
             estimated, metrics = with_advantages(every, values, penalties, algorithm.gamma, algorithm.lam)
             if algorithm.kl_in_reward and algorithm.kl_coef:
                 metrics["policy/kl"] = float(np.concatenate(penalties).mean()) / algorithm.kl_coef
             batches = _with_replacements(batches, dict(zip(every, estimated, strict=True)))
-        if self._objective.teacher and (every := [sample for batch in batches.values() for sample in batch]):
+        if (teacher := self._objective.teacher) and (every := [each for batch in batches.values() for each in batch]):
             distinct = {id(update): update for update in updates}.values()
-            changed, of_teacher = taught(
-                every, self._teachers_logprobs(trajectories, distinct), self._objective.teacher.coef
-            )
+            teachers = teachers_logprobs(teacher, self._teachers_packer, trajectories, distinct)
+            changed, of_teacher = taught(every, teachers, teacher.coef)
             batches, metrics = _with_replacements(batches, dict(zip(every, changed, strict=True))), metrics | of_teacher
 
         def own_baseline(sample: Sample) -> np.ndarray:
@@ -132,10 +146,9 @@ class Learner:
 
         for batch in list(batches.values()):
             if wanted := [sample for sample in self._worth_computing(batch) if own_baseline(sample).any()]:
-                (logprobs,) = self._score_samples(wanted, lambda pack: [self.policy(pack, self._masks(pack)).logprobs])
                 rescored = {
                     sample: replace(sample, old_logprobs=np.where(own_baseline(sample), own, sample.call.logprobs))
-                    for sample, own in zip(wanted, logprobs, strict=True)
+                    for sample, own in zip(wanted, self._packer.logprobs(wanted), strict=True)
                 }
                 batches = _with_replacements(batches, rescored)
         return [batches[id(update)] for update in updates], metrics
@@ -248,10 +261,10 @@ class Learner:
 
     def _run_packs(self, samples: Sequence[Sample], *, learn: bool) -> Metrics:
         """Runs this rank's packs. The metrics are those of all ranks."""
-        plans = self._plan(samples)
+        plans = self._packer.plan(samples)
         with torch.set_grad_enabled(learn), self._meter.timing("forward_backward"):
-            totals = [self._run_pack(plan, samples) for plan in plans[self._team]]
-            losses, metrics = _totals_over_ranks(totals if self._place_in_team == 0 else [])
+            totals = [self._run_pack(plan, samples) for plan in plans[self._packer.team]]
+            losses, metrics = _totals_over_ranks(totals if self._packer.leads_team else [])
         if not any(sample.call.off_policy for sample in samples):
             metrics.pop("policy/masked_fraction", None)
         if not any(self._ages(np.array(each.call.version), np.bool_(each.call.off_policy))[1] for each in samples):
@@ -275,12 +288,12 @@ class Learner:
         if torch.is_grad_enabled():
             # FSDP averages over ranks, but the weights already make it a mean.
             (torch.stack(list(losses.values())).sum() * self._rank.count).backward()
-        self.packs_done += 1
+        self._packer.done += 1
         sums = {name: (float(values.detach().sum()), len(values)) for name, values in metrics.items()}
         return {name: loss.item() for name, loss in losses.items()}, sums
 
     def _forward(self, pack: Pack) -> Tokens:
-        targets, masks = pack.targets, self._masks(pack)
+        targets, masks = pack.targets, self._packer.masks(pack)
         reference = self._reference_logprobs(pack, masks) if self._objective.needs_reference else None
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._warming_up):
             logprobs, entropies, hidden = self.policy(pack, masks)
@@ -307,47 +320,6 @@ class Learner:
             is_off_policy=self._tensor(off_policy),
         )
 
-    def _teachers_logprobs(self, trajectories: Mapping[str, Trajectory], updates: Iterable[Update]) -> list[Floats]:
-        """Of the samples of these updates, in their order. A teacher behind a server knows of no grammar."""
-        assert self._objective.teacher
-        samples = []
-        for update in updates:
-            samples += samples_of({name: with_hint(trajectories[name], update[name].hint) for name in update}, update)
-        if (score := self._objective.teacher.score) is None:
-            return self._score_samples(samples, self._ask_teacher, of_teacher=True)[0]
-
-        def counted(ids: Ids) -> Floats:
-            self.packs_done += 1
-            return score(ids)
-
-        found = [score_rows(samples, counted) if self._rank.index == 0 else []]
-        dist.broadcast_object_list(found, 0)
-        return found[0]
-
-    def _ask_teacher(self, pack: Pack) -> list[Tensor]:
-        if (masks := self._masks(pack)) is not None:  # the teacher may have further tokens, which nothing allows
-            masks = torch.nn.functional.pad(masks, (0, math.ceil(self._teacher.config.vocab_size / 8) - masks.shape[1]))
-        return [self._teacher(pack, masks).logprobs]
-
-    @torch.no_grad()
-    def _score_samples(
-        self, samples: Sequence[Sample], score: Callable[[Pack], list[Tensor]], of_teacher: bool = False
-    ) -> list[list[Floats]]:
-        """Runs `score` over the samples, and splits each tensor that it returns by sample. Every rank gets them all."""
-        ends = np.cumsum([len(sample.call.output_ids) for sample in samples])
-        columns = dict(zip(samples, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
-        table = None
-        for pack in (plan.build(samples) for plan in self._plan(samples, of_teacher)[self._team]):
-            with self._meter.timing("forward_backward"):
-                figures = torch.stack(score(pack)).float().cpu()
-            self.packs_done += 1
-            table = torch.zeros(len(figures), ends[-1]) if table is None else table
-            if pack.nodes and self._place_in_team == 0:
-                table[:, np.concatenate([columns[sample] for sample in pack.targets.samples])] = figures
-        assert table is not None
-        dist.all_reduce(table)
-        return [np.split(row, ends[:-1]) for row in table.numpy()]
-
     def _values_and_penalties(self, pack: Pack) -> list[Tensor]:
         assert self.critic
         algorithm = self._config.algorithm
@@ -355,7 +327,7 @@ class Learner:
             hidden = None if self.critic.network else self.policy(pack, only_hidden=True).hidden
             values = self.critic.values(pack, hidden)
             return [values, torch.zeros_like(values)]
-        masks = self._masks(pack)
+        masks = self._packer.masks(pack)
         logprobs, _, hidden = self.policy(pack, masks)
         values = self.critic.values(pack, hidden)
         return [values, algorithm.kl_coef * (logprobs - self._reference_logprobs(pack, masks))]
@@ -367,31 +339,6 @@ class Learner:
         assert self.actor.lora
         with self.actor.lora.switched_off():
             return self.policy(pack, masks).logprobs
-
-    def _plan(self, samples: Sequence[Sample], of_teacher: bool = False) -> list[list[PackPlan]]:
-        """The packs of each team. Rank 0 plans them for all."""
-        plans: list[list[list[PackPlan]]] = [[]]
-        with self._meter.timing("packing"):
-            self._costs.refuse_if_too_long(max((sample.length for sample in samples), default=0))
-            if self._rank.index == 0:
-                model, tree = (self._teacher, self._teacher_takes_trees) if of_teacher else (self.policy, self._tree)
-                plans = [self._costs.plan(samples, tree, dense=tree and model.has_dense_masks)]
-            dist.broadcast_object_list(plans, 0)
-        return plans[0]
-
-    def _masks(self, pack: Pack) -> Tensor | None:
-        """The tokens that the sampler was allowed at each target, or None if no call had a grammar."""
-        calls = [sample.call for sample in pack.targets.samples]
-        if not any(call.grammar for call in calls):
-            return None
-        width = math.ceil(self.policy.config.vocab_size / 8)
-        rows = [
-            self._grammars.masks(call.grammar, call.output_ids)[:, :width]
-            if call.grammar
-            else np.full((len(call.output_ids), width), 255, np.uint8)
-            for call in calls
-        ]
-        return self._tensor(np.concatenate(rows))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
