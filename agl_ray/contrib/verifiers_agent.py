@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing.connection
 import os
 import subprocess
 import threading
@@ -23,7 +24,7 @@ from agl_ray.utils.processes import kill_tree
 
 Json = dict[str, Any]
 _PROGRAM = Path(__file__).with_name("verifiers_program.py")
-_CLEAN_UP_S = 10
+_START_S, _CLEAN_UP_S = 900, 10  # a taskset may download its data at the start
 _TOTAL = "total"
 
 
@@ -103,7 +104,7 @@ class _Program:
         self._waiting: dict[str, Future[Json]] = {}
         self.has_ended = False
         self._send(config.model_dump())
-        first = json.loads(self._answers.readline() or '{"refusal": "its Python ended at once"}')
+        first = self._first_answer()
         if "refusal" in first:
             self.close()
             raise InputError(f"agent_config: verifiers cannot start: {first['refusal'].rstrip('.')}.")
@@ -132,6 +133,12 @@ class _Program:
             self._process.wait(_CLEAN_UP_S)
         except subprocess.TimeoutExpired:
             kill_tree(self._process.pid)
+            self._process.wait()
+
+    def _first_answer(self) -> Json:
+        if not multiprocessing.connection.wait([self._answers.fileno()], _START_S):
+            return {"refusal": f"the taskset did not load in {_START_S} s. Load it once by hand, to see where it waits"}
+        return dict(json.loads(self._answers.readline() or '{"refusal": "its Python ended at once"}'))
 
     def _send(self, message: Json) -> None:
         with self._sending, suppress(BrokenPipeError):  # the reader tells those who wait

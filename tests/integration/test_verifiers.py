@@ -134,3 +134,14 @@ def test_an_environment_that_cannot_be_used_is_refused(settings, given, said):
 def test_a_python_without_verifiers_is_refused(python, said):
     with pytest.raises(agl.InputError, match=said):
         VerifiersAgent({"python": str(python), "env": {}}).task_checker().__enter__()
+
+
+def test_a_taskset_that_never_loads_is_refused_and_its_process_ended(tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\nexec sleep 600\n")
+    python.chmod(0o755)
+    monkeypatch.setattr("agl_ray.contrib.verifiers_agent._START_S", 1)
+    monkeypatch.setattr("agl_ray.contrib.verifiers_agent._CLEAN_UP_S", 0)
+    agent = VerifiersAgent({"python": str(python), "env": {}})
+    with pytest.raises(agl.InputError, match="did not load in 1 s"), agent.task_checker():
+        pass
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
