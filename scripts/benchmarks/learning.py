@@ -73,11 +73,11 @@ def distillation(name: str, task: Run, teacher: Run) -> Table:
     return table({name: task}, rows)
 
 
-def curriculum() -> Table:
+def curriculum(*overrides: str) -> Table:
     source = {"seeds": 200, "agent": "../scripts/benchmarks/mostly_hopeless.py:agent"}
     task = Run("configs/puzzles.yaml", (f"data.train={json.dumps({'puzzles': source})}",))
     return table(
-        {"mostly hopeless": task.but("train.steps=24", "train.val_every=4", "train.lr=5e-5")},
+        {"mostly hopeless": task.but(*overrides)},
         {"usual order": [], "curriculum": ["train.curriculum=true"]},
     )
 
@@ -98,7 +98,8 @@ PARTS: dict[str, Callable[[], Table]] = {
     ),
     "distill": lambda: distillation("vault", TO_CHOOSE_ON["vault"], TEACHERS["distill"]),
     "distill-without-signal": lambda: distillation("needles", NO_SIGNAL, TEACHERS["distill-without-signal"]),
-    "curriculum": curriculum,
+    "curriculum": lambda: curriculum("train.steps=24", "train.val_every=4", "train.lr=5e-5"),
+    "curriculum-epochs": lambda: curriculum("train.steps=75", "train.val_every=5", "train.lr=1e-5"),
     "rates": lambda: rates([1e-6, 5e-5, 2e-4]),
     "rates-lora": lambda: rates([5e-4], "model.lora_rank=16"),
     "rates-360M": lambda: rates([2e-5], LARGER),
@@ -170,7 +171,7 @@ def main(names: list[str]) -> None:
         print(f"\n{name}")
         print_curves(rows)
         print_comparison(rows)
-        if name in (*TEACHERS, "curriculum"):
+        if name in TEACHERS or name.startswith("curriculum"):
             goal = goal_of(name, rows)
             needed = {row: rollouts_to_reach(*tasks.values(), goal) for row, tasks in rows.items()}
             print(f"Rollouts to reach {goal:.2f}:", "; ".join(f"{row}: {count:.0f}" for row, count in needed.items()))
