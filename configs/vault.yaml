@@ -1,4 +1,4 @@
-# Three steps and one reward at the end, on a CPU. algorithm.name may be grpo, ppo, gigpo or empo2.
+# Three steps and one reward at the end, on a CPU. algorithm.name may be grpo, ppo or gigpo.
 agent: ../recipes/vault/agent.py:agent
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: ../recipes/vault/train.jsonl, val: ../recipes/vault/val.jsonl}

@@ -41,7 +41,7 @@ class Distill(GRPO):
 
     name = "distill"
     traits = AlgorithmTraits(compares_within_groups=False, needs_rewards=False)
-    _codec: "ChatCodec"  # the policy's, from `check_models`
+    _codec: "ChatCodec"  # the policy's, from `check_inputs`
 
     def __init__(self, config: ConfigSource) -> None:
         super().__init__(config)
@@ -87,7 +87,7 @@ class Distill(GRPO):
             update |= {name: replace(credit, hint=self._hints.get(name, ())) for name, credit in update.items()}
         return updates
 
-    def check_models(self, spec: RunSpec) -> None:
+    def check_inputs(self, spec: RunSpec) -> None:
         settings, self._codec, hint_lengths = self.config.teacher, spec.codec, [0]
         if field := settings.demonstration:
             if spec.swarm:

@@ -214,7 +214,7 @@ def _check_models(algorithm: TrainingAlgorithm, spec: RunSpec) -> None:
             reading.result()
     spec.check_images()
     algorithm.check_losses()
-    algorithm.check_models(spec)
+    algorithm.check_inputs(spec)
     if _has_demonstrations(algorithm, spec):
         check_demonstrations(spec.tasks, spec.codec)
         if spec.config.train.max_staleness:

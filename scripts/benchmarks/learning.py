@@ -49,7 +49,7 @@ def advantages(tasks: dict[str, Run]) -> Table:
 
 
 def losses(tasks: dict[str, Run]) -> Table:
-    """With one update in a step, every ratio is 1, and the three losses have the same gradient."""
+    """With one update in a step, ratios differ from 1 only by rounding, and the losses hardly differ."""
     cispo = ["algorithm.loss=cispo", "algorithm.clip_low=1", "algorithm.clip_high=4"]
     rows = {"clip": [], "cispo": cispo, "dppo": ["algorithm.loss=dppo"]}
     return table({name: run.but("train.mini_batches=4") for name, run in tasks.items()}, rows)
@@ -93,9 +93,8 @@ PARTS: dict[str, Callable[[], Table]] = {
     "suite": lambda: {"GRPO": TO_CHOOSE_ON | TO_CONFIRM_ON},
     "advantages": lambda: advantages(TO_CHOOSE_ON),
     "losses": lambda: losses(TO_CHOOSE_ON),
-    "variants": lambda: table(
-        {"vault": TO_CHOOSE_ON["vault"]}, {"GRPO": [], **VARIANTS, "EMPO2": ["algorithm.name=empo2"]}
-    ),
+    "variants": lambda: table({"vault": TO_CHOOSE_ON["vault"]}, {"GRPO": [], **VARIANTS}),
+    "empo2": lambda: table({"vault": Run("configs/vault-empo2.yaml")}, {"GRPO": ["algorithm.name=grpo"], "EMPO2": []}),
     "distill": lambda: distillation("vault", TO_CHOOSE_ON["vault"], TEACHERS["distill"]),
     "distill-without-signal": lambda: distillation("needles", NO_SIGNAL, TEACHERS["distill-without-signal"]),
     "curriculum": lambda: curriculum("train.steps=24", "train.val_every=4", "train.lr=5e-5"),

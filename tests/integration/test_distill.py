@@ -106,7 +106,7 @@ def test_a_teachers_server_gives_the_plain_gradient_and_is_asked_once_for_a_conv
 
 def check(model, *settings, tasks=("a",)):
     algorithm = load_algorithm(learner_config(model, DISTILL, *settings))
-    algorithm.check_models(RunSpec(algorithm.config, tasks))
+    algorithm.check_inputs(RunSpec(algorithm.config, tasks))
 
 
 def test_a_server_that_cannot_teach_is_refused_at_the_start(tiny, server):

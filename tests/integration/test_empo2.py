@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+import agl_ray as agl
 from agl_ray.algorithm.empo2 import mode_of
 from agl_ray.algorithm.empo2.memory import Memory
 from agl_ray.algorithm.empo2.tips import Tips, TipsConfig
@@ -44,7 +45,7 @@ def test_like_situations_recall_the_best_tips_of_their_bucket_and_the_oldest_go(
         (SNOW, 9, "far"),
     ]
     rollouts = [visit(state, reward=reward, tip=tip) for state, reward, tip in [*given, given[1]]]
-    assert memory.absorb(1, rollouts)[1] == {"tips/stored": 4, "tips/evicted": 1}
+    assert memory.absorb(1, [rollouts])[1] == {"tips/stored": 4, "tips/evicted": 1}
     (tmp_path / "memory.json").write_text(memory.dumps())
     for each in (memory, Memory(config, tmp_path / "memory.json")):
         assert each.recall("one", ALMOST_KITCHEN) == ["best", "fair"]
@@ -54,8 +55,20 @@ def test_like_situations_recall_the_best_tips_of_their_bucket_and_the_oldest_go(
 def test_novelty_is_one_over_the_visits_and_a_step_counts_once():
     memory, rollouts = Memory(TipsConfig()), [visit(KITCHEN, SNOW, KITCHEN), visit(SNOW)]
     for _ in range(2):
-        assert memory.absorb(1, rollouts)[0] == [[1, 1, 1 / 2], [1]]
-    assert memory.absorb(2, [*rollouts, visit(SNOW, bucket="other")])[0] == [[1 / 3, 1 / 3, 1 / 4], [1 / 3], [1]]
+        assert memory.absorb(1, [rollouts])[0] == [[1, 1, 1 / 2], [1]]
+    assert memory.absorb(2, [rollouts, [visit(SNOW, bucket="other")]])[0] == [[1 / 3, 1 / 3, 1 / 4], [1 / 3], [1]]
+
+
+def test_a_rollout_that_left_no_tips_is_counted_with_its_group():
+    memory = Memory(TipsConfig())
+    memory.absorb(1, [[visit(SNOW)]])
+    assert memory.absorb(2, [[replace(visit(SNOW), attachments={}), visit(SNOW)]])[0] == [[1 / 2], [1 / 2]]
+
+
+def test_tasks_that_cannot_be_told_their_mode_are_refused(tiny, tmp_path):
+    config = {"model": {"name": str(tiny())}, "run": {"dir": str(tmp_path / "run")}}
+    with pytest.raises(agl.InputError, match=r"data.train: task 2 cannot be used: EMPO2 .* must be a dict"):
+        agl.Trainer(algorithm=agl.EMPO2(config)).fit(EMPO2Agent({}, Corridor), [{"n": 1}, 2])
 
 
 @pytest.mark.parametrize("mode", ["off_policy", "on_policy", None])

@@ -82,7 +82,7 @@ def test_an_intrinsic_reward_reaches_its_own_call_and_a_rollout_still_counts_onc
 
 @pytest.mark.parametrize("name", ["grpo", "gigpo"])
 def test_rollouts_with_the_same_intrinsic_rewards_have_nothing_to_compare(name):
-    group = [[("a", 0, -1), ("b", 1)]] * 3
+    group = [[("a", 0, -0.1), ("b", reward)] for reward in (0.3, 0.1 + 0.2, 0.3)]
     assert not advantages(group, f"algorithm.name={name}").any()
 
 
@@ -95,6 +95,7 @@ def test_empo2_rewards_only_the_novelty_that_another_rollout_of_the_group_missed
     assert earned([1, 0.5, 0.25], [1, 0.5, 0.25]) == [[0, 0, 0]] * 2
     # The calls reach 0.5, 0.25 and their mean; 1, 0.25 and their mean; and 0.75 twice.
     assert earned([1, 0.5, 0.25], [1, 1, 0.25], [1, 0.75]) == [[0, 0, 0], [0.5, 0, 0.25], [0.25, 0.5]]
+    assert earned([1, 0.25], [1] * 4) == [[0, 0], [0.75] * 4]
 
 
 def test_gigpo_by_hand():

@@ -5,7 +5,6 @@ The agent's side is `emit_tips` and a request to the route `tips`. `contrib.EnvA
 
 import functools
 import itertools
-import math
 import random
 import statistics
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Any
 
 from agl_ray.algorithm.empo2.tips import TipsConfig, TipsQuery, tips_of
 from agl_ray.algorithm.grpo import GRPO
+from agl_ray.config.sources import check_sources
 from agl_ray.training.backend import MemoryHandle, MemorySpec
 from agl_ray.training.spec import RunSpec
 from agl_ray.training.step import Step
@@ -43,16 +43,19 @@ class EMPO2(GRPO):
             )
         return super().prepare_run(spec)
 
+    def check_inputs(self, spec: RunSpec) -> None:
+        check_sources("data.train", spec.tasks, _check_is_dict)
+
     def prepare_task(self, task: Any, step: int) -> Any:
-        mode = mode_of(step, self.config.run.seed, self.settings)
-        return task | {"train_mode": mode, "global_steps": step} if isinstance(task, dict) else task
+        return task | {"train_mode": mode_of(step, self.config.run.seed, self.settings), "global_steps": step}
 
     async def process_batch(self, groups: list[Group], step: Step, memory: MemoryHandle | None) -> list[Group]:
         """The memory takes in the step's tips and states, and each call is rewarded for novelty."""
         assert memory
-        outcomes = [outcome for group in groups for outcome in scored(group) if outcome.ending == "finished"]
+        finished = [[each for each in scored(group) if each.ending == "finished"] for group in groups]
+        outcomes = list(itertools.chain(*finished))
         with step.phase("remember"):
-            novelty, counts = await memory.update("absorb", step.number, outcomes)
+            novelty, counts = await memory.update("absorb", step.number, finished)
         modes = [mode_of(group.queued_for, self.config.run.seed, self.settings) for group in groups]
         without_tips = sum(tips_of(outcome) is None for outcome in outcomes)
         step.metrics |= counts | {
@@ -65,6 +68,11 @@ class EMPO2(GRPO):
             step.console.warn_once("no_tips", _NO_TIPS)
         by_outcome = dict(zip(outcomes, novelty, strict=True))
         return [reward_novelty(group, by_outcome) for group in groups]
+
+
+def _check_is_dict(task: Any) -> None:
+    if not isinstance(task, dict):
+        raise ValueError('EMPO2 tells a task its mode in a field, so it must be a dict, such as {"seed": 0}')
 
 
 def _start_memory(config: TipsConfig, saved: Path | None) -> Any:
@@ -84,9 +92,11 @@ def reward_novelty(group: Group, novelty: dict[Outcome, list[float]]) -> Group:
     """Rewards each call for what it reached beyond the least that the group reached with the call of that number.
 
     Novelty that all rollouts get owes nothing to their actions. Divided by its small deviation, it would be loud noise.
+    A rollout that has ended counts with its last call.
     """
     reached = {each: _reached_by_calls(novelty[each]) for each in group.outcomes if each in novelty}
-    least = [min(of_call) for of_call in itertools.zip_longest(*reached.values(), fillvalue=math.inf)]
+    longest = max(map(len, reached.values()), default=0)
+    least = [min(earned[min(call, len(earned) - 1)] for earned in reached.values()) for call in range(longest)]
     rewarded = {
         outcome: _with_bonuses(outcome, [own - floor for own, floor in zip(earned, least, strict=False)])
         for outcome, earned in reached.items()

@@ -50,12 +50,13 @@ class Memory:
     def tips(self, query: TipsQuery) -> dict[str, list[str]]:
         return {"tips": self.recall(query.bucket, query.situation)}
 
-    def absorb(self, step: int, outcomes: Sequence[Outcome]) -> tuple[list[list[float]], Metrics]:
+    def absorb(self, step: int, groups: Sequence[Sequence[Outcome]]) -> tuple[list[list[float]], Metrics]:
         """Takes in a step's rollouts. Returns the novelty of what each of their calls saw. Safe to repeat."""
         if step != self._step:
-            novelty = list(map(self._novelty, outcomes))  # before any is added, so that their order does not matter
-            for outcome in outcomes:
-                self._add(outcome)
+            rollouts = [(outcome, _bucket(group)) for group in groups for outcome in group]
+            novelty = [self._novelty(*each) for each in rollouts]  # before any is added, so that order does not matter
+            for outcome, bucket in rollouts:
+                self._add(outcome, bucket)
             evicted = sum(map(self._evict, self._tips.values())) + sum(map(self._evict, self._visits.values()))
             metrics = {"tips/stored": sum(map(len, self._tips.values())), "tips/evicted": evicted}
             self._step, self._answer = step, (novelty, metrics)
@@ -67,20 +68,20 @@ class Memory:
         state = {"step": self._step, "answer": self._answer, "tips": self._tips, "visits": self._visits}
         return json.dumps({"format": FORMAT_VERSION, **state})
 
-    def _novelty(self, outcome: Outcome) -> list[float]:
+    def _novelty(self, outcome: Outcome, bucket: str) -> list[float]:
         """1/n, where n counts this visit, like ones in earlier steps, and like ones earlier in this rollout."""
-        states, visits = [turn.observation for turn in outcome.turns], self._visits[_bucket(outcome)]
+        states, visits = [turn.observation for turn in outcome.turns], self._visits[bucket]
         earlier = self._encoder.cosines(states, list(visits)) > self._config.novelty_similarity
         own = np.tril(self._encoder.cosines(states, states) > self._config.novelty_similarity, -1)
         return (1 / (1 + earlier @ np.array(list(visits.values())) + own.sum(1))).tolist()
 
-    def _add(self, outcome: Outcome) -> None:
-        tips, visits = self._tips[_bucket(outcome)], self._visits[_bucket(outcome)]
+    def _add(self, outcome: Outcome, bucket: str) -> None:
+        visits = self._visits[bucket]
         for state, count in Counter(turn.observation for turn in outcome.turns).items():
             visits[state] = visits.pop(state, 0) + count
-        left = tips_of(outcome)
-        for situation, tip in left.entries if left else ():
-            tips.setdefault(tip, (situation, outcome.reward or 0.0))
+        if left := tips_of(outcome):
+            for situation, tip in left.entries:
+                self._tips[left.bucket].setdefault(tip, (situation, outcome.reward or 0.0))
 
     def _evict(self, bucket: dict[str, Any]) -> int:
         oldest = list(bucket)[: -self._config.capacity]
@@ -89,9 +90,9 @@ class Memory:
         return len(oldest)
 
 
-def _bucket(outcome: Outcome) -> str:
-    left = tips_of(outcome)
-    return left.bucket if left else ""
+def _bucket(group: Sequence[Outcome]) -> str:
+    """Where its visits count. It is one for all, or leaving no tips would make a rollout's states look new."""
+    return next((left.bucket for left in map(tips_of, group) if left), "")
 
 
 class Encoder:

@@ -60,6 +60,9 @@ class VERL(WeightTraining):
     def memory(self) -> MemorySpec | None:
         return self._native.memory()
 
+    def check_inputs(self, spec: RunSpec) -> None:
+        self._native.check_inputs(spec)
+
     def prepare_task(self, task: Any, step: int) -> Any:
         return self._native.prepare_task(task, step)
 

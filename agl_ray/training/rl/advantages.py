@@ -32,8 +32,7 @@ def group_advantages(
     A rollout counts once in both, however many scores it has. Exactly zero if there is nothing to compare.
     """
     count = len(rollouts)
-    are_alike = all(scores == rollouts[0] for scores in rollouts)  # although the calls of each may differ
-    if are_alike or not differ([score for scores in rollouts for score in scores]):
+    if _are_alike(rollouts) or not differ([score for scores in rollouts for score in scores]):
         return [[0.0] * len(scores) for scores in rollouts]
     means = list(map(statistics.mean, rollouts))
     mean = statistics.mean(means)
@@ -41,6 +40,11 @@ def group_advantages(
     scale = math.sqrt(squares / (count - 1)) + _STD_FLOOR if divide_by_std else 1
     baselines = [mean + (mean - own) / (count - 1) if leave_one_out else mean for own in means]
     return [[(score - base) / scale for score in scores] for scores, base in zip(rollouts, baselines, strict=True)]
+
+
+def _are_alike(rollouts: Sequence[Sequence[float]]) -> bool:
+    """Call by call, although the calls of each rollout may differ from one another."""
+    return len(set(map(len, rollouts))) < 2 and not any(map(differ, zip(*rollouts, strict=True)))
 
 
 def grpo_advantages(
