@@ -11,7 +11,7 @@ import numpy as np
 from agl_ray.algorithm.grpo import GRPO
 from agl_ray.algorithm.teacher_endpoint import TeacherEndpoint
 from agl_ray.config import ConfigSource
-from agl_ray.config.load import bad_value
+from agl_ray.config.load import bad_value, with_overrides
 from agl_ray.config.secrets import key_in
 from agl_ray.config.sources import check_sources
 from agl_ray.model.files import model_folder, refuse_quantised
@@ -41,7 +41,7 @@ class Distill(GRPO):
 
     name = "distill"
     traits = AlgorithmTraits(compares_within_groups=False, needs_rewards=False)
-    _codec: "ChatCodec"  # the policy's, from `check_inputs`
+    _codec: "ChatCodec"  # the policy's, from `checked_spec`
 
     def __init__(self, config: ConfigSource) -> None:
         super().__init__(config)
@@ -58,7 +58,10 @@ class Distill(GRPO):
         if teacher.reward_coef:
             self.traits = replace(self.traits, compares_within_groups=True, needs_rewards=True)
         elif unused := [key for key in _NEED_REWARDS if attrgetter(key)(self.config)]:
-            raise bad_value(self.config, unused[0], "it works on rewards, which count only with a teacher.reward_coef")
+            raise InputError(
+                f"{unused[0]}: it works on rewards, which distillation ignores by default. "
+                "Set teacher.reward_coef above 0, or leave the key out."
+            )
         if self.config.algorithm.advantage:
             raise bad_value(self.config, "algorithm.advantage", "under distill, the teacher gives the advantages")
 
@@ -87,7 +90,7 @@ class Distill(GRPO):
             update |= {name: replace(credit, hint=self._hints.get(name, ())) for name, credit in update.items()}
         return updates
 
-    def check_inputs(self, spec: RunSpec) -> None:
+    def checked_spec(self, spec: RunSpec) -> RunSpec:
         settings, self._codec, hint_lengths = self.config.teacher, spec.codec, [0]
         if field := settings.demonstration:
             if spec.swarm:
@@ -99,13 +102,10 @@ class Distill(GRPO):
         else:
             limit = _check_local(settings.name or spec.config.model.name, spec.config.model.name)
             _check_images(settings.name, spec)
-        if limit and (room := limit - max(hint_lengths)) < spec.codec.max_context:
-            beside = f", and the longest demonstration takes {max(hint_lengths)}" if field else ""
-            raise InputError(
-                f"sampler.max_context: the teacher reads {limit} tokens{beside}. Set it to {room} or less."
-            )
+        spec = _with_context_that_fits(spec, limit, max(hint_lengths)) if limit else spec
         if self.teacher().is_in_learner:
             model_folder(str(settings.name), key="teacher.name")
+        return spec
 
     def _hint(self, task: Any, field: str) -> tuple[int, ...]:
         """A turn of its own, as the template writes it, in front of the whole prompt."""
@@ -113,6 +113,21 @@ class Distill(GRPO):
         return tuple(
             self._codec.encode(self._codec.template.render_fitted(shown, add_generation_prompt=False)).tolist()
         )
+
+
+def _with_context_that_fits(spec: RunSpec, teachers_context: int, hint_length: int) -> RunSpec:
+    room = teachers_context - hint_length
+    if room >= spec.codec.max_context:
+        return spec
+    reason = f"the teacher reads {teachers_context} tokens"
+    if hint_length:
+        reason += f", and the turn with the longest demonstration takes {hint_length}"
+    if room <= 0:
+        raise InputError(f"teacher.demonstration: {reason}. Shorten it.")
+    if spec.config.sampler.max_context:
+        raise InputError(f"sampler.max_context: {reason}. Set it to {room} or less.")
+    note = f"sampler.max_context is not set, so it is {room}: {reason}."
+    return replace(spec, config=with_overrides(spec.config, {"sampler.max_context": room}), notes=[*spec.notes, note])
 
 
 def _demonstration(task: Any, field: str) -> str:

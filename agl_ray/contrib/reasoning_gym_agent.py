@@ -75,10 +75,10 @@ def _check_puzzle(config: ReasoningGymConfig) -> None:
     if config.name in _IGNORE_THE_SEED:
         raise InputError(f"agent_config.name: {config.name} gives different puzzles for one seed. Choose another.")
     if config.name not in DATASETS:
-        names = get_close_matches(config.name, DATASETS) or sorted(
-            DATASETS.keys() - {*RUN_THE_ANSWER, *_IGNORE_THE_SEED}
-        )
-        raise InputError(f"agent_config.name: reasoning-gym has no {config.name!r}. It has {', '.join(names)}.")
+        close = get_close_matches(config.name, DATASETS)
+        usable = sorted(DATASETS.keys() - {*RUN_THE_ANSWER, *_IGNORE_THE_SEED})
+        hint = f"Did you mean {' or '.join(close)}?" if close else f"It has {', '.join(usable)}."
+        raise InputError(f"agent_config.name: reasoning-gym has no {config.name!r}. {hint}")
     known = [field.name for field in fields(DATASETS[config.name][1]) if field.name not in ("size", "seed")]
     if unknown := sorted(config.options.keys() - known):
         raise InputError(f"agent_config.options: {config.name} has no {unknown[0]!r}. It has {', '.join(known)}.")

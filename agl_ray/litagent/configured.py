@@ -47,7 +47,10 @@ def with_agents_of_sources(
     if not (others := [key for key, name in used.items() if name not in own]):
         return AgentsBySource(own)
     if agent is None:
-        raise InputError(f"{others[0]}: no agent runs these tasks. Name one in the source, or at the top as `agent`.")
+        raise InputError(
+            f"{others[0]}: no agent runs these tasks. Name one in the source, or at the top as `agent`. "
+            "A validation source that has the name of a training source gets that one's agent."
+        )
     return AgentsBySource({None: agent} | own)
 
 

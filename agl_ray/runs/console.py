@@ -127,7 +127,8 @@ def describe_step(metrics: Metrics, steps: int) -> str:
     number = metrics["step"]
     parts = [f"step {number}" if steps == UNTIL_STOPPED else f"step {number:>{len(str(steps))}}/{steps}"]
     for label, mode in (("reward", "train"), ("val", "val"), ("test", "test")):
-        if score := score_of(metrics, mode):
+        score = score_of(metrics, mode)
+        if score and (score.mean is not None or score.failed or score.missing):  # distillation needs no reward
             parts.append(f"{label} {score.with_interval}{_describe_sources(metrics, mode)}")
     if "conversations/given" in metrics and "train/loss" in metrics:
         parts.append(f"loss {metrics['train/loss']:.3f}")

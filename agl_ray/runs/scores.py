@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from agl_ray.runs.intervals import Difference, Interval, interval, standard_error, task_weights
-from agl_ray.traces.outcomes import step_total
+from agl_ray.traces.outcomes import step_total, without_need_of_rewards
 from agl_ray.types.training import Group, Metrics, Outcome, differ, outcomes_of, scored
 
 _MODES = ("train", "val", "test")
@@ -137,8 +137,16 @@ def best_step(steps: Sequence[Metrics], floor: Floor) -> int | None:
     return max(ranks)[-1] if ranks else None
 
 
-def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floor) -> Metrics:
-    """`trained` are the same groups, with the rewards that their failures are trained on."""
+def train_metrics(
+    groups: Sequence[Group], trained: Sequence[Group], floor: Floor, needs_rewards: bool = True
+) -> Metrics:
+    """`trained` are the same groups, with the rewards that their failures are trained on.
+
+    Where no rewards are needed, a rollout without one counts as finished, but is part of no score.
+    """
+    rewarded = groups
+    if not needs_rewards:
+        rewarded, groups = list(map(_without_unrewarded, groups)), without_need_of_rewards(groups)
     outcomes = outcomes_of(groups)
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
     pairs = zip(outcomes, outcomes_of(trained), strict=True)
@@ -146,9 +154,9 @@ def train_metrics(groups: Sequence[Group], trained: Sequence[Group], floor: Floo
     sources: Metrics = {}
     for name, own in by_source(groups).items():
         prefix = f"train/sources/{name}"
-        sources |= _train_score(prefix, own, floor) | _counts(prefix, outcomes_of(own))
+        sources |= _train_score(prefix, by_source(rewarded)[name], floor) | _counts(prefix, outcomes_of(own))
     return {
-        **_train_score("train", groups, floor),
+        **_train_score("train", rewarded, floor),
         **sources,
         **({"train/penalty": statistics.fmean(costs)} if any(costs) else {}),
         **_counts("rollouts", outcomes),
@@ -185,6 +193,10 @@ def measured_groups(groups: Sequence[Group]) -> list[Group]:
     """Each without its missing rollouts, and none that has only those."""
     kept = (replace(group, outcomes=list(filter(is_measured, group.outcomes))) for group in groups)
     return [group for group in kept if group.outcomes]
+
+
+def _without_unrewarded(group: Group) -> Group:
+    return replace(group, outcomes=[each for each in group.outcomes if each.ending != "no_reward"])
 
 
 def _train_score(prefix: str, groups: Sequence[Group], floor: Floor) -> Metrics:

@@ -78,8 +78,9 @@ class TrainingAlgorithm(ABC):
         modules = self._user_modules()
         return replace(spec, config=self.config, objective=self.objective(), memory=self.memory(), user_modules=modules)
 
-    def check_inputs(self, spec: RunSpec) -> None:  # noqa: B027 (most algorithms ask for nothing more)
+    def checked_spec(self, spec: RunSpec) -> RunSpec:
         """Raises InputError if it cannot use the tasks, or a model of its own. The policy has been read by then."""
+        return spec
 
     def prepare_task(self, task: Any, step: int) -> Any:
         """A training task of that step, as the agent gets it."""

@@ -54,7 +54,7 @@ def launch(algorithm: TrainingAlgorithm, spec: RunSpec, controls: RunControls | 
         _check_ports(spec)
         console.activity("reading the model")
         _check_models(algorithm, spec)
-        spec = with_learning_rate(spec, run)
+        spec = with_learning_rate(algorithm.checked_spec(spec), run)
         backend = (spec.backend or ray_backend)(spec, run)
 
         project = Project.of(spec.config, spec.worker.agent if spec.worker else None, spec.tasks, spec.val_tasks)
@@ -214,7 +214,6 @@ def _check_models(algorithm: TrainingAlgorithm, spec: RunSpec) -> None:
             reading.result()
     spec.check_images()
     algorithm.check_losses()
-    algorithm.check_inputs(spec)
     if _has_demonstrations(algorithm, spec):
         check_demonstrations(spec.tasks, spec.codec)
         if spec.config.train.max_staleness:
@@ -236,8 +235,10 @@ def _introduce(
             console.warn_once(f"shared {shared}", f"Rollouts share what of the agent cannot be copied: {shared}.")
     if spec.config.rollout.runtime_env and not (spec.samples and spec.config.rollout.workers):
         console.warn_once("runtime_env", "rollout.runtime_env has no effect, since this run has no workers.")
+    if (spec.config.teacher.name or spec.config.teacher.demonstration) and not algorithm.teacher():
+        console.warn_once("teacher", "The section `teacher` has no effect. To use it, set algorithm.name=distill.")
     if resumed_at := run.checkpoints.newest_step():
-        console.say(f"It has a checkpoint of step {resumed_at} of {spec.config.train.steps}.")
+        console.say(f"The run resumes from its checkpoint of step {resumed_at} of {spec.config.train.steps}.")
 
 
 def _run_to_the_end(

@@ -74,8 +74,8 @@ class BatchReview:
         # Only earlier steps count, so that a replay arrives at the same rewards.
         earlier = (each.get("train/reward_min", 0.0) for each in self._run.steps if each["step"] < step.number)
         trained = as_trained(self._config, self._traits, groups, min(earlier, default=0.0))
-        scored = groups if self._traits.needs_rewards else without_need_of_rewards(groups)
-        step.metrics |= scores.train_metrics(scored, trained, self._floor(step, "train", groups))
+        floor = self._floor(step, "train", groups)
+        step.metrics |= scores.train_metrics(groups, trained, floor, self._traits.needs_rewards)
         self._recent += groups
         return trained
 
@@ -121,6 +121,8 @@ class BatchReview:
         for finding in diagnose(Evidence(self._config, [], groups, ended=True, training=False, traits=self._traits)):
             self._console.finding(finding)
         problem, count = _commonest_problem(outcomes)
+        if mode == "val" and not self._traits.needs_rewards and any(each.ending == "no_reward" for each in outcomes):
+            problem = f"{problem}\n\nOnly validation needs a reward here. To do without it, leave out data.val."
         raise RunError(
             f"None of the {len(outcomes)} {mode} rollouts of step {step.number} worked. "
             f"{count} of them ended like this:\n\n{problem}"

@@ -1,7 +1,6 @@
 """Distillation: the gradient against a plain one, whole runs, and the teachers that are refused."""
 
 import json
-import re
 import shutil
 from dataclasses import replace
 
@@ -106,7 +105,7 @@ def test_a_teachers_server_gives_the_plain_gradient_and_is_asked_once_for_a_conv
 
 def check(model, *settings, tasks=("a",)):
     algorithm = load_algorithm(learner_config(model, DISTILL, *settings))
-    algorithm.check_inputs(RunSpec(algorithm.config, tasks))
+    return algorithm.checked_spec(RunSpec(algorithm.config, tasks))
 
 
 def test_a_server_that_cannot_teach_is_refused_at_the_start(tiny, server):
@@ -154,13 +153,15 @@ def test_bad_settings_are_refused(tiny, settings, said):
         check(tiny(), *settings)
 
 
-def test_a_context_that_leaves_no_room_for_the_demonstration_is_refused(tiny):
-    tasks = [{"answer": "short"}, {"answer": "long " * 20}]
-    with pytest.raises(agl.InputError, match=r"sampler.max_context: the teacher reads 512 tokens") as refusal:
-        check(tiny(), "teacher.demonstration=answer", tasks=tasks)
-    room = int(re.search(r"Set it to (\d+)", str(refusal.value))[1])
+def test_the_context_leaves_room_for_the_longest_demonstration(tiny):
+    tasks, own = [{"answer": "short"}, {"answer": "long " * 20}], "teacher.demonstration=answer"
+    room = check(tiny(), own, tasks=tasks).config.sampler.max_context
     assert 200 < room < 412
-    check(tiny(), "teacher.demonstration=answer", f"sampler.max_context={room}", tasks=tasks)
+    check(tiny(), own, f"sampler.max_context={room}", tasks=tasks)
+    with pytest.raises(agl.InputError, match=rf"sampler.max_context: the teacher reads 512 tokens.*Set it to {room}"):
+        check(tiny(), own, f"sampler.max_context={room + 1}", tasks=tasks)
+    with pytest.raises(agl.InputError, match=r"teacher.demonstration: .*Shorten it"):
+        check(tiny(), own, tasks=[{"answer": "long " * 600}])
 
 
 @pytest.mark.slow
@@ -181,10 +182,12 @@ def without_reward(task, llm):
 @pytest.mark.slow
 async def test_a_student_nears_its_teacher_without_any_reward(fit, teacher, capsys):
     settings = DISTILL, f"teacher.name={teacher}", "train.steps=8", "algorithm.group_size=8", "train.lr=3e-3"
-    divergences = [step["teacher/kl"] for step in await fit(without_reward, *settings)]
+    steps = await fit(without_reward, *settings)
+    assert not any("train/reward" in step or step["rollouts/failed"] for step in steps)
+    divergences = [step["teacher/kl"] for step in steps]
     assert np.mean(divergences[-3:]) < 0.8 * np.mean(divergences[:3])
     shown = capsys.readouterr()
-    assert "KL to the teacher" in shown.out and "Finding" not in shown.out + shown.err
+    assert "KL to the teacher" in shown.out and "reward" not in shown.out and "Finding" not in shown.out + shown.err
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_a_config_alone_scores_a_model_on_a_puzzle(tmp_path, monkeypatch, form, 
     ("settings", "said"),
     [
         ({}, "agent_config.name: Field required"),
-        ({"name": "chain_summ"}, "has no 'chain_summ'. It has chain_sum"),
+        ({"name": "chain_summ"}, "has no 'chain_summ'. Did you mean chain_sum"),
         ({"name": "chain_sum", "max_terms": 2}, "agent_config.max_terms: unknown key.*options"),
         ({"name": "chain_sum", "options": {"terms": 2}}, "has no 'terms'. It has min_terms"),
         ({"name": "chain_sum", "options": {"max_terms": 0}}, "max_terms must be"),

@@ -27,7 +27,7 @@ def opened(run, algorithm, project):
 
 async def train_here(config, folder, agent, tasks, val=None, generate=None, stopping=None):
     run, algorithm = RunFolder(folder), load_algorithm(config)
-    algorithm.check_inputs(spec := RunSpec(config, tasks, val))
+    algorithm.checked_spec(spec := RunSpec(config, tasks, val))
     with opened(run, algorithm, Project.of(config, agent, tasks, val)) as store:
         async with local_backend(algorithm, run, store, agent, generate) as backend:
             context = RunContext(config, algorithm.traits, run, backend, RunConsole(config.train.steps), val, stopping)

@@ -43,8 +43,9 @@ class EMPO2(GRPO):
             )
         return super().prepare_run(spec)
 
-    def check_inputs(self, spec: RunSpec) -> None:
+    def checked_spec(self, spec: RunSpec) -> RunSpec:
         check_sources("data.train", spec.tasks, _check_is_dict)
+        return spec
 
     def prepare_task(self, task: Any, step: int) -> Any:
         return task | {"train_mode": mode_of(step, self.config.run.seed, self.settings), "global_steps": step}

@@ -60,8 +60,8 @@ class VERL(WeightTraining):
     def memory(self) -> MemorySpec | None:
         return self._native.memory()
 
-    def check_inputs(self, spec: RunSpec) -> None:
-        self._native.check_inputs(spec)
+    def checked_spec(self, spec: RunSpec) -> RunSpec:
+        return self._native.checked_spec(spec)
 
     def prepare_task(self, task: Any, step: int) -> Any:
         return self._native.prepare_task(task, step)
