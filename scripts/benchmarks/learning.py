@@ -34,8 +34,8 @@ TO_CHOOSE_ON = {
 TO_CONFIRM_ON = {
     "syllogisms": puzzle("syllogism").but("sampler.max_tokens=4"),
     "shop": Run("configs/shop.yaml", ("train.val_every=3",)),
-    "ScienceWorld": Run("configs/scienceworld_cpu.yaml", ("train.val_every=4",)),
 }
+TOO_SLOW_TO_COMPARE_ON = {"ScienceWorld": Run("configs/scienceworld_cpu.yaml", ("train.val_every=4",))}
 
 
 def table(tasks: dict[str, Run], rows: dict[str, list[str]]) -> Table:
@@ -53,6 +53,11 @@ def losses(tasks: dict[str, Run]) -> Table:
     cispo = ["algorithm.loss=cispo", "algorithm.clip_low=1", "algorithm.clip_high=4"]
     rows = {"clip": [], "cispo": cispo, "dppo": ["algorithm.loss=dppo"]}
     return table({name: run.but("train.mini_batches=4") for name, run in tasks.items()}, rows)
+
+
+def only(rows: Table, *names: str) -> Table:
+    """The default and its best rival on the first half of the tasks."""
+    return {name: rows[name] for name in names}
 
 
 def rates(each: list[float], *overrides: str) -> Table:
@@ -90,9 +95,11 @@ TEACHERS = {
 }
 VARIANTS = {name: [f"algorithm.variant={name}"] for name in ("rloo", "dr_grpo", "dapo", "gspo", "cispo")}
 PARTS: dict[str, Callable[[], Table]] = {
-    "suite": lambda: {"GRPO": TO_CHOOSE_ON | TO_CONFIRM_ON},
+    "suite": lambda: {"GRPO": TO_CHOOSE_ON | TO_CONFIRM_ON | TOO_SLOW_TO_COMPARE_ON},
     "advantages": lambda: advantages(TO_CHOOSE_ON),
     "losses": lambda: losses(TO_CHOOSE_ON),
+    "confirm-advantages": lambda: only(advantages(TO_CONFIRM_ON), "defaults", "no division"),
+    "confirm-losses": lambda: only(losses(TO_CONFIRM_ON), "clip", "dppo"),
     "variants": lambda: table({"vault": TO_CHOOSE_ON["vault"]}, {"GRPO": [], **VARIANTS}),
     "empo2": lambda: table({"vault": Run("configs/vault-empo2.yaml")}, {"GRPO": ["algorithm.name=grpo"], "EMPO2": []}),
     "distill": lambda: distillation("vault", TO_CHOOSE_ON["vault"], TEACHERS["distill"]),

@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -60,8 +61,8 @@ def train_all(runs: Iterable[Run]) -> None:
 
 
 def _start_worker() -> None:
-    """As a run's own processes do."""
-    keep_freed_memory()
+    sys.path.remove(str(Path(__file__).parent))  # the benchmark scienceworld.py would hide that package
+    keep_freed_memory()  # as a run's own processes do
     share_default_certificates()
 
 
