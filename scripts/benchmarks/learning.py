@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from statistics import fmean, stdev
 
 import numpy as np
-from learning_runs import Run, train_all
+from learning_runs import FOLDER, Run, train_all
 
 from agl_ray.runs.intervals import students_point
 
-SEEDS = range(3)
 LARGER = "model.name=HuggingFaceTB/SmolLM2-360M-Instruct"
 Table = dict[str, dict[str, Run]]  # by row and by task. The first row is what the others are compared with
 
@@ -78,15 +77,25 @@ def distillation(name: str, task: Run, teacher: Run) -> Table:
     return table({name: task}, rows)
 
 
-def curriculum(*overrides: str) -> Table:
-    source = {"seeds": 200, "agent": "../scripts/benchmarks/mostly_hopeless.py:agent"}
-    task = Run("configs/puzzles.yaml", (f"data.train={json.dumps({'puzzles': source})}",))
-    return table(
-        {"mostly hopeless": task.but(*overrides)},
-        {"usual order": [], "curriculum": ["train.curriculum=true"]},
-    )
+def curriculum(source: dict, *overrides: str, seeds: int) -> Table:
+    sources = {"puzzles": source | {"agent": "../scripts/benchmarks/mostly_hopeless.py:agent"}}
+    task = Run("configs/puzzles.yaml", (f"data.train={json.dumps(sources)}", *overrides), seeds=seeds)
+    return table({"mostly hopeless": task}, {"usual order": [], "curriculum": ["train.curriculum=true"]})
 
 
+def with_questions() -> dict:
+    """The tasks of `ONLY_SEEDS`, each with its question, as a data set would have them."""
+    from mostly_hopeless import agent
+
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    tasks = ({"seed": seed, "question": agent.question(seed)} for seed in range(ONLY_SEEDS["seeds"]))
+    (FOLDER / "questions.jsonl").write_text("".join(f"{json.dumps(task)}\n" for task in tasks))
+    return {"path": str(FOLDER / "questions.jsonl")}
+
+
+ONLY_SEEDS = {"seeds": 200}
+ONE_EPOCH = "train.steps=24", "train.val_every=4", "train.lr=5e-5"
+THREE_EPOCHS = "train.steps=75", "train.val_every=5", "train.lr=1e-5"
 # The 135M model almost never names the person, and the 360M one sometimes does.
 NO_SIGNAL = puzzle("needle_haystack", min_num_statements=2, max_num_statements=2).but("sampler.max_tokens=6")
 TEACHERS = {
@@ -104,8 +113,9 @@ PARTS: dict[str, Callable[[], Table]] = {
     "empo2": lambda: table({"vault": Run("configs/vault-empo2.yaml")}, {"GRPO": ["algorithm.name=grpo"], "EMPO2": []}),
     "distill": lambda: distillation("vault", TO_CHOOSE_ON["vault"], TEACHERS["distill"]),
     "distill-without-signal": lambda: distillation("needles", NO_SIGNAL, TEACHERS["distill-without-signal"]),
-    "curriculum": lambda: curriculum("train.steps=24", "train.val_every=4", "train.lr=5e-5"),
-    "curriculum-epochs": lambda: curriculum("train.steps=75", "train.val_every=5", "train.lr=1e-5"),
+    "curriculum": lambda: curriculum(with_questions(), *ONE_EPOCH, seeds=6),
+    "curriculum-seeds": lambda: curriculum(ONLY_SEEDS, *ONE_EPOCH, seeds=6),
+    "curriculum-epochs": lambda: curriculum(ONLY_SEEDS, *THREE_EPOCHS, seeds=3),
     "rates": lambda: rates([1e-6, 5e-5, 2e-4]),
     "rates-lora": lambda: rates([5e-4], "model.lora_rank=16"),
     "rates-360M": lambda: rates([2e-5], LARGER),
@@ -113,7 +123,7 @@ PARTS: dict[str, Callable[[], Table]] = {
 
 
 def with_seeds(run: Run) -> Iterator[Run]:
-    return (run.but(f"run.seed={seed}") for seed in SEEDS)
+    return (run.but(f"run.seed={seed}") for seed in range(run.seeds))
 
 
 def curve(run: Run) -> tuple[np.ndarray, np.ndarray]:

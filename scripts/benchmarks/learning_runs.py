@@ -32,8 +32,9 @@ class Run:
     overrides: tuple[str, ...] = ()
     has_fp32_head: bool = False
     is_teacher: bool = False  # its last weights are kept too
+    seeds: int = 3  # how often a table repeats it
 
-    def but(self, *overrides: str, **changes: bool) -> "Run":
+    def but(self, *overrides: str, **changes: bool | int) -> "Run":
         return replace(self, overrides=(*self.overrides, *overrides), **changes)
 
     @property

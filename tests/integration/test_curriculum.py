@@ -1,6 +1,7 @@
 """The curriculum: whom it draws, and that a resumed run draws the same."""
 
 import itertools
+import random
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -49,6 +50,41 @@ def test_a_task_that_is_solved_gives_its_place_to_one_that_has_come_within_reach
 def test_the_only_task_that_differs_is_not_drawn_in_every_step():
     batches = list(draws(list(range(100)), lambda task, step: [0, int(task == 7)], 400, 5))[100:]
     assert 0.25 < sum(each.task == 7 for batch in batches for each in batch) / len(batches) < 0.45
+
+
+def questions(count):
+    """Random words, and a level."""
+    chance = random.Random(0)
+    words = ["".join(chance.choices("abcdefgh", k=4)) for _ in range(500)]
+    return [{"text": " ".join(chance.choices(words, k=30)), "level": chance.randrange(5)} for _ in range(count)]
+
+
+@pytest.mark.parametrize("shown_by", ["a field", "a word", "its numbers"])
+def test_untried_tasks_are_chosen_for_resembling_those_that_differ(shown_by):
+    tasks = questions(5000)
+    within_reach = {task["text"] for task in tasks if task["level"] == 2}
+    if shown_by != "a field":
+        signs = ("plus", "times") if shown_by == "a word" else ("7", "7341")
+        tasks = [{"text": task["text"], "ask": f"{'and ' * 10}{signs[task['level'] != 2]}"} for task in tasks]
+    seen, new = set(), []
+    for batch in draws(tasks, lambda task, step: [0, int(task["text"] in within_reach and step % 2)], 40, 10):
+        new += [each.task["text"] in within_reach for each in batch if each.index not in seen]
+        seen |= {each.index for each in batch}
+    assert sum(new[50:]) > 0.4 * len(new[50:])  # a fifth by chance
+
+
+def test_a_resumed_curriculum_draws_the_same_and_forgets_tasks_that_are_gone(tmp_path):
+    tasks = questions(300)
+    curriculum = Curriculum(sources_of(tasks), 0, None)
+    for index, rewards in [*((n, [0, n % 2]) for n in range(280, 300)), *[(281, [0, 0])] * 2, (280, [0, 1])]:
+        outcomes = [SimpleNamespace(reward=reward, calls=1) for reward in rewards]
+        curriculum.learn_from([Group("id", outcomes, task_index=index)])
+    (tmp_path / "curriculum.json").write_text(curriculum.dumps())
+    resumed = Curriculum(sources_of(tasks), 0, tmp_path)
+    for step in range(1, 6):
+        usual = tasks_of_step(tasks, step, 20, 0)
+        assert resumed.edit(usual, step) == curriculum.edit(usual, step)
+    assert sum(Curriculum(sources_of(tasks[:290]), 0, tmp_path).counts().values()) == 10
 
 
 def test_each_source_keeps_its_share_even_if_none_of_its_tasks_differ():

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agl_ray.config.sources import DrawnTask, TaskSet
+from agl_ray.training.sources.resemblance import Resemblance
 from agl_ray.types.training import Group, differ, scored
 
 FILE = "curriculum.json"  # in each checkpoint
 # The chance that a task keeps the place that the usual order gives it.
-_KEEPS_IF_NEW, _KEEPS_IF_SETTLED = 0.5, 0.1
+_KEEPS_IF_NEW, _KEEPS_IF_SETTLED = 0.25, 0.1
 _MOST_OFTEN = 0.3  # the share of steps in which one task may be chosen. A model learns a few tasks by heart
+_LOOKS = 16  # the tasks that are drawn to find one promising untried task
 _SETTLED_AFTER = 2  # groups of equal rewards in a row, for a task whose rewards have differed
 
 
@@ -25,6 +27,7 @@ class Curriculum:
         self._sources, self._seed = {source.name or "": source for source in sources}, seed
         # By source and task: the standard deviations of its last groups. A settled task has none.
         self._spreads: dict[str, dict[int, list[float]]] = defaultdict(dict)
+        self._resemblance: dict[str, Resemblance] = defaultdict(Resemblance)
         self._digests: dict[tuple[str, int], str] = {}
         self._chosen: dict[int, list[int]] = {}  # by step, so that a stale group's task is drawn again
         if checkpoint and (checkpoint / FILE).exists():
@@ -40,10 +43,16 @@ class Curriculum:
         return json.dumps(saved)
 
     def _load(self, source: str, saved: list[tuple[int, str, list[float]]]) -> None:
-        moved = {}
-        if any(self._digest(source, index) != digest for index, digest, _ in saved):  # a program shuffled its tasks
-            moved = {self._digest(source, index): index for index in range(len(self._sources[source].tasks))}
-        self._spreads[source] = {moved.get(digest, index): spreads for index, digest, spreads in saved}
+        count = len(self._sources[source].tasks)
+        if any(index >= count or self._digest(source, index) != digest for index, digest, _ in saved):
+            places = {self._digest(source, index): index for index in range(count)}  # a program shuffled its tasks
+            saved = [(places[digest], digest, spreads) for _, digest, spreads in saved if digest in places]
+        for index, _, spreads in saved:
+            self._record(source, index, spreads)
+
+    def _record(self, source: str, index: int, spreads: list[float]) -> None:
+        self._spreads[source][index] = spreads
+        self._resemblance[source].record(index, self._sources[source].tasks[index], bool(spreads))
 
     def _digest(self, source: str, index: int) -> str:
         if (source, index) not in self._digests:
@@ -52,7 +61,7 @@ class Curriculum:
         return self._digests[source, index]
 
     def edit(self, usual: Sequence[DrawnTask], step: int) -> list[DrawnTask]:
-        """Gives places to tasks whose rewards differ, as long as there are any that the batch lacks."""
+        """Gives places to tasks whose rewards differ, and then to untried tasks that resemble those."""
         if step not in self._chosen:
             self._chosen[step] = self._choose(usual, step)
         pairs = zip(usual, self._chosen[step], strict=True)
@@ -66,24 +75,36 @@ class Curriculum:
         for tasks in lively.values():
             for index in [index for index in tasks if chance.random() >= _MOST_OFTEN]:
                 del tasks[index]
+        taken = {(each.source or "", each.index) for each in usual}
         for each in usual:
             name = each.source or ""
             spreads, others = self._spreads[name].get(each.index), lively[name]
             keeps = _KEEPS_IF_NEW if spreads is None else 1.0 if spreads else _KEEPS_IF_SETTLED
-            index = each.index
-            if chance.random() >= keeps and others:
+            if chance.random() < keeps:
+                index = each.index
+            elif others:
                 (index,) = chance.choices(list(others), list(others.values()))
                 del others[index]
+            else:
+                index = self._most_promising(name, each.index, taken, chance)
+                taken.add((name, index))
             chosen.append(index)
         return chosen
+
+    def _most_promising(self, source: str, usual: int, taken: set[tuple[str, int]], chance: random.Random) -> int:
+        """Of the usual task and a few others, an untried one. The usual task wins a tie, and stays if all are tried."""
+        tasks, tried = self._sources[source].tasks, self._spreads[source]
+        drawn = [index for index in chance.choices(range(len(tasks)), k=_LOOKS) if (source, index) not in taken]
+        untried = [index for index in (usual, *drawn) if index not in tried]
+        return max(untried, key=lambda index: self._resemblance[source].promise(tasks[index]), default=usual)
 
     def learn_from(self, groups: Sequence[Group]) -> None:
         for group in groups:
             rewards = [each.reward or 0.0 for each in scored(group)]
             if group.task_index is not None and len(rewards) > 1:
-                tasks, spread = self._spreads[group.source or ""], statistics.stdev(rewards) * differ(rewards)
-                recent = [*tasks.get(group.task_index, []), spread][-_SETTLED_AFTER:]
-                tasks[group.task_index] = recent if any(recent) else []
+                source, spread = group.source or "", statistics.stdev(rewards) * differ(rewards)
+                recent = [*self._spreads[source].get(group.task_index, []), spread][-_SETTLED_AFTER:]
+                self._record(source, group.task_index, recent if any(recent) else [])
 
     def counts(self) -> dict[str, float]:
         seen = [spreads for tasks in self._spreads.values() for spreads in tasks.values()]
