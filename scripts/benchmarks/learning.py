@@ -1,4 +1,4 @@
-"""Held-out reward against rollouts used, on six tasks, and the comparisons that the defaults rest on.
+"""Held-out reward against rollouts used, on eight tasks, and the comparisons that the defaults rest on.
 
 `scripts/bench learning [PART...]` trains what has no result yet, and prints a table for each part. `ratio` is the
 rollouts that GRPO needs over those that distillation needs, if that part was run.
@@ -7,8 +7,8 @@ rollouts that GRPO needs over those that distillation needs, if that part was ru
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
-from statistics import fmean, stdev
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean, median, stdev
 
 import numpy as np
 from learning_runs import FOLDER, Run, train_all
@@ -31,10 +31,16 @@ TO_CHOOSE_ON = {
     "vault": Run("configs/vault.yaml", ("train.steps=8", "train.val_every=2")),
 }
 TO_CONFIRM_ON = {
+    "reversal": puzzle("word_sequence_reversal", min_words=2, max_words=2).but("train.lr=5e-5"),
     "syllogisms": puzzle("syllogism").but("sampler.max_tokens=4"),
     "shop": Run("configs/shop.yaml", ("train.val_every=3",)),
 }
-TOO_SLOW_TO_COMPARE_ON = {"ScienceWorld": Run("configs/scienceworld_cpu.yaml", ("train.val_every=4",))}
+# The 135M model almost never names the person, and the 360M one sometimes does.
+NO_SIGNAL = puzzle("needle_haystack", min_num_statements=2, max_num_statements=2).but("sampler.max_tokens=6")
+TOO_SLOW_TO_COMPARE_ON = {
+    "needles": NO_SIGNAL.but(LARGER, "train.lr=4e-5"),
+    "ScienceWorld": Run("configs/scienceworld_cpu.yaml", ("train.val_every=4",)),
+}
 
 
 def table(tasks: dict[str, Run], rows: dict[str, list[str]]) -> Table:
@@ -96,8 +102,6 @@ def with_questions() -> dict:
 ONLY_SEEDS = {"seeds": 200}
 ONE_EPOCH = "train.steps=24", "train.val_every=4", "train.lr=5e-5"
 THREE_EPOCHS = "train.steps=75", "train.val_every=5", "train.lr=1e-5"
-# The 135M model almost never names the person, and the 360M one sometimes does.
-NO_SIGNAL = puzzle("needle_haystack", min_num_statements=2, max_num_statements=2).but("sampler.max_tokens=6")
 TEACHERS = {
     "distill": TO_CHOOSE_ON["vault"].but("run.seed=100", "train.steps=10", is_teacher=True),
     "distill-without-signal": NO_SIGNAL.but("run.seed=100", LARGER, "train.lr=4e-5", is_teacher=True),
@@ -113,8 +117,8 @@ PARTS: dict[str, Callable[[], Table]] = {
     "empo2": lambda: table({"vault": Run("configs/vault-empo2.yaml")}, {"GRPO": ["algorithm.name=grpo"], "EMPO2": []}),
     "distill": lambda: distillation("vault", TO_CHOOSE_ON["vault"], TEACHERS["distill"]),
     "distill-without-signal": lambda: distillation("needles", NO_SIGNAL, TEACHERS["distill-without-signal"]),
-    "curriculum": lambda: curriculum(with_questions(), *ONE_EPOCH, seeds=6),
-    "curriculum-seeds": lambda: curriculum(ONLY_SEEDS, *ONE_EPOCH, seeds=6),
+    "curriculum": lambda: curriculum(with_questions(), *ONE_EPOCH, seeds=12),
+    "curriculum-seeds": lambda: curriculum(ONLY_SEEDS, *ONE_EPOCH, seeds=3),
     "curriculum-epochs": lambda: curriculum(ONLY_SEEDS, *THREE_EPOCHS, seeds=3),
     "rates": lambda: rates([1e-6, 5e-5, 2e-4]),
     "rates-lora": lambda: rates([5e-4], "model.lora_rank=16"),
@@ -161,9 +165,9 @@ def print_comparison(rows: Table) -> None:
         print(f"| {row} | {' | '.join(map(with_interval, by_task))} | {gain} |")
 
 
-def rollouts_to_reach(run: Run, score: float) -> float:
-    """By the mean curve of the seeds, with straight lines between its validations. Infinite if it never does."""
-    used, scores = (np.mean(each, 0) for each in zip(*map(curve, with_seeds(run)), strict=True))
+def rollouts_to_reach(runs: Iterable[Run], score: float) -> float:
+    """By their mean curve, with straight lines between its validations. Infinite if it never does."""
+    used, scores = (np.mean(each, 0) for each in zip(*map(curve, runs), strict=True))
     place = next((place for place in range(1, len(scores)) if scores[place] >= score), None)
     pair = slice(place - 1, place + 1) if place else None
     return float(np.interp(score, scores[pair], used[pair])) if pair else math.inf
@@ -177,6 +181,18 @@ def goal_of(name: str, rows: Table) -> float:
     return 0.9 * fmean(curve(each)[1][-1] for each in with_seeds(first))
 
 
+def print_rollouts_needed(rows: Table, goal: float) -> list[float]:
+    """Returns each row's count by its mean curve. One seed that is stuck moves that far, so each is shown too."""
+    needed = []
+    for row, tasks in rows.items():
+        runs = list(with_seeds(*tasks.values()))
+        needed.append(rollouts_to_reach(runs, goal))
+        each = [rollouts_to_reach([run], goal) for run in runs]
+        by_seed = " ".join(f"{count:.0f}" for count in each)
+        print(f"{row} reaches {goal:.2f} in {needed[-1]:.0f} rollouts. By seed: {by_seed}; median {median(each):.0f}")
+    return needed
+
+
 def main(names: list[str]) -> None:
     if unknown := set(names) - PARTS.keys():
         sys.exit(f"No part is named {min(unknown)}. There are: {', '.join(PARTS)}.")
@@ -188,10 +204,7 @@ def main(names: list[str]) -> None:
         print_curves(rows)
         print_comparison(rows)
         if name in TEACHERS or name.startswith("curriculum"):
-            goal = goal_of(name, rows)
-            needed = {row: rollouts_to_reach(*tasks.values(), goal) for row, tasks in rows.items()}
-            print(f"Rollouts to reach {goal:.2f}:", "; ".join(f"{row}: {count:.0f}" for row, count in needed.items()))
-            *baselines, ours = needed.values()
+            *baselines, ours = print_rollouts_needed(rows, goal_of(name, rows))
             ratio = min(baselines) / ours
             figures["ratio" if name == "distill" else f"{name}_ratio"] = (
                 round(ratio, 2) if math.isfinite(ratio) else None

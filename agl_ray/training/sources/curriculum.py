@@ -17,6 +17,7 @@ FILE = "curriculum.json"  # in each checkpoint
 _KEEPS_IF_NEW, _KEEPS_IF_SETTLED = 0.25, 0.1
 _MOST_OFTEN = 0.3  # the share of steps in which one task may be chosen. A model learns a few tasks by heart
 _LOOKS = 16  # the tasks that are drawn to find one promising untried task
+_CLEAR_PROMISE = 2.0  # in standard deviations. Such a task is preferred to one that has been seen before
 _SETTLED_AFTER = 2  # groups of equal rewards in a row, for a task whose rewards have differed
 
 
@@ -61,7 +62,7 @@ class Curriculum:
         return self._digests[source, index]
 
     def edit(self, usual: Sequence[DrawnTask], step: int) -> list[DrawnTask]:
-        """Gives places to tasks whose rewards differ, and then to untried tasks that resemble those."""
+        """Gives places to tasks whose rewards differ, and to untried tasks that resemble those."""
         if step not in self._chosen:
             self._chosen[step] = self._choose(usual, step)
         pairs = zip(usual, self._chosen[step], strict=True)
@@ -80,23 +81,25 @@ class Curriculum:
             name = each.source or ""
             spreads, others = self._spreads[name].get(each.index), lively[name]
             keeps = _KEEPS_IF_NEW if spreads is None else 1.0 if spreads else _KEEPS_IF_SETTLED
-            if chance.random() < keeps:
-                index = each.index
-            elif others:
-                (index,) = chance.choices(list(others), list(others.values()))
-                del others[index]
-            else:
-                index = self._most_promising(name, each.index, taken, chance)
+            index = each.index
+            if chance.random() >= keeps:
+                index, promise = self._most_promising(name, each.index, taken, chance)
+                if others and promise < _CLEAR_PROMISE:
+                    (index,) = chance.choices(list(others), list(others.values()))
+                    del others[index]
                 taken.add((name, index))
             chosen.append(index)
         return chosen
 
-    def _most_promising(self, source: str, usual: int, taken: set[tuple[str, int]], chance: random.Random) -> int:
+    def _most_promising(
+        self, source: str, usual: int, taken: set[tuple[str, int]], chance: random.Random
+    ) -> tuple[int, float]:
         """Of the usual task and a few others, an untried one. The usual task wins a tie, and stays if all are tried."""
         tasks, tried = self._sources[source].tasks, self._spreads[source]
         drawn = [index for index in chance.choices(range(len(tasks)), k=_LOOKS) if (source, index) not in taken]
         untried = [index for index in (usual, *drawn) if index not in tried]
-        return max(untried, key=lambda index: self._resemblance[source].promise(tasks[index]), default=usual)
+        promises = [(index, self._resemblance[source].promise(tasks[index])) for index in untried]
+        return max(promises, key=lambda each: each[1], default=(usual, 0.0))
 
     def learn_from(self, groups: Sequence[Group]) -> None:
         for group in groups:

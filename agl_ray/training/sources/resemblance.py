@@ -28,7 +28,7 @@ class Resemblance:
         self._labels[index] = differs
 
     def promise(self, task: Any) -> float:
-        """Above 0 if such tasks differ more often than others do.
+        """By how many standard deviations such tasks differ more often than others do.
 
         Only its most telling feature counts. In a sum, the noise of many rare words would drown one true sign.
         """
@@ -36,9 +36,10 @@ class Resemblance:
         return max(map(self._evidence, known), key=abs, default=0.0)
 
     def _evidence(self, feature: str) -> float:
-        """The differing tasks beyond those that chance would give, over the size of chance's error."""
-        expected = self._tried[feature] * self._differing_in_all / len(self._labels)
-        return (self._differing[feature] - expected) / math.sqrt(self._tried[feature])
+        """The differing tasks beyond those that chance would give, in standard deviations."""
+        share, tried = self._differing_in_all / len(self._labels), self._tried[feature]
+        deviation = math.sqrt(tried * share * (1 - share))
+        return (self._differing[feature] - tried * share) / deviation if deviation else 0.0
 
 
 def features_of(task: Any) -> set[str]:
