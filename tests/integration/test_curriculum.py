@@ -65,12 +65,24 @@ def test_untried_tasks_are_chosen_for_resembling_those_that_differ(shown_by):
     within_reach = {task["text"] for task in tasks if task["level"] == 2}
     if shown_by != "a field":
         signs = ("plus", "times") if shown_by == "a word" else ("7", "7341")
-        tasks = [{"text": task["text"], "ask": f"{'and ' * 10}{signs[task['level'] != 2]}"} for task in tasks]
+        tasks = [
+            {"image": "data:image/png;base64," + "Ab3/" * 900, "text": task["text"], "then": "and " * 10 + sign}
+            for task in tasks
+            for sign in [signs[task["level"] != 2]]
+        ]
     seen, new = set(), []
     for batch in draws(tasks, lambda task, step: [0, int(task["text"] in within_reach and step % 2)], 40, 10):
         new += [each.task["text"] in within_reach for each in batch if each.index not in seen]
         seen |= {each.index for each in batch}
     assert sum(new[50:]) > 0.4 * len(new[50:])  # a fifth by chance
+
+
+def test_words_that_say_nothing_do_not_crowd_out_the_tasks_that_differ():
+    tasks = [{"text": task["text"]} for task in questions(5000)]
+    within_reach = {task["text"] for task in tasks[::10]}
+    batches = list(draws(tasks, lambda task, step: [0, int(task["text"] in within_reach)], 40, 16))
+    late = [each.task["text"] in within_reach for batch in batches[20:] for each in batch]
+    assert sum(late) > 0.4 * len(late)  # a tenth by chance
 
 
 def test_a_resumed_curriculum_draws_the_same_and_forgets_tasks_that_are_gone(tmp_path):

@@ -17,7 +17,7 @@ FILE = "curriculum.json"  # in each checkpoint
 _KEEPS_IF_NEW, _KEEPS_IF_SETTLED = 0.25, 0.1
 _MOST_OFTEN = 0.3  # the share of steps in which one task may be chosen. A model learns a few tasks by heart
 _LOOKS = 16  # the tasks that are drawn to find one promising untried task
-_CLEAR_PROMISE = 2.0  # in standard deviations. Such a task is preferred to one that has been seen before
+_CLEAR_PROMISE = 4.0  # in standard deviations. Among hundreds of words, some reach 3 by chance
 _SETTLED_AFTER = 2  # groups of equal rewards in a row, for a task whose rewards have differed
 
 
@@ -98,8 +98,9 @@ class Curriculum:
         tasks, tried = self._sources[source].tasks, self._spreads[source]
         drawn = [index for index in chance.choices(range(len(tasks)), k=_LOOKS) if (source, index) not in taken]
         untried = [index for index in (usual, *drawn) if index not in tried]
-        promises = [(index, self._resemblance[source].promise(tasks[index])) for index in untried]
-        return max(promises, key=lambda each: each[1], default=(usual, 0.0))
+        if not (untried and (resemblance := self._resemblance[source]).knows_anything):
+            return next(iter(untried), usual), 0.0
+        return max(((index, resemblance.promise(tasks[index])) for index in untried), key=lambda each: each[1])
 
     def learn_from(self, groups: Sequence[Group]) -> None:
         for group in groups:

@@ -1,12 +1,12 @@
 """Guesses whether an untried task's rewards will differ, from the tried tasks that share a feature with it."""
 
-import json
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-_CHARACTERS_READ = 2000
+_TEXTS_READ, _CHARACTERS_READ = 20, 2000
 _LONGEST_LABEL = 40  # a field as short as this may be a level or a topic
 
 
@@ -27,8 +27,12 @@ class Resemblance:
         self._differing_in_all += change
         self._labels[index] = differs
 
+    @property
+    def knows_anything(self) -> bool:
+        return 0 < self._differing_in_all < len(self._labels)
+
     def promise(self, task: Any) -> float:
-        """By how many standard deviations such tasks differ more often than others do.
+        """By about how many standard deviations such tasks differ more often than others do.
 
         Only its most telling feature counts. In a sum, the noise of many rare words would drown one true sign.
         """
@@ -36,19 +40,30 @@ class Resemblance:
         return max(map(self._evidence, known), key=abs, default=0.0)
 
     def _evidence(self, feature: str) -> float:
-        """The differing tasks beyond those that chance would give, in standard deviations."""
-        share, tried = self._differing_in_all / len(self._labels), self._tried[feature]
-        deviation = math.sqrt(tried * share * (1 - share))
-        return (self._differing[feature] - tried * share) / deviation if deviation else 0.0
+        """The signed root of the G statistic. Unlike a z-score, it stays small for a word that was seen only once."""
+        tried, differing = self._tried[feature], self._differing[feature]
+        expected = tried * self._differing_in_all / len(self._labels)
+        cells = (differing, expected), (tried - differing, tried - expected)
+        statistic = 2 * sum(count * math.log(count / by_chance) for count, by_chance in cells if count)
+        return math.copysign(math.sqrt(max(statistic, 0.0)), differing - expected)
 
 
 def features_of(task: Any) -> set[str]:
     """Its words, the lengths of its numbers, its rough size, and its short fields."""
-    text = json.dumps(task, sort_keys=True, ensure_ascii=False)
-    start = text[:_CHARACTERS_READ].lower()
-    features = {*re.findall(r"[^\W\d]+", start), f"size {len(text).bit_length()}"}
+    texts = list(_texts_in(task))
+    start = " ".join(text[:_CHARACTERS_READ] for text in texts[:_TEXTS_READ]).lower()
+    features = {*re.findall(r"[^\W\d]+", start), f"size {sum(map(len, texts)).bit_length()}"}
     features |= {f"{len(number)} digits" for number in re.findall(r"\d+", start)}
     if isinstance(task, dict):
-        fields = {key: json.dumps(value, sort_keys=True) for key, value in task.items()}
+        fields = {key: str(value) for key, value in task.items() if isinstance(value, str | int | float)}
         features |= {f"{key}={value}" for key, value in fields.items() if len(value) <= _LONGEST_LABEL}
     return features
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Those of images say nothing."""
+    if isinstance(value, dict | list | tuple):
+        for each in (value[key] for key in sorted(value, key=str)) if isinstance(value, dict) else value:
+            yield from _texts_in(each)
+    elif not (text := str(value)).startswith("data:"):
+        yield text
