@@ -19,6 +19,7 @@ from agl_ray.model.images import ImageProcessor
 from agl_ray.training.backend import MemoryHandle
 from agl_ray.training.rl.objective import Teacher
 from agl_ray.training.rl.updates import Update
+from agl_ray.training.sizing import ASSUMED_TOKENS
 from agl_ray.training.spec import RunSpec
 from agl_ray.training.step import Step
 from agl_ray.types import InputError, RunError
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from agl_ray.model.chat import ChatCodec
 
 _HINT = "Here is an example of a good answer to the request that follows:\n\n{}"
+_LEAST_CONTEXT = 128  # the tokens that a demonstration must leave for the conversation
 _SCREEN_SIZE = 1920, 1080
 _PROBE = "Vocabularies differ: 12345 naïve def f(x): return [x]"
 _NEED_REWARDS = (
@@ -122,12 +124,15 @@ def _with_context_that_fits(spec: RunSpec, teachers_context: int, hint_length: i
     reason = f"the teacher reads {teachers_context} tokens"
     if hint_length:
         reason += f", and the turn with the longest demonstration takes {hint_length}"
-    if room <= 0:
+    if hint_length and room < _LEAST_CONTEXT:
         raise InputError(f"teacher.demonstration: {reason}. Shorten it.")
-    if spec.config.sampler.max_context:
+    # A server's limit may change between a run and its resumption, so it never sets a default.
+    if spec.config.sampler.max_context or spec.config.teacher.api_base:
         raise InputError(f"sampler.max_context: {reason}. Set it to {room} or less.")
-    note = f"sampler.max_context is not set, so it is {room}: {reason}."
-    return replace(spec, config=with_overrides(spec.config, {"sampler.max_context": room}), notes=[*spec.notes, note])
+    context = min(room, ASSUMED_TOKENS)  # what `agl plan` counts on while the key is unset
+    note = f"sampler.max_context is not set, so it is {context}. It may be up to {room}, since {reason}."
+    config = with_overrides(spec.config, {"sampler.max_context": context})
+    return replace(spec, config=config, notes=[*spec.notes, note])
 
 
 def _demonstration(task: Any, field: str) -> str:

@@ -51,7 +51,7 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
         else:
             spec = spec_without_training(config, search_folders(file), tasks, {"data.train": every})
             group_reward = algorithm.checked_group_reward()
-            algorithm.checked_spec(replace(spec, tasks=every))
+            spec = replace(algorithm.checked_spec(replace(spec, tasks=every)), tasks=tasks)
             store, groups = spec.store, sample_only(spec, console, config.algorithm.group_size, "train")
             if group_reward:
                 groups, _ = run_coroutine(judge_batch(group_reward, store, LOCAL_RUN, 1, config.rollout.timeout_s))
@@ -78,8 +78,9 @@ async def _show_rollouts(
             console.say(describe_episode(episode, advantage, start if place else ()))
         console.say("")
     outcomes, floor = outcomes_of(groups), scores.Floor.of(config.rollout.failure_reward, "train", [], groups)
-    metrics = {"step": 1} | scores.train_metrics(groups, trained, floor)
-    console.say(f"Mean reward {scores.score_of(metrics, 'train')} in {len(outcomes)} rollouts.")
+    metrics = {"step": 1} | scores.train_metrics(groups, trained, floor, algorithm.traits.needs_rewards)
+    if (score := scores.score_of(metrics, "train")) and not score.is_empty:
+        console.say(f"Mean reward {score} in {len(outcomes)} rollouts.")
     if warning := unused_weights(config, {name for each in outcomes for name in each.parts}):
         console.warn_once("reward_weights", warning)
     console.say(await _what_is_trained(store, update, objective.computes_every_rollout))

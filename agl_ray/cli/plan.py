@@ -10,8 +10,8 @@ from agl_ray.cli.inputs import read_algorithm
 from agl_ray.config.load import read_tree, with_overrides
 from agl_ray.model.files import model_folder, refuse_quantised
 from agl_ray.training.run_models import base_model
+from agl_ray.training.sizing import ASSUMED_TOKENS
 from agl_ray.training.sizing.layouts import LAYOUT_KEYS, Gpus, Plan, Sizer, as_arguments, gigabytes
-from agl_ray.training.sizing.needs import ASSUMED_TOKENS
 from agl_ray.types import InputError
 
 

@@ -127,8 +127,7 @@ def describe_step(metrics: Metrics, steps: int) -> str:
     number = metrics["step"]
     parts = [f"step {number}" if steps == UNTIL_STOPPED else f"step {number:>{len(str(steps))}}/{steps}"]
     for label, mode in (("reward", "train"), ("val", "val"), ("test", "test")):
-        score = score_of(metrics, mode)
-        if score and (score.mean is not None or score.failed or score.missing):  # distillation needs no reward
+        if (score := score_of(metrics, mode)) and not score.is_empty:
             parts.append(f"{label} {score.with_interval}{_describe_sources(metrics, mode)}")
     if "conversations/given" in metrics and "train/loss" in metrics:
         parts.append(f"loss {metrics['train/loss']:.3f}")

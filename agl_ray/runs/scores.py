@@ -28,6 +28,11 @@ class Score:
         return f"{self.figure} ({', '.join(counts)})" if counts else self.figure
 
     @property
+    def is_empty(self) -> bool:
+        """No rollout gave a reward, and none had to."""
+        return self.mean is None and not (self.failed or self.missing)
+
+    @property
     def with_interval(self) -> str:
         return "{} [{:.3f}, {:.3f}]".format(self, *self.interval) if self.interval else str(self)
 
@@ -147,6 +152,8 @@ def train_metrics(
     rewarded = groups
     if not needs_rewards:
         rewarded, groups = list(map(_without_unrewarded, groups)), without_need_of_rewards(groups)
+        if all(each.reward is None for each in outcomes_of(rewarded)):  # its failures alone would make the score
+            rewarded = [replace(group, outcomes=[]) for group in groups]
     outcomes = outcomes_of(groups)
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
     pairs = zip(outcomes, outcomes_of(trained), strict=True)

@@ -16,13 +16,19 @@ from transformers import AutoTokenizer
 import agl_ray as agl
 from agl_ray.algorithm.teacher_endpoint import TeacherEndpoint
 from agl_ray.algorithm.weight_training import load_algorithm
+from agl_ray.runs.findings.evidence import Evidence
+from agl_ray.runs.findings.metrics import vanishing_updates
+from agl_ray.runs.scores import Floor, train_metrics
 from agl_ray.training.learner.sharding import Rank
+from agl_ray.training.review import as_trained
 from agl_ray.training.spec import RunSpec
+from agl_ray.types.training import Group
 from agl_ray.utils.http import HttpServer
 from tests.support import agents
 from tests.support.batches import backward, gradient_of, learner_config, mixed_batch, relative_error
 from tests.support.configs import learner_of
 from tests.support.models import plain_distributions, plain_logprobs, plain_model, write_tiny_model
+from tests.unit.test_estimators import episode
 
 pytestmark = pytest.mark.anyio
 DISTILL = "algorithm.name=distill"
@@ -204,3 +210,14 @@ async def test_only_the_teacher_sees_the_demonstration(fit, exported):
     assert abs(step["teacher/kl"]) > 0.01 and step["policy/logprob_gap"] < 1e-4
     prompts = AutoTokenizer.from_pretrained(fit.model).decode([each["calls"][0]["prompt_ids"] for each in exported()])
     assert len(prompts) == 2 and not any("example" in prompt for prompt in prompts)
+
+
+def test_a_student_without_rewards_has_findings_but_no_score(tiny):
+    config = learner_config(tiny(), DISTILL, "teacher.demonstration=answer", "train.steps=100")
+    traits = load_algorithm(config).traits
+    steps = [{"step": n, "teacher/kl": 1.0, "train/weights_changed": 0.001} for n in range(1, 10)]
+    assert vanishing_updates(Evidence(config, steps, [], ended=False, traits=traits))
+    unrewarded = replace(episode("a", [("", 0)]), reward=None, ending="no_reward")
+    groups = [Group("g", [unrewarded, replace(unrewarded, rollout_id="b", ending="failed")])]
+    metrics = train_metrics(groups, as_trained(config, traits, groups), Floor(0, True), needs_rewards=False)
+    assert "train/reward" not in metrics and (metrics["rollouts/succeeded"], metrics["rollouts/failed"]) == (1, 1)

@@ -67,9 +67,14 @@ class Evidence:
     def recent(self, key: str) -> list[float]:
         return self.series(key)[-RECENT_STEPS:]
 
+    @property
+    def steps_trained(self) -> int:
+        """A student's steps may have no reward."""
+        return sum("train/reward" in step or "teacher/kl" in step for step in self.steps)
+
     def has_lasted(self, steps: int = _PATIENCE) -> bool:
         """Whether enough steps have gone by to tell a fault from a slow start, or all that there will be."""
-        return self.ended or len(self.series("train/reward")) >= min(steps, self.config.train.steps)
+        return self.ended or self.steps_trained >= min(steps, self.config.train.steps)
 
     @cached_property
     def constant_share(self) -> float:

@@ -37,7 +37,7 @@ def logprob_gap(evidence: Evidence) -> Finding | None:
 
 
 def vanishing_updates(evidence: Evidence) -> Finding | None:
-    shares, steps = evidence.recent("train/weights_changed"), len(evidence.series("train/reward"))
+    shares, steps = evidence.recent("train/weights_changed"), evidence.steps_trained
     if not shares or max(shares) >= _FEW_WEIGHTS or evidence.is_learning or not evidence.has_lasted(8):
         return None
     if steps < 2 and max(shares):  # it could not have risen yet

@@ -17,8 +17,7 @@ from agl_ray.training.learner.network import FROZEN_ROLES, empty_policy, folder_
 from agl_ray.training.learner.policy import Policy
 from agl_ray.training.rl.objective import Role
 from agl_ray.training.rl.planning import PackPlan
-
-ASSUMED_TOKENS = 8192  # of the longest call, unless sampler.max_context says
+from agl_ray.training.sizing import ASSUMED_TOKENS
 
 
 @dataclass(frozen=True)
