@@ -222,6 +222,7 @@ def test_a_helper_that_dies_or_cannot_start_costs_no_reward(math_verify, threads
         (SpawnedWorker, SyncAgent, 12),
     ],
 )
+@pytest.mark.slow
 def test_rewards_and_their_timeouts_work_in_every_worker(math_verify, store, kind, agent, concurrency):
     async def rewards():
         return [find_final_reward(await store.query_spans(each.rollout_id)) for each in queued]
