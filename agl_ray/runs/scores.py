@@ -159,9 +159,10 @@ def train_metrics(
     pairs = zip(outcomes, outcomes_of(trained), strict=True)
     costs = [before.reward - (after.reward or 0.0) for before, after in pairs if before.reward is not None]
     sources: Metrics = {}
+    rewarded_by_source = by_source(rewarded)
     for name, own in by_source(groups).items():
         prefix = f"train/sources/{name}"
-        sources |= _train_score(prefix, by_source(rewarded)[name], floor) | _counts(prefix, outcomes_of(own))
+        sources |= _train_score(prefix, rewarded_by_source[name], floor) | _counts(prefix, outcomes_of(own))
     return {
         **_train_score("train", rewarded, floor),
         **sources,

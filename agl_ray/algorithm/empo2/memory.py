@@ -53,7 +53,8 @@ class Memory:
     def absorb(self, step: int, groups: Sequence[Sequence[Outcome]]) -> tuple[list[list[float]], Metrics]:
         """Takes in a step's rollouts. Returns the novelty of what each of their calls saw. Safe to repeat."""
         if step != self._step:
-            rollouts = [(outcome, _bucket(group)) for group in groups for outcome in group]
+            buckets = zip(groups, map(_bucket, groups), strict=True)
+            rollouts = [(outcome, bucket) for group, bucket in buckets for outcome in group]
             novelty = [self._novelty(*each) for each in rollouts]  # before any is added, so that order does not matter
             for outcome, bucket in rollouts:
                 self._add(outcome, bucket)
