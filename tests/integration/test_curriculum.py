@@ -77,6 +77,13 @@ def test_untried_tasks_are_chosen_for_resembling_those_that_differ(shown_by):
     assert sum(new[50:]) > 0.4 * len(new[50:])  # a fifth by chance
 
 
+@pytest.mark.parametrize("reward", [0, 1])
+def test_while_no_task_differs_a_rare_kind_is_tried_about_as_often_as_the_common_one(reward):
+    tasks = [task | {"level": "common" if place % 10 else "rare"} for place, task in enumerate(questions(5000))]
+    levels = Counter(each.task["level"] for batch in draws(tasks, lambda *_: [reward] * 2, 30, 8) for each in batch)
+    assert 0.3 < levels["rare"] / levels.total() < 0.6  # a tenth by chance
+
+
 def test_words_that_say_nothing_do_not_crowd_out_the_tasks_that_differ():
     tasks = [{"text": task["text"]} for task in questions(5000)]
     within_reach = {task["text"] for task in tasks[::10]}

@@ -98,9 +98,8 @@ class Curriculum:
         tasks, tried = self._sources[source].tasks, self._spreads[source]
         drawn = [index for index in chance.choices(range(len(tasks)), k=_LOOKS) if (source, index) not in taken]
         untried = [index for index in (usual, *drawn) if index not in tried]
-        if not (untried and (resemblance := self._resemblance[source]).knows_anything):
-            return next(iter(untried), usual), 0.0
-        return max(((index, resemblance.promise(tasks[index])) for index in untried), key=lambda each: each[1])
+        promises = [(index, self._resemblance[source].promise(tasks[index])) for index in untried]
+        return max(promises, key=lambda each: each[1], default=(usual, 0.0))
 
     def learn_from(self, groups: Sequence[Group]) -> None:
         for group in groups:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 _TEXTS_READ, _CHARACTERS_READ = 20, 2000
@@ -27,17 +28,18 @@ class Resemblance:
         self._differing_in_all += change
         self._labels[index] = differs
 
-    @property
-    def knows_anything(self) -> bool:
-        return 0 < self._differing_in_all < len(self._labels)
-
     def promise(self, task: Any) -> float:
         """By about how many standard deviations such tasks differ more often than others do.
 
         Only its most telling feature counts. In a sum, the noise of many rare words would drown one true sign.
+        While no tried task differs, the best guess is a task that is unlike them all.
         """
-        known = sorted(feature for feature in features_of(task) if feature in self._tried)
-        return max(map(self._evidence, known), key=abs, default=0.0)
+        features = sorted(features_of(task))
+        if self._differing_in_all == len(self._labels):
+            return 0.0
+        if not self._differing_in_all:
+            return -fmean(self._tried[feature] for feature in features) / len(self._labels)
+        return max((self._evidence(each) for each in features if each in self._tried), key=abs, default=0.0)
 
     def _evidence(self, feature: str) -> float:
         """The signed root of the G statistic. Unlike a z-score, it stays small for a word that was seen only once."""
