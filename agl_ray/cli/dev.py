@@ -52,6 +52,8 @@ def try_out(file: Path, overrides: Sequence[str], count: int) -> None:
             spec = spec_without_training(config, search_folders(file), tasks, {"data.train": every})
             group_reward = algorithm.checked_group_reward()
             spec = replace(algorithm.checked_spec(replace(spec, tasks=every)), tasks=tasks)
+            for note in spec.notes:
+                console.say(note)
             store, groups = spec.store, sample_only(spec, console, config.algorithm.group_size, "train")
             if group_reward:
                 groups, _ = run_coroutine(judge_batch(group_reward, store, LOCAL_RUN, 1, config.rollout.timeout_s))

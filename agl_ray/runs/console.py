@@ -131,6 +131,8 @@ def describe_step(metrics: Metrics, steps: int) -> str:
             parts.append(f"{label} {score.with_interval}{_describe_sources(metrics, mode)}")
     if "conversations/given" in metrics and "train/loss" in metrics:
         parts.append(f"loss {metrics['train/loss']:.3f}")
+    if "train/penalty" in metrics:
+        parts.append(f"penalty {metrics['train/penalty']:.3g}")
     if metrics.get("curriculum/replaced"):
         parts.append(f"({metrics['curriculum/replaced']} tasks chosen by the curriculum)")
     if "teacher/kl" in metrics:

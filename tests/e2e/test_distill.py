@@ -5,6 +5,7 @@ import pytest
 
 from agl_ray import InputError
 from agl_ray.algorithm.teacher_endpoint import TeacherEndpoint
+from agl_ray.runs.folder import RunFolder
 from tests.e2e.test_host import client_of, vllm_on_this_machine
 from tests.integration.test_distill import check
 from tests.support.models import plain_logprobs, plain_model, write_tiny_model
@@ -21,6 +22,17 @@ def test_two_ranks_distill_as_one_does(tiny, tmp_path):
         first = read_lines(tmp_path / f"{ranks}/metrics.jsonl")[0]
         found.append((first["teacher/kl"], first["train/grad_norm"]))
     assert found[0][0] > 0.1 and found[1] == pytest.approx(found[0], rel=1e-3)
+
+
+@pytest.mark.full
+def test_a_policy_that_teaches_itself_gets_a_context_with_room_for_the_demonstration(tiny, tmp_path):
+    tasks = [{"answer": "long " * 20}, {"answer": "short"}]
+    config = write_project(tmp_path, tiny(), tasks=tasks)
+    settings = "algorithm.name=distill", "teacher.demonstration=answer", "data.val=null", "train.steps=1"
+    shown = [succeeds(agl(command, config, *settings)) for command in ("dev", "train")]
+    context = RunFolder(tmp_path / "run").read_config().sampler.max_context
+    assert 200 < context < 412 and all(f"sampler.max_context is not set, so it is {context}" in each for each in shown)
+    assert abs(read_lines(tmp_path / "run/metrics.jsonl")[0]["teacher/kl"]) > 0.01
 
 
 @pytest.mark.vllm

@@ -215,7 +215,7 @@ async def test_only_the_teacher_sees_the_demonstration(fit, exported):
 def test_a_student_without_rewards_has_findings_but_no_score(tiny):
     config = learner_config(tiny(), DISTILL, "teacher.demonstration=answer", "train.steps=100")
     traits = load_algorithm(config).traits
-    steps = [{"step": n, "teacher/kl": 1.0, "train/weights_changed": 0.001} for n in range(1, 10)]
+    steps = [{"step": n, "rollouts/succeeded": 8, "train/weights_changed": 0.001} for n in range(1, 10)]
     assert vanishing_updates(Evidence(config, steps, [], ended=False, traits=traits))
     unrewarded = replace(episode("a", [("", 0)]), reward=None, ending="no_reward")
     groups = [Group("g", [unrewarded, replace(unrewarded, rollout_id="b", ending="failed")])]

@@ -138,7 +138,7 @@ def test_a_group_reward_that_cannot_work_is_refused_before_the_run(tmp_path, tin
 
 
 @pytest.mark.slow
-async def test_penalties_change_what_is_trained_on_and_not_the_scores(fit, exported):
+async def test_penalties_change_what_is_trained_on_and_not_the_scores(fit, exported, capsys):
     class Constant(agents.TwoTurns):
         async def rollout_async(self, task, resources, rollout):
             await super().rollout_async(task, resources, rollout)
@@ -149,6 +149,7 @@ async def test_penalties_change_what_is_trained_on_and_not_the_scores(fit, expor
     tokens = [sum(len(call["output_ids"]) for call in each["calls"]) for each in exported() if each["mode"] == "train"]
     assert step["train/penalty"] == pytest.approx(0.25 + 0.01 * sum(max(0, each - 3) for each in tokens) / 8)
     assert step["train/reward"] == step["val/reward"] == 1
+    assert f"penalty {step['train/penalty']:.3g}" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -69,8 +69,8 @@ class Evidence:
 
     @property
     def steps_trained(self) -> int:
-        """A student's steps may have no reward."""
-        return sum("train/reward" in step or "teacher/kl" in step for step in self.steps)
+        """A student's steps may have rollouts, but no reward."""
+        return sum("train/reward" in step or "rollouts/succeeded" in step for step in self.steps)
 
     def has_lasted(self, steps: int = _PATIENCE) -> bool:
         """Whether enough steps have gone by to tell a fault from a slow start, or all that there will be."""
