@@ -1,4 +1,4 @@
-"""Held-out reward against rollouts used, on eight tasks, and the comparisons that the defaults rest on.
+"""Held-out reward against rollouts used, on eleven tasks, and the comparisons that the defaults rest on.
 
 `scripts/bench learning [PART...]` trains what has no result yet, and prints a table for each part. `ratio` is the
 rollouts that GRPO needs over those that distillation needs, if that part was run.
@@ -30,15 +30,21 @@ TO_CHOOSE_ON = {
     "divisors": puzzle("gcd", max_value=40),
     "vault": Run("configs/vault.yaml", ("train.steps=8", "train.val_every=2")),
 }
+REVERSAL = puzzle("word_sequence_reversal", min_words=2, max_words=2)
+SUMS = puzzle("chain_sum", min_terms=2, max_terms=2, min_digits=1, max_digits=1).but("sampler.max_tokens=4")
+FAMILY = puzzle("family_relationships", min_family_size=3, max_family_size=3).but("sampler.max_tokens=4")
 TO_CONFIRM_ON = {
-    "reversal": puzzle("word_sequence_reversal", min_words=2, max_words=2).but("train.lr=5e-5"),
+    "sums": SUMS.but(LARGER, "train.lr=4e-5"),
+    "reversal": REVERSAL.but("train.lr=5e-5"),
     "syllogisms": puzzle("syllogism").but("sampler.max_tokens=4"),
     "shop": Run("configs/shop.yaml", ("train.val_every=3",)),
 }
 # The 135M model almost never names the person, and the 360M one sometimes does.
 NO_SIGNAL = puzzle("needle_haystack", min_num_statements=2, max_num_statements=2).but("sampler.max_tokens=6")
-TOO_SLOW_TO_COMPARE_ON = {
+NOT_COMPARED_ON = {
     "needles": NO_SIGNAL.but(LARGER, "train.lr=4e-5"),
+    "reversal-360M": REVERSAL.but(LARGER, "train.lr=4e-5"),
+    "family": FAMILY.but(LARGER, "train.lr=4e-5"),
     "ScienceWorld": Run("configs/scienceworld_cpu.yaml", ("train.val_every=4",)),
 }
 
@@ -108,7 +114,7 @@ TEACHERS = {
 }
 VARIANTS = {name: [f"algorithm.variant={name}"] for name in ("rloo", "dr_grpo", "dapo", "gspo", "cispo")}
 PARTS: dict[str, Callable[[], Table]] = {
-    "suite": lambda: {"GRPO": TO_CHOOSE_ON | TO_CONFIRM_ON | TOO_SLOW_TO_COMPARE_ON},
+    "suite": lambda: {"GRPO": TO_CHOOSE_ON | TO_CONFIRM_ON | NOT_COMPARED_ON},
     "advantages": lambda: advantages(TO_CHOOSE_ON),
     "losses": lambda: losses(TO_CHOOSE_ON),
     "confirm-advantages": lambda: only(advantages(TO_CONFIRM_ON), "defaults", "no division"),
