@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from agl_ray.config.sources import Mix, TaskSet, sources_of
-from agl_ray.training.sources.curriculum import Curriculum
+from agl_ray.training.sources.curriculum import CLEAR_PROMISE, Curriculum
 from agl_ray.training.sources.order import tasks_of_step
+from agl_ray.training.sources.resemblance import Resemblance, features_of
 from agl_ray.types.training import Group
 from tests.support import agents
 
@@ -66,9 +67,7 @@ def test_untried_tasks_are_chosen_for_resembling_those_that_differ(shown_by):
     if shown_by != "a field":
         signs = ("plus", "times") if shown_by == "a word" else ("7", "7341")
         tasks = [
-            {"image": "data:image/png;base64," + "Ab3/" * 900, "text": task["text"], "then": "and " * 10 + sign}
-            for task in tasks
-            for sign in [signs[task["level"] != 2]]
+            {"text": task["text"], "then": "and " * 10 + sign} for task in tasks for sign in [signs[task["level"] != 2]]
         ]
     seen, new = set(), []
     for batch in draws(tasks, lambda task, step: [0, int(task["text"] in within_reach and step % 2)], 40, 10):
@@ -77,11 +76,35 @@ def test_untried_tasks_are_chosen_for_resembling_those_that_differ(shown_by):
     assert sum(new[50:]) > 0.4 * len(new[50:])  # a fifth by chance
 
 
-@pytest.mark.parametrize("reward", [0, 1])
-def test_while_no_task_differs_a_rare_kind_is_tried_about_as_often_as_the_common_one(reward):
-    tasks = [task | {"level": "common" if place % 10 else "rare"} for place, task in enumerate(questions(5000))]
-    levels = Counter(each.task["level"] for batch in draws(tasks, lambda *_: [reward] * 2, 30, 8) for each in batch)
-    assert 0.3 < levels["rare"] / levels.total() < 0.6  # a tenth by chance
+@pytest.mark.parametrize(("rare", "common"), [(2, 30), (30, 2)])
+def test_while_no_task_differs_a_rare_kind_is_tried_often_whether_it_is_short_or_long(rare, common):
+    lengths = itertools.cycle([rare, *[common] * 9])
+    tasks = ["Sort these words: " + " ".join(task["text"].split()[: next(lengths)]) for task in questions(5000)]
+    is_rare = [each.index % 10 == 0 for batch in draws(tasks, lambda *_: [0, 0], 30, 8) for each in batch]
+    assert 0.3 < sum(is_rare) / len(is_rare) < 0.6  # a tenth by chance
+
+
+def test_features_come_from_nested_fields_and_the_longest_texts_but_not_from_images():
+    task = {"choices": list("abcdefghijklmnopqrstuvwxy"), "meta": {"level": 3}, "question": "data: 3 45. Their mean?"}
+    assert {".meta.level=3", "mean", "2 digits"} <= features_of(task)
+    assert features_of(task | {"image": "data:image/png;base64,Ab3/"}) == features_of(task)
+
+
+def test_one_task_is_too_little_evidence_for_a_word_and_several_are_enough():
+    resemblance = Resemblance()
+    for index in range(200):
+        resemblance.record(index, "plain", differs=False)
+    resemblance.record(200, "lucky", differs=True)
+    assert resemblance.promise("lucky") < CLEAR_PROMISE
+    for index in range(201, 205):
+        resemblance.record(index, "lucky", differs=True)
+    assert resemblance.promise("lucky") > CLEAR_PROMISE
+
+
+def test_an_untried_task_that_clearly_promises_comes_before_one_that_has_been_seen():
+    batches = draws(questions(5000), lambda task, step: [0, int(task["level"] == 2)], 40, 10)
+    within_reach = [each.index for batch in batches for each in batch if each.task["level"] == 2]
+    assert len(set(within_reach)) > 0.8 * len(within_reach) > 200
 
 
 def test_words_that_say_nothing_do_not_crowd_out_the_tasks_that_differ():

@@ -17,7 +17,7 @@ FILE = "curriculum.json"  # in each checkpoint
 _KEEPS_IF_NEW, _KEEPS_IF_SETTLED = 0.25, 0.1
 _MOST_OFTEN = 0.3  # the share of steps in which one task may be chosen. A model learns a few tasks by heart
 _LOOKS = 16  # the tasks that are drawn to find one promising untried task
-_CLEAR_PROMISE = 4.0  # in standard deviations. Among hundreds of words, some reach 3 by chance
+CLEAR_PROMISE = 4.0  # in standard deviations. Among hundreds of words, some reach 3 by chance
 _SETTLED_AFTER = 2  # groups of equal rewards in a row, for a task whose rewards have differed
 
 
@@ -84,7 +84,7 @@ class Curriculum:
             index = each.index
             if chance.random() >= keeps:
                 index, promise = self._most_promising(name, each.index, taken, chance)
-                if others and promise < _CLEAR_PROMISE:
+                if others and promise < CLEAR_PROMISE:
                     (index,) = chance.choices(list(others), list(others.values()))
                     del others[index]
                 taken.add((name, index))
