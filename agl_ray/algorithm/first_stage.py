@@ -25,7 +25,7 @@ def first_stage_tree(config: Config) -> dict[str, Any]:
     tree = (config.shared() if has_own_algorithm else config).model_dump(exclude={"first_stage"})
     if has_own_algorithm:
         tree["algorithm"] = {"agent_match": config.algorithm.agent_match}
-        if given["algorithm"]["name"] != config.algorithm.name:
+        if given["algorithm"]["name"] not in (config.algorithm.name, "distill"):
             del tree["teacher"]
         tree["train"] |= {"max_staleness": 0, "patience": None, "target_reward": None}
     for name in config.sources("val").keys() & config.sources_with_agents.keys():  # the stage may replace data.train

@@ -55,7 +55,7 @@ async def _findings(view: FolderView, path: Path, as_json: bool) -> str:
 def _progress(label: str, history: History, steps: Sequence[Metrics], mode: str) -> list[str]:
     """A line on the first score and the newest, if there are any."""
     scores = history.scores_of(steps, mode)
-    if all(score.is_empty for score in scores.values()):
+    if all(score.is_empty if history.traits.needs_rewards else score.mean is None for score in scores.values()):
         return []
     line = f"{label}: {scores[min(scores)].with_interval} at first, {scores[max(scores)].with_interval} now."
     change = change_of(next(step for step in steps if step["step"] == max(scores)), mode)

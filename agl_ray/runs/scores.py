@@ -149,22 +149,23 @@ def train_metrics(
 
     Where no rewards are needed, a rollout without one counts as finished, but is part of no score.
     """
-    rewarded = groups
-    if not needs_rewards:
-        rewarded, groups = list(map(_without_unrewarded, groups)), without_need_of_rewards(groups)
-        if all(each.reward is None for each in outcomes_of(rewarded)):  # its failures alone would make the score
-            rewarded = [replace(group, outcomes=[]) for group in groups]
-    outcomes = outcomes_of(groups)
+
+    def score(prefix: str, own: Sequence[Group]) -> Metrics:
+        return _train_score(prefix, own if needs_rewards else _with_a_score(own), floor)
+
+    def counted(own: Sequence[Group]) -> list[Outcome]:
+        return outcomes_of(own if needs_rewards else without_need_of_rewards(own))
+
+    outcomes = counted(groups)
     rewards = [[each.reward or 0.0 for each in scored(group)] for group in trained]
     pairs = zip(outcomes, outcomes_of(trained), strict=True)
     costs = [before.reward - (after.reward or 0.0) for before, after in pairs if before.reward is not None]
     sources: Metrics = {}
-    rewarded_by_source = by_source(rewarded)
     for name, own in by_source(groups).items():
         prefix = f"train/sources/{name}"
-        sources |= _train_score(prefix, rewarded_by_source[name], floor) | _counts(prefix, outcomes_of(own))
+        sources |= score(prefix, own) | _counts(prefix, counted(own))
     return {
-        **_train_score("train", rewarded, floor),
+        **score("train", groups),
         **sources,
         **({"train/penalty": statistics.fmean(costs)} if any(costs) else {}),
         **_counts("rollouts", outcomes),
@@ -203,8 +204,14 @@ def measured_groups(groups: Sequence[Group]) -> list[Group]:
     return [group for group in kept if group.outcomes]
 
 
-def _without_unrewarded(group: Group) -> Group:
-    return replace(group, outcomes=[each for each in group.outcomes if each.ending != "no_reward"])
+def _with_a_score(groups: Sequence[Group]) -> list[Group]:
+    """Without the rollouts that gave no reward. If the agent gives none, its failures alone make no score either."""
+    endings = {each.ending for each in outcomes_of(groups)}
+    if "no_reward" in endings and "finished" not in endings:
+        return []
+    return [
+        replace(group, outcomes=[each for each in group.outcomes if each.ending != "no_reward"]) for group in groups
+    ]
 
 
 def _train_score(prefix: str, groups: Sequence[Group], floor: Floor) -> Metrics:

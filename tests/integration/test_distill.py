@@ -166,8 +166,10 @@ def test_the_context_leaves_room_for_the_longest_demonstration(tiny):
     check(tiny(), own, f"sampler.max_context={room}", tasks=tasks)
     with pytest.raises(agl.InputError, match=rf"sampler.max_context: the teacher reads 512 tokens.*Set it to {room}"):
         check(tiny(), own, f"sampler.max_context={room + 1}", tasks=tasks)
-    with pytest.raises(agl.InputError, match=r"teacher.demonstration: .*Shorten it"):
-        check(tiny(), own, tasks=[{"answer": "long " * 600}])
+    tokens_per_word = (check(tiny(), own, tasks=[{"answer": "long " * 10}]).config.sampler.max_context - room) / 10
+    for repeats in (20 + int((room - 64) / tokens_per_word), 600):  # the first fits, but leaves only 64 tokens
+        with pytest.raises(agl.InputError, match=r"teacher.demonstration: .*Shorten it"):
+            check(tiny(), own, tasks=[{"answer": "long " * repeats}])
 
 
 @pytest.mark.slow
@@ -216,8 +218,18 @@ def test_a_student_without_rewards_has_findings_but_no_score(tiny):
     config = learner_config(tiny(), DISTILL, "teacher.demonstration=answer", "train.steps=100")
     traits = load_algorithm(config).traits
     steps = [{"step": n, "rollouts/succeeded": 8, "train/weights_changed": 0.001} for n in range(1, 10)]
-    assert vanishing_updates(Evidence(config, steps, [], ended=False, traits=traits))
-    unrewarded = replace(episode("a", [("", 0)]), reward=None, ending="no_reward")
-    groups = [Group("g", [unrewarded, replace(unrewarded, rollout_id="b", ending="failed")])]
-    metrics = train_metrics(groups, as_trained(config, traits, groups), Floor(0, True), needs_rewards=False)
-    assert "train/reward" not in metrics and (metrics["rollouts/succeeded"], metrics["rollouts/failed"]) == (1, 1)
+    assert "teacher" in vanishing_updates(Evidence(config, steps, [], ended=False, traits=traits)).evidence
+    nearing = [step | {"teacher/kl": 1 / step["step"]} for step in steps]
+    assert not vanishing_updates(Evidence(config, nearing, [], ended=False, traits=traits))
+
+
+def test_a_source_without_rewards_has_no_score_but_one_that_only_crashed_has(tiny):
+    config = learner_config(tiny(), DISTILL, "teacher.demonstration=answer")
+    rewarded = episode("a", [("", 1)])
+    unrewarded, crashed = (replace(rewarded, reward=None, ending=ending) for ending in ("no_reward", "failed"))
+    by_source = {"graded": [rewarded, crashed], "ungraded": [unrewarded, crashed], "broken": [crashed]}
+    groups = [Group(name, outcomes, source=name) for name, outcomes in by_source.items()]
+    trained = as_trained(config, load_algorithm(config).traits, groups)
+    metrics = train_metrics(groups, trained, Floor(0, True), needs_rewards=False)
+    assert [metrics.get(f"train/sources/{name}/reward") for name in by_source] == [0.5, None, 0]
+    assert (metrics["rollouts/succeeded"], metrics["rollouts/failed"]) == (2, 3)

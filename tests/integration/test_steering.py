@@ -193,6 +193,13 @@ def test_a_first_stage_has_its_own_algorithm_folder_and_tasks(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("main", "stage", "teacher"), [("grpo", "distill", "a/b"), ("distill", "sft", None)])
+def test_only_a_first_stage_that_can_use_the_teacher_inherits_it(main, stage, teacher):
+    tree = {"algorithm": {"name": main}, "teacher": {"name": "a/b"}, "first_stage": {"algorithm": {"name": stage}}}
+    config = load_config(MODEL | tree, ["train.steps=3"])
+    assert load_config(first_stage_tree(config)).teacher.name == teacher
+
+
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [

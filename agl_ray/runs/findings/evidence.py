@@ -17,6 +17,7 @@ RECENT_ROLLOUTS = 256
 RECENT_STEPS = 5
 _PATIENCE = 3  # steps
 _ROUNDING = 1e-9
+_NEARER_TO_TEACHER = 0.8  # the KL in the run's second half, over that in its first
 _SOLVED_SHARE = 0.8  # of the way from the first step's reward to the best that any rollout has earned
 
 
@@ -129,7 +130,15 @@ class Evidence:
         return not (config.train.curriculum or config.algorithm.group_reward) and self.traits.needs_rewards
 
     @property
+    def nears_teacher(self) -> bool:
+        divergences = self.series("teacher/kl")
+        half = len(divergences) // 2
+        return half > 0 and sum(divergences[-half:]) < _NEARER_TO_TEACHER * sum(divergences[:half])
+
+    @property
     def is_learning(self) -> bool:
-        return (
-            self.is_solved or self.has_risen or (not self.shows_progress and self.recent("val/change_low")[-1:] > [0])
-        )
+        if self.is_solved or self.has_risen:
+            return True
+        if not self.traits.needs_rewards and self.nears_teacher:
+            return True
+        return not self.shows_progress and self.recent("val/change_low")[-1:] > [0]

@@ -42,8 +42,9 @@ def vanishing_updates(evidence: Evidence) -> Finding | None:
         return None
     if steps < 2 and max(shares):  # it could not have risen yet
         return None
+    symptom = "the reward has not risen" if evidence.traits.needs_rewards else "the KL to the teacher has hardly fallen"
     return Finding(
-        f"An update changes only {statistics.fmean(shares):.1%} of the weights, and the reward has not risen. The "
+        f"An update changes only {statistics.fmean(shares):.1%} of the weights, and {symptom}. The "
         "other changes are too small even for fp32.",
         f"Raise train.lr (now {evidence.config.train.lr}).",
     )
