@@ -11,6 +11,7 @@ import pytest
 from tests.support.runs import AGL, agl, is_running, started, succeeds, wait_until, write_project
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
+RAYS_FIXED_AGENT_PORT = 52365
 WAITS_IN_STEP_2 = """
 import pathlib, time
 import agl_ray, openai
@@ -80,6 +81,8 @@ def test_only_learner_and_sampler_load_torch_and_ray_runs_nothing_spare(tiny, tm
         of_ray = {" ".join(each.cmdline()): each for each in family if each.pid not in roles}
         assert len(of_ray) == 5, list(of_ray)  # the GCS, the raylet, its two agents, and Serve's controller
         assert "Traceback" not in ray_log(of_ray, "dashboard_agent.log")
+        ports = {each.laddr.port for process in family for each in process.net_connections() if each.status == "LISTEN"}
+        assert ports and RAYS_FIXED_AGENT_PORT not in ports  # another run on this machine would want it too
         assert (tmp_path / "home").read_text() == os.environ["HOME"]
 
         (tmp_path / "go").touch()

@@ -42,6 +42,7 @@ def starting_a_private_node(environment: Mapping[str, str], actors_home: Path) -
     replacements = [
         (ray_constants, "ENABLE_RAY_CLUSTER", False),  # Ray read that variable when it was imported
         (services, "ConsolePopen", _with_actors_home(_in_own_process_group(services.ConsolePopen), actors_home)),
+        (services, "start_raylet", _with_free_agent_port(services.start_raylet)),
         # `ray.init` has no argument to leave these out. Together they take 180 MiB, and three seconds to start.
         (Node, "start_monitor", lambda node: None),  # the autoscaler
         (Node, "start_log_monitor", lambda node: None),  # sends actors' output to the driver
@@ -60,6 +61,11 @@ def starting_a_private_node(environment: Mapping[str, str], actors_home: Path) -
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def _with_free_agent_port(start_raylet: Any) -> Any:
+    """Ray gives the agent a fixed port. A second node on the machine would wait three seconds for it, in vain."""
+    return lambda *arguments, **options: start_raylet(*arguments, **options | {"dashboard_agent_listen_port": 0})
 
 
 def _publish_no_dashboard(node: Node, **_: Any) -> None:
