@@ -214,7 +214,7 @@ async def test_only_the_teacher_sees_the_demonstration(fit, exported):
     assert len(prompts) == 2 and not any("example" in prompt for prompt in prompts)
 
 
-def test_a_student_without_rewards_has_findings_but_no_score(tiny):
+def test_a_student_without_rewards_has_findings_until_it_nears_its_teacher(tiny):
     config = learner_config(tiny(), DISTILL, "teacher.demonstration=answer", "train.steps=100")
     traits = load_algorithm(config).traits
     steps = [{"step": n, "rollouts/succeeded": 8, "train/weights_changed": 0.001} for n in range(1, 10)]
@@ -233,3 +233,5 @@ def test_a_source_without_rewards_has_no_score_but_one_that_only_crashed_has(tin
     metrics = train_metrics(groups, trained, Floor(0, True), needs_rewards=False)
     assert [metrics.get(f"train/sources/{name}/reward") for name in by_source] == [0.5, None, 0]
     assert (metrics["rollouts/succeeded"], metrics["rollouts/failed"]) == (2, 3)
+    alone = train_metrics(groups[1:2], trained[1:2], Floor(0, True), needs_rewards=False)
+    assert "train/reward" not in alone and (alone["rollouts/succeeded"], alone["rollouts/failed"]) == (1, 1)

@@ -35,9 +35,9 @@ class Resemblance:
         Only its most telling feature counts. In a sum, the noise of many rare words would drown one true sign.
         While no tried task differs, the best guess is a task that is unlike them all.
         """
-        features = features_of(task)
         if self._differing_in_all == len(self._labels):
             return 0.0
+        features = features_of(task)
         if not self._differing_in_all:
             return self._unlikeness(features)
         known = sorted(feature for feature in features if feature in self._tried)
